@@ -1,0 +1,22 @@
+"""Program against a Flux instance. ``flux.Flux()`` connects to it."""
+
+from typing import TYPE_CHECKING
+
+from flux._lazy import lazy_attributes
+
+if TYPE_CHECKING:
+    from flux.core.handle import Flux as Flux
+else:
+    __getattr__, __dir__ = lazy_attributes(
+        globals(),
+        {
+            "core.handle": "Flux",
+            "constants": "",
+            "future": "",
+            "hostlist": "",
+            "idset": "",
+            "job": "",
+            "rpc": "",
+            "util": "",
+        },
+    )

@@ -1,0 +1,1 @@
+"""The formats that describe a job, shared by clients and modules. Private."""

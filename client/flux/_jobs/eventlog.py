@@ -1,0 +1,32 @@
+"""Lines of an eventlog (RFC 18), and the data events of job output (RFC 24)."""
+
+import binascii
+import json
+from typing import Any
+
+compact_json = json.JSONEncoder(separators=(",", ":")).encode
+
+
+def line(timestamp: float, name: str, context: dict[str, Any] | None = None) -> str:
+    """One event of our own, whose name needs no escaping."""
+    if context is None:
+        return f'{{"timestamp":{timestamp:.6f},"name":"{name}"}}\n'
+    return f'{{"timestamp":{timestamp:.6f},"name":"{name}","context":{compact_json(context)}}}\n'
+
+
+def data_line(timestamp: float, stream: str, rank: int, data: bytes) -> str:
+    context = {"stream": stream, "rank": str(rank)}
+    try:
+        context["data"] = data.decode()
+    except UnicodeDecodeError:
+        context["encoding"] = "base64"
+        context["data"] = binascii.b2a_base64(data, newline=False).decode()
+    return line(timestamp, "data", context)
+
+
+def data_of(context: dict[str, Any]) -> bytes:
+    """The bytes of a data event."""
+    text: str = context.get("data", "")
+    data = binascii.a2b_base64(text) if context.get("encoding") == "base64" else text.encode()
+    repeat: int = context.get("repeat", 1)
+    return data * repeat

@@ -1,0 +1,149 @@
+"""Checks a version 1 jobspec (RFC 25), and reduces it to what the modules need."""
+
+import json
+import os
+from typing import Any, NamedTuple
+
+from flux._errors import invalid
+from flux._jobs.fields import MAX_COUNT, Fields, os_text
+from flux._jobs.program import Conduct, Program, parse_conduct, parse_program
+
+MAX_JOBSPEC = 8 << 20
+
+
+class Demand(NamedTuple):
+    """What a job asks of the scheduler. Equal demands are equal, and hash alike."""
+
+    #: Zero leaves the number of nodes to the scheduler.
+    nodes: int
+    #: On each node, or in all when ``nodes`` is zero.
+    slots: int
+    cores: int
+    gpus: int
+    exclusive: bool
+    #: Zero is no limit.
+    duration: float
+    queue: str
+
+
+class Spec(NamedTuple):
+    """A jobspec less its environment. Many jobs may share one."""
+
+    text: str
+    demand: Demand
+    program: Program
+    conduct: Conduct
+    #: What a listing shows of the jobspec (RFC 43).
+    listed: dict[str, Any]
+
+
+def load_json(text: str, what: str) -> Any:
+    if len(text) > MAX_JOBSPEC:
+        raise invalid(f"{what} is over the limit of {MAX_JOBSPEC >> 20} MiB")
+    try:
+        return json.loads(text)
+    except RecursionError:
+        raise invalid(f"{what} is nested too deeply") from None
+    except ValueError as error:
+        raise invalid(f"{what} is not valid JSON: {error}") from None
+
+
+def parse_spec(text: str) -> Spec:
+    top = Fields(load_json(text, "the jobspec"), "")
+    top.only("version", "resources", "tasks", "attributes")
+    if top.get("version", int) != 1:
+        raise top.bad("version", "must be 1")
+    top.within("attributes").only("system", "user")
+    system = top.within("attributes").within("system")
+    if type(system.table.get("duration")) not in (int, float):
+        raise system.bad("duration", "must be a number of seconds, or 0 for no limit")
+    for unsupported in ("constraints", "dependencies", "files"):
+        if system.flag(unsupported):
+            raise system.bad(unsupported, "is not supported")
+    demand = _demand(top.single("resources"), system)
+    task = top.single("tasks")
+    task.only("command", "slot", "count")
+    task.get("slot", str)
+    command = _command(task)
+    name = system.within("job").text("name") or os.path.basename(command[0])
+    options = system.within("shell").within("options")
+    program = parse_program(command, name, system.text("cwd"), options)
+    conduct = parse_conduct(_tasks_per(task.within("count"), demand), system, options)
+    return Spec(text, demand, program, conduct, _listed(demand, program, conduct, system))
+
+
+def check_environment(variables: Any) -> None:
+    for name, value in Fields(variables, "the environment").table.items():
+        if not name or "=" in os_text(name, "a variable's name"):
+            raise invalid(f"{name!r} cannot be the name of a variable")
+        if value is not None:
+            os_text(value, f"the variable {name}")
+
+
+def _vertex(vertex: Fields, kind: str, *keys: str) -> int:
+    vertex.only("type", "count", "unit", *keys)
+    vertex.choice("type", "", (kind,))
+    return vertex.count("count")
+
+
+def _demand(vertex: Fields, system: Fields) -> Demand:
+    nodes, exclusive = 0, False
+    if vertex.choice("type", "", ("node", "slot")) == "node":
+        nodes = _vertex(vertex, "node", "with", "exclusive", "label")
+        exclusive = vertex.get("exclusive", bool, False)
+        vertex = vertex.single("with")
+    slots = _vertex(vertex, "slot", "with", "exclusive", "label")
+    vertex.get("label", str)
+    counts: dict[str, int] = {}
+    for item in vertex.get("with", list):
+        part = Fields(item, "a slot's resource")
+        kind = part.choice("type", "", [kind for kind in ("core", "gpu") if kind not in counts])
+        counts[kind] = _vertex(part, kind)
+    if "core" not in counts:
+        raise vertex.bad("with", "must include a core")
+    duration, queue = system.seconds("duration", 0.0), system.text("queue")
+    return Demand(nodes, slots, counts["core"], counts.get("gpu", 0), exclusive, duration, queue)
+
+
+def _command(task: Fields) -> list[str]:
+    command = task.table.get("command")
+    words = [command] if isinstance(command, str) else task.get("command", list)
+    if not words:
+        raise task.bad("command", "is empty")
+    return [os_text(word, "each word of the command") for word in words]
+
+
+def _tasks_per(count: Fields, demand: Demand) -> tuple[str, int]:
+    count.only("per_slot", "total")
+    if "total" not in count.table:
+        if count.count("per_slot") != 1:
+            raise count.bad("per_slot", "must be 1")
+        return "slot", 1
+    if "per_slot" in count.table:
+        raise count.bad("total", "cannot go with per_slot")
+    if not demand.nodes <= count.count("total") <= demand.slots * (demand.nodes or 1):
+        raise count.bad("total", "must be between the numbers of nodes and slots")
+    return "total", count.count("total")
+
+
+def _listed(demand: Demand, program: Program, conduct: Conduct, system: Fields) -> dict[str, Any]:
+    slots = demand.slots * (demand.nodes or 1)
+    cores = slots * demand.cores
+    unit, count = conduct.tasks_per
+    tasks = count * {"total": 1, "slot": slots, "node": demand.nodes or 1, "core": cores}[unit]
+    if tasks > MAX_COUNT:
+        raise invalid(f"a job may have at most {MAX_COUNT} tasks")
+    optional = {
+        "nnodes": demand.nodes,
+        "cwd": program.cwd,
+        "queue": demand.queue,
+        "project": system.text("project"),
+        "bank": system.text("bank"),
+    }
+    return {
+        "name": program.name,
+        "ntasks": tasks,
+        "ncores": cores,
+        "duration": demand.duration,
+        **{key: value for key, value in optional.items() if value},
+    }

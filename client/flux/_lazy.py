@@ -1,0 +1,27 @@
+"""Package attributes that are imported on first use, which keeps commands quick to start."""
+
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+
+def lazy_attributes(
+    package: dict[str, Any], homes: dict[str, str]
+) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
+    """Return a package's ``__getattr__`` and ``__dir__``.
+
+    ``homes`` maps each submodule to the names that it exports, separated by spaces. The
+    submodules themselves are reachable too.
+    """
+    home_of = {name: home for home, names in homes.items() for name in names.split()}
+    submodules = {home.partition(".")[0] for home in homes}
+
+    def get(name: str) -> Any:
+        if name in home_of:
+            package[name] = getattr(import_module(f".{home_of[name]}", package["__name__"]), name)
+            return package[name]
+        if name in submodules:
+            return import_module(f".{name}", package["__name__"])
+        raise AttributeError(f"module {package['__name__']!r} has no attribute {name!r}")
+
+    return get, lambda: sorted({*package, *home_of, *submodules})

@@ -1,0 +1,110 @@
+"""The PMI-1 wire protocol (RFC 13): its lines, and a server that does no I/O."""
+
+import errno
+from collections.abc import Callable
+
+MAX_KEY = 64
+MAX_VALUE = 1024
+_MAX_LINE = 4096
+
+
+def parse_line(line: bytes) -> dict[str, str]:
+    """The fields of one line. ``value`` comes last, and may hold spaces and ``=``."""
+    head, has_value, value = line.decode("latin-1").rstrip("\n").partition(" value=")
+    fields = dict(word.partition("=")[::2] for word in head.split())
+    return fields | {"value": value} if has_value else fields
+
+
+def format_line(command: str, **fields: object) -> bytes:
+    words = (f"{name}={value}" for name, value in {"cmd": command, **fields}.items())
+    return f"{' '.join(words)}\n".encode("latin-1")
+
+
+class Server:
+    """Serves the ``local_size`` ranks of a program that run in one place.
+
+    When all of them are in the barrier, ``on_barrier`` gets what they have put since the last
+    one. The owner exchanges that with the other places and calls ``leave_barrier``.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        size: int,
+        local_size: int,
+        values: dict[str, str],
+        send: Callable[[int, bytes], None],
+        on_barrier: Callable[[dict[str, str]], None],
+        on_abort: Callable[[int, int], None],
+    ) -> None:
+        self._local_size = local_size
+        self._values = values
+        self._send = send
+        self._on_barrier = on_barrier
+        self._on_abort = on_abort
+        self._fresh: dict[str, str] = {}
+        self._partial: dict[int, bytes] = {}
+        self._waiting: list[int] = []
+        self._broken = False
+        self._fixed_replies = {
+            "init": format_line("response_to_init", rc=0, pmi_version=1, pmi_subversion=1),
+            "get_maxes": format_line(
+                "maxes", rc=0, kvsname_max=MAX_KEY, keylen_max=MAX_KEY, vallen_max=MAX_VALUE
+            ),
+            "get_appnum": format_line("appnum", rc=0, appnum=0),
+            "get_universe_size": format_line("universe_size", rc=0, size=size),
+            "get_my_kvsname": format_line("my_kvsname", rc=0, kvsname=name),
+            "finalize": format_line("finalize_ack", rc=0),
+            **{
+                f"{verb}_name": format_line(f"{verb}_result", rc=-1, msg="not_supported")
+                for verb in ("publish", "unpublish", "lookup")
+            },
+        }
+
+    def feed(self, rank: int, data: bytes) -> None:
+        """Take bytes from a rank. Raises ``OSError`` when they are not PMI."""
+        *lines, self._partial[rank] = (self._partial.get(rank, b"") + data).split(b"\n")
+        if len(self._partial[rank]) > _MAX_LINE:
+            raise OSError(errno.EPROTO, f"a PMI request is over {_MAX_LINE} bytes")
+        for line in lines:
+            self._serve(rank, line)
+
+    def leave_barrier(self, values: dict[str, str]) -> None:
+        self._values.update(values)
+        self._release(0)
+
+    def break_barriers(self) -> None:
+        """A rank has exited, so no barrier can complete any more."""
+        self._broken = True
+        self._release(-1)
+
+    def _release(self, code: int) -> None:
+        waiting, self._waiting = self._waiting, []
+        for rank in waiting:
+            self._send(rank, format_line("barrier_out", rc=code))
+
+    def _serve(self, rank: int, line: bytes) -> None:
+        match parse_line(line):
+            case {"cmd": command} if command in self._fixed_replies:
+                self._send(rank, self._fixed_replies[command])
+            case {"cmd": "put", "key": key, "value": value}:
+                fits = len(key) <= MAX_KEY and len(value) <= MAX_VALUE
+                if fits:
+                    self._values[key] = self._fresh[key] = value
+                self._send(rank, format_line("put_result", rc=0 if fits else -1))
+            case {"cmd": "get", "key": key} if key in self._values:
+                self._send(rank, format_line("get_result", rc=0, value=self._values[key]))
+            case {"cmd": "get"}:
+                self._send(rank, format_line("get_result", rc=-1))
+            case {"cmd": "barrier_in"}:
+                self._waiting.append(rank)
+                if self._broken:
+                    self._release(-1)
+                elif len(self._waiting) == self._local_size:
+                    fresh, self._fresh = self._fresh, {}
+                    self._on_barrier(fresh)
+            case {"cmd": "abort", **fields}:
+                code = fields.get("exitcode", "").removeprefix("-")
+                self._on_abort(rank, int(fields["exitcode"]) & 0xFF if code.isdecimal() else 1)
+            case _:
+                raise OSError(errno.EPROTO, f"unsupported PMI request {line[:80]!r}")

@@ -1,0 +1,107 @@
+"""A client's side of the protocol, with no I/O, so that any kind of connection can use it."""
+
+import errno
+import os
+from collections.abc import Callable
+from typing import Any
+
+from flux._errors import invalid
+from flux._wire import (
+    CONTROL,
+    REQUEST,
+    RESPONSE,
+    STREAMING,
+    FrameReader,
+    Message,
+    error_response,
+)
+
+Receiver = Callable[[Message], None]
+
+
+def socket_path(url: str | bytes | None) -> str:
+    """The socket that a URI names. With no URI, that of the instance that we run in."""
+    text = os.fsdecode(url or os.environ.get("FLUX_URI", ""))
+    if not text:
+        sentence = "no Flux instance is running here (FLUX_URI is not set); try 'flux start'"
+        raise FileNotFoundError(errno.ENOENT, f"Unable to connect to Flux: {sentence}")
+    if not text.startswith("local://"):
+        raise invalid(f"{text} is not a Flux URI, such as local:///tmp/flux-x/local-0")
+    return text.removeprefix("local://")
+
+
+def connect_error(path: str, error: OSError) -> OSError:
+    problem = (
+        "was not found" if error.errno == errno.ENOENT else f"failed: {error.strerror or error}"
+    )
+    number = error.errno or errno.ENAMETOOLONG
+    return OSError(number, f"Unable to connect to Flux: broker socket {path} {problem}")
+
+
+class Session:
+    """Matches responses to requests. A pending request is one entry here, and nothing more.
+
+    ``write`` takes each outgoing frame. ``on_message`` gets what is not a response.
+    """
+
+    def __init__(self, write: Callable[[bytes], None], on_message: Receiver) -> None:
+        #: Why the connection has ended, once it has.
+        self.error: OSError | None = None
+        self._write = write
+        self._on_message = on_message
+        self._reader = FrameReader()
+        self._pending: dict[int, tuple[Receiver, bool]] = {}
+        self._last_tag = 0
+
+    def check(self) -> None:
+        if self.error:
+            raise OSError(self.error.errno, self.error.strerror)
+
+    def send(self, message: Message) -> None:
+        self.check()
+        self._write(message.encode())
+
+    def request(self, topic: str, payload: Any, rank: int, flags: int, receiver: Receiver) -> int:
+        """Returns the request's tag. ``receiver`` always gets a last response, or an error."""
+        self.check()
+        tag = self._last_tag = self._last_tag + 1
+        frame = Message(REQUEST, topic, payload, tag, rank, flags).encode()
+        self._pending[tag] = (receiver, bool(flags & STREAMING))
+        self._write(frame)
+        return tag
+
+    def grant(self, tag: int, credit: int) -> None:
+        if tag in self._pending:
+            self._write(Message(CONTROL, "credit", credit, tag).encode())
+
+    def cancel(self, tag: int) -> None:
+        """Ask the server to give a request up. It still sends a last response."""
+        if tag in self._pending:
+            self._write(Message(CONTROL, "cancel", None, tag).encode())
+
+    def feed(self, data: bytes) -> None:
+        """Take bytes from the broker. No bytes mean that it has gone."""
+        try:
+            if not data:
+                raise OSError(errno.ECONNRESET, "the connection to the Flux broker was lost")
+            messages = [Message.decode(body) for body in self._reader.feed(data)]
+        except OSError as error:
+            self.fail(error)
+            return
+        for message in messages:
+            if message.kind == CONTROL and message.topic == "bye":
+                self.fail(message.error())
+            elif message.kind != RESPONSE:
+                self._on_message(message)
+            elif entry := self._pending.get(message.tag):
+                if message.errnum or not entry[1]:
+                    del self._pending[message.tag]
+                entry[0](message)
+
+    def fail(self, error: OSError) -> None:
+        if self.error:
+            return
+        self.error = error
+        pending, self._pending = self._pending, {}
+        for tag, (receiver, _) in pending.items():
+            receiver(error_response(tag, error.errno or errno.EIO, str(error.strerror)))

@@ -1,0 +1,146 @@
+"""Ordered lists of host names, written like ``node[0-3],login`` (RFC 29)."""
+
+import re
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+from typing import Union
+
+_MAX_HOSTS = 1 << 20
+
+_PART = r"[!-+\--Z\\^-~]*"  # printable ASCII, less brackets and commas
+_IDS = r"[0-9]{1,18}(?:-[0-9]{1,18})?"
+_EXPRESSION = re.compile(rf"({_PART})(?:\[({_IDS}(?:,{_IDS})*)\]({_PART}))?(?:,|\Z)")
+
+_Hosts = Union["Hostlist", str, Iterable[str]]
+
+
+def _expand(text: str) -> list[str]:
+    hosts: list[str] = []
+    at = 0
+    while at < len(text):
+        match = _EXPRESSION.match(text, at)
+        if not match:
+            raise ValueError(f"{text!r} is not a hostlist, such as node[0-3],login")
+        at = match.end()
+        prefix, ids, suffix = match.groups()
+        if not ids:
+            hosts.extend([prefix] if prefix else [])
+            continue
+        for span in ids.split(","):
+            first, _, last = span.partition("-")
+            numbers = range(int(first), int(last or first) + 1)
+            if not numbers:
+                raise ValueError(f"{text!r} is not a hostlist: {span} counts down")
+            if len(hosts) + len(numbers) > _MAX_HOSTS:
+                raise ValueError(f"a hostlist may name at most {_MAX_HOSTS} hosts")
+            hosts.extend(f"{prefix}{number:0{len(first)}}{suffix}" for number in numbers)
+    return hosts
+
+
+def _split(host: str) -> tuple[str, str]:
+    prefix = host.rstrip("0123456789")
+    return prefix, host[len(prefix) :]
+
+
+def _compress(prefix: str, numbers: list[str]) -> str:
+    if len(numbers) == 1:
+        return prefix + numbers[0]
+    spans: list[list[str]] = []
+    for number in numbers:
+        if spans and number == f"{int(spans[-1][1]) + 1:0{len(spans[-1][0])}}":
+            spans[-1][1] = number
+        else:
+            spans.append([number, number])
+    return f"{prefix}[{','.join(a if a == b else f'{a}-{b}' for a, b in spans)}]"
+
+
+def _natural_order(host: str) -> tuple[str, int, str]:
+    prefix, number = _split(host)
+    return prefix, len(number), number
+
+
+class Hostlist:
+    """A list of hosts, made from its text or from any iterable of hostlist texts."""
+
+    def __init__(self, arg: _Hosts = "") -> None:
+        self._hosts: list[str] = []
+        self.append(arg)
+
+    def append(self, *args: _Hosts) -> int:
+        """Add hosts at the end, and return how many were added."""
+        before = len(self._hosts)
+        for hosts in args:
+            if isinstance(hosts, Hostlist):
+                self._hosts += hosts._hosts
+            else:
+                for text in [hosts] if isinstance(hosts, str) else hosts:
+                    self._hosts += _expand(text)
+        return len(self._hosts) - before
+
+    def delete(self, hosts: _Hosts) -> int:
+        """Remove one occurrence of each of ``hosts``, and return how many were removed."""
+        before = len(self._hosts)
+        for host in Hostlist(hosts):
+            if host in self._hosts:
+                self._hosts.remove(host)
+        return before - len(self._hosts)
+
+    def encode(self) -> str:
+        parts: list[str] = []
+        pieces = map(_split, self._hosts)
+        for (prefix, numbered), group in groupby(pieces, lambda p: (p[0], 0 < len(p[1]) <= 18)):
+            numbers = [number for _, number in group]
+            parts += [_compress(prefix, numbers)] if numbered else [prefix + n for n in numbers]
+        return ",".join(parts)
+
+    def count(self) -> int:
+        return len(self._hosts)
+
+    def expand(self) -> list[str]:
+        return list(self._hosts)
+
+    def copy(self) -> "Hostlist":
+        return Hostlist(self)
+
+    def sort(self) -> "Hostlist":
+        self._hosts.sort(key=_natural_order)
+        return self
+
+    def uniq(self) -> "Hostlist":
+        """Sort, and remove repeats."""
+        self._hosts = list(set(self._hosts))
+        return self.sort()
+
+    def find(self, host: str) -> int:
+        return self.index([host])[0]
+
+    def index(self, hosts: _Hosts, ignore_nomatch: bool = False) -> list[int]:
+        """The first position of each of ``hosts``."""
+        positions = {host: at for at, host in reversed(list(enumerate(self._hosts)))}
+        wanted = Hostlist(hosts)
+        if not ignore_nomatch and (missing := [h for h in wanted if h not in positions]):
+            raise FileNotFoundError(f"{Hostlist(missing)} not found")
+        return [positions[host] for host in wanted if host in positions]
+
+    def __getitem__(self, index: int | slice | Iterable[int]) -> Union[str, "Hostlist"]:
+        if isinstance(index, int):
+            return self._hosts[index]
+        if isinstance(index, slice):
+            return Hostlist(self._hosts[index])
+        return Hostlist(self._hosts[at] for at in index)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._hosts)
+
+    def __contains__(self, host: str) -> bool:
+        return host in self._hosts
+
+    def __repr__(self) -> str:
+        return f"Hostlist({self.encode()!r})"
+
+    __len__ = count
+    __str__ = encode
+
+
+def decode(arg: _Hosts) -> Hostlist:
+    return Hostlist(arg)

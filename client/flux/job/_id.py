@@ -1,0 +1,59 @@
+"""Job ids."""
+
+from functools import cache
+
+from flux._environment import ascii_only, user_environment
+from flux._jobs import fluid
+
+
+@cache
+def _ascii_only() -> bool:
+    return ascii_only(user_environment())
+
+
+class JobID(int):
+    """A job's id, made from a number or from its decimal, hex, dothex or F58 text."""
+
+    __slots__ = ()
+
+    def __new__(cls, value: int | str) -> "JobID":
+        if isinstance(value, str):
+            value = fluid.parse(value)
+        if not isinstance(value, int) or not 0 <= value < 1 << 64:
+            raise ValueError(f"{value!r} is not a job id")
+        return super().__new__(cls, value)
+
+    @property
+    def f58(self) -> str:
+        return fluid.f58(self, _ascii_only())
+
+    @property
+    def f58plain(self) -> str:
+        return fluid.f58(self, True)
+
+    @property
+    def dec(self) -> str:
+        return int.__repr__(self)
+
+    @property
+    def hex(self) -> str:
+        return hex(self)
+
+    @property
+    def dothex(self) -> str:
+        return self.to_bytes(8, "big").hex(".", 2)
+
+    @property
+    def kvs(self) -> str:
+        return f"job.{self.dothex}"
+
+    def encode(self, encoding: str = "dec") -> str:
+        if encoding not in ("dec", "f58", "f58plain", "hex", "dothex", "kvs"):
+            raise ValueError(f"job ids cannot be written as {encoding}")
+        return str(getattr(self, encoding))
+
+    def __str__(self) -> str:
+        return self.f58
+
+    def __repr__(self) -> str:
+        return f"JobID({self.dec})"

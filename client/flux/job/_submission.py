@@ -1,0 +1,71 @@
+"""Jobs as they are submitted: each jobspec apart from its environment, many to a request."""
+
+import json
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from flux._errors import invalid
+from flux._jobs.eventlog import compact_json
+from flux.constants import FLUX_JOB_URGENCY_DEFAULT
+from flux.util import get_treedict
+
+_JOBS_PER_REQUEST = 512
+_BYTES_PER_REQUEST = 1 << 20
+
+
+class Submission(NamedTuple):
+    """One job. Jobs whose texts are equal share them, in the request and in the instance."""
+
+    spec: str
+    environment: str | None
+    overrides: dict[str, str]
+    urgency: int = FLUX_JOB_URGENCY_DEFAULT
+    flags: int = 0
+
+
+def encode_environment(variables: Any) -> str:
+    if not isinstance(variables, dict):
+        raise invalid("attributes.system.environment must be a mapping")
+    if not all(type(value) is str for value in variables.values()):
+        variables = {k: str(v) if isinstance(v, (int, float)) else v for k, v in variables.items()}
+    return compact_json(variables)
+
+
+def split(jobspec: Any) -> tuple[str, str | None]:
+    """The text of a jobspec without its environment, and the text of that."""
+    try:
+        if isinstance(jobspec, (str, bytes)):
+            jobspec = json.loads(
+                jobspec.removeprefix("\ufeff") if isinstance(jobspec, str) else jobspec
+            )
+        jobspec = getattr(jobspec, "jobspec", jobspec)
+        variables = get_treedict(jobspec, "attributes.system.environment")
+        if variables is None:
+            return compact_json(jobspec), None
+        attributes = jobspec["attributes"]
+        system = {k: v for k, v in attributes["system"].items() if k != "environment"}
+        rest = {**jobspec, "attributes": {**attributes, "system": system}}
+        return compact_json(rest), encode_environment(variables)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise invalid(f"the jobspec is not valid JSON: {error}") from None
+
+
+def requests(submissions: Iterable[Submission]) -> Iterator[dict[str, Any]]:
+    """The payloads for ``job-manager.submit``."""
+    specs: dict[str, int] = {}
+    environments: dict[str, int] = {}
+    jobs: list[tuple[Any, ...]] = []
+    size = 0
+    for spec, environment, *rest in submissions:
+        for text, known in ((spec, specs), (environment, environments)):
+            if text is not None and text not in known:
+                known[text] = len(known)
+                size += len(text)
+        jobs.append(
+            (specs[spec], None if environment is None else environments[environment], *rest)
+        )
+        if len(jobs) == _JOBS_PER_REQUEST or size >= _BYTES_PER_REQUEST:
+            yield {"specs": list(specs), "environments": list(environments), "jobs": jobs}
+            specs, environments, jobs, size = {}, {}, [], 0
+    if jobs:
+        yield {"specs": list(specs), "environments": list(environments), "jobs": jobs}

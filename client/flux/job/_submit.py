@@ -1,0 +1,47 @@
+"""Submitting one job."""
+
+from typing import Any
+
+from flux import constants
+from flux.core.handle import Flux
+from flux.job._id import JobID
+from flux.job._submission import Submission, requests, split
+from flux.rpc import RPC
+
+
+class SubmitFuture(RPC):
+    def _decode(self, payload: Any) -> list[Any]:
+        (answer,) = payload["ids"]
+        return [JobID(answer) if isinstance(answer, int) else OSError(*answer)]
+
+    def get_id(self) -> JobID:
+        jobid: JobID = self.get()
+        return jobid
+
+
+def submit_async(
+    flux_handle: Flux,
+    jobspec: Any,
+    urgency: int = constants.FLUX_JOB_URGENCY_DEFAULT,
+    waitable: bool = False,
+    debug: bool = False,
+) -> SubmitFuture:
+    """Send a job, given as a ``JobspecV1`` or as JSON, without waiting for its id."""
+    flags = waitable * constants.FLUX_JOB_WAITABLE | debug * constants.FLUX_JOB_DEBUG
+    (payload,) = requests([Submission(*split(jobspec), {}, urgency, flags)])
+    return SubmitFuture(flux_handle, "job-manager.submit", payload)
+
+
+def submit_get_id(future: SubmitFuture) -> JobID:
+    return future.get_id()
+
+
+def submit(
+    flux_handle: Flux,
+    jobspec: Any,
+    urgency: int = constants.FLUX_JOB_URGENCY_DEFAULT,
+    waitable: bool = False,
+    debug: bool = False,
+) -> JobID:
+    """Submit a job. Once its id is returned, it is stored."""
+    return submit_async(flux_handle, jobspec, urgency, waitable, debug).get_id()

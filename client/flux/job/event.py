@@ -1,0 +1,124 @@
+"""Watching a job's eventlogs. A watcher sees the whole log, whenever it joins."""
+
+import errno
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from flux._errors import invalid
+from flux._jobs.eventlog import compact_json
+from flux.constants import FLUX_RPC_STREAMING
+from flux.core.handle import Flux
+from flux.job._id import JobID
+from flux.rpc import RPC
+
+
+class EventLogEvent(dict[str, Any]):
+    """One event, made from its JSON text or from a mapping."""
+
+    def __init__(self, event: str | bytes | Mapping[str, Any]) -> None:
+        super().__init__(json.loads(event) if isinstance(event, (str, bytes)) else event)
+        self.setdefault("context", {})
+
+    @property
+    def name(self) -> str:
+        return str(self["name"])
+
+    @property
+    def timestamp(self) -> float:
+        return float(self["timestamp"])
+
+    @property
+    def context(self) -> dict[str, Any]:
+        context: dict[str, Any] = self["context"]
+        return context
+
+    @property
+    def context_string(self) -> str:
+        return compact_json(self.context) if self.context else ""
+
+    def __str__(self) -> str:
+        return f"{self.timestamp:.5f}: {self.name} {self.context}"
+
+
+class JobException(Exception):
+    """An ``exception`` event, raised."""
+
+    def __init__(self, event: EventLogEvent) -> None:
+        super().__init__(event)
+        self.timestamp = event.timestamp
+        self.type: str = event.context["type"]
+        self.note: str = event.context.get("note", "")
+        self.severity: int = event.context["severity"]
+
+    def __str__(self) -> str:
+        return f"job.exception: type={self.type}: {self.note}"
+
+
+class _EventLines:
+    """Makes events of the responses of ``kvs.read``, which may split a line anywhere."""
+
+    def __init__(self) -> None:
+        self._partial = b""
+
+    def feed(self, payload: dict[str, Any]) -> list[EventLogEvent]:
+        data = b"".join([self._partial, *(change[2] for change in payload["changes"])])
+        *lines, self._partial = data.split(b"\n")
+        try:
+            events = [EventLogEvent(line) for line in lines]
+            if all("name" in event and event.timestamp for event in events):
+                return events
+        except (ValueError, TypeError, KeyError):
+            pass
+        raise invalid("the key does not hold an eventlog")
+
+
+class JobEventWatchFuture(RPC):
+    def __init__(self, flux_handle: Flux, read_request: dict[str, Any]) -> None:
+        self._lines = _EventLines()
+        super().__init__(flux_handle, "kvs.read", read_request, flags=FLUX_RPC_STREAMING)
+
+    def _decode(self, payload: Any) -> list[Any]:
+        return self._lines.feed(payload)
+
+    def get_event(self, autoreset: bool = True) -> EventLogEvent | None:
+        """The next event, or None when the log has ended."""
+        try:
+            event: EventLogEvent = self.get()
+        except OSError as error:
+            if error.errno == errno.ENODATA:
+                return None
+            raise
+        if autoreset:
+            self.reset()
+        return event
+
+
+def event_watch_async(
+    flux_handle: Flux, jobid: int, eventlog: str = "eventlog"
+) -> JobEventWatchFuture:
+    """Watch ``eventlog``, ``guest.exec.eventlog`` or ``guest.output`` until the job is over."""
+    key = f"{JobID(jobid).kvs}.{eventlog}"
+    return JobEventWatchFuture(flux_handle, {"key": key, "watch": True, "waitcreate": True})
+
+
+def event_watch(
+    flux_handle: Flux, jobid: int, eventlog: str = "eventlog"
+) -> Iterator[EventLogEvent]:
+    return event_watch_async(flux_handle, jobid, eventlog)._stream()
+
+
+def event_wait(
+    flux_handle: Flux,
+    jobid: int,
+    name: str,
+    eventlog: str = "eventlog",
+    raiseJobException: bool = True,
+) -> EventLogEvent:
+    """Wait for an event. A fatal exception before it is raised as ``JobException``."""
+    for event in event_watch(flux_handle, jobid, eventlog):
+        if event.name == name:
+            return event
+        if raiseJobException and event.name == "exception" and not event.context["severity"]:
+            raise JobException(event)
+    raise OSError(errno.ENODATA, f"eventlog ended before event={name}")
