@@ -1,0 +1,1 @@
+"""The broker: one process for each rank of an instance. Private."""

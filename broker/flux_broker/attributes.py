@@ -1,0 +1,91 @@
+"""Broker attributes: named strings that describe one broker and tune it."""
+
+import errno
+import os
+from collections.abc import Callable
+from typing import Any
+
+from flux._errors import invalid
+from flux._version import VERSION
+from flux.util import get_treedict, parse_fsd
+
+
+def _positive_duration(text: str) -> None:
+    if not parse_fsd(text):
+        raise ValueError("it must be above zero")
+
+
+def _positive_number(text: str) -> None:
+    if not text.isdecimal() or not int(text):
+        raise ValueError("it must be a whole number above zero")
+
+
+def _level(text: str) -> None:
+    if not text.removeprefix("-").isdecimal():
+        raise ValueError("it must be a syslog level, from 0 to 7")
+
+
+#: The default of each setting, and its check. Settings named ``tbon.*`` may be in TOML too.
+_SETTINGS: dict[str, tuple[str | None, Callable[[str], object]]] = {
+    "broker.quorum": (None, _positive_number),
+    "broker.quorum-timeout": ("2m", _positive_duration),
+    "hostname": (None, str),
+    "log-filename": (None, str),
+    "log-forward-level": ("3", _level),
+    "log-level": ("7", _level),
+    "log-ring-size": ("1024", _positive_number),
+    "log-stderr-level": ("3", _level),
+    "rundir": (None, str),
+    "statedir": (None, str),
+    "tbon.peer-timeout": ("1m", _positive_duration),
+    "tbon.topo": ("kary:32", str),
+}
+_LIVE_SETTINGS = {"log-forward-level", "log-level", "log-stderr-level"}
+
+_FACTS = {
+    *("broker.boot-method", "broker.pid", "broker.starttime", "config.path", "hostlist"),
+    *("instance-level", "jobid", "jobid-path", "local-uri", "parent-uri", "rank"),
+    *("security.owner", "size", "tbon.descendants", "tbon.endpoint", "tbon.level"),
+    *("tbon.maxlevel", "tbon.parent-endpoint", "version"),
+}
+# Names here belong to Flux, so an unknown one is a mistake or a feature that we lack.
+_RESERVED_PREFIXES = ("broker.", "tbon.", "log-", "content.", "conf.", "cron.")
+
+
+def _check(name: str, value: str) -> None:
+    if name in _FACTS:
+        raise OSError(errno.EPERM, f"{name}: attribute may not be updated")
+    if name in _SETTINGS:
+        try:
+            _SETTINGS[name][1](value)
+        except ValueError as error:
+            raise invalid(f"{name}={value}: {error}") from None
+    elif name.startswith(_RESERVED_PREFIXES):
+        raise invalid(f"the broker attribute {name} is not supported")
+
+
+def initial(given: dict[str, str], config: dict[str, Any]) -> dict[str, str]:
+    """The attributes that are known before bootstrap: ``given`` over ``config`` over defaults."""
+    attrs = {name: default for name, (default, _) in _SETTINGS.items() if default}
+    for name in _SETTINGS:
+        if name.startswith("tbon.") and (value := get_treedict(config, name)) is not None:
+            attrs[name] = str(value)
+    attrs |= given
+    for name, value in attrs.items():
+        _check(name, value)
+    return {
+        "hostname": os.uname().nodename,
+        **attrs,
+        "instance-level": "0",
+        "jobid-path": "/",
+        "security.owner": str(os.geteuid()),
+        "version": VERSION,
+    }
+
+
+def update(attrs: dict[str, str], name: str, value: str, force: bool) -> None:
+    """Set an attribute of a running broker."""
+    _check(name, value)
+    if name in _SETTINGS and name not in _LIVE_SETTINGS and not force:
+        raise OSError(errno.EPERM, f"{name}: attribute may not be updated")
+    attrs[name] = value

@@ -1,0 +1,177 @@
+"""One broker: its parts, and its life from loading modules to saying goodbye.
+
+Nothing here touches a socket, a process or the wall clock: those come in through the machine, the
+transport and the initial program, so that a simulator can run this very class.
+"""
+
+import asyncio
+import errno
+import syslog
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any
+
+from flux._module import Machine, Module, Request, Turn, request
+from flux.hostlist import Hostlist
+from flux.idset import IDset
+from flux.util import parse_fsd
+from flux_broker.loader import Loader, plug_in
+from flux_broker.log import Log
+from flux_broker.overlay import Overlay
+from flux_broker.router import Router
+from flux_broker.services import Services
+from flux_broker.topology import Place
+from flux_broker.transport import Transport
+
+_HEARTBEAT_SECONDS = 2.0
+# Longer than a child needs to end its tasks. One that takes longer exits when it finds us gone.
+_GOODBYE_SECONDS = 15.0
+
+
+class Broker:
+    def __init__(
+        self,
+        loop: asyncio.AbstractEventLoop,
+        turn: Turn,
+        machine: Machine,
+        transport: Transport | None,
+        place: Place,
+        attrs: dict[str, str],
+        config: dict[str, Any],
+        show_log: Callable[[str], None],
+    ) -> None:
+        self.loop = loop
+        self.turn = turn
+        self.machine = machine
+        self.rank = place.rank
+        self.size = place.topology.size
+        self.attrs = attrs
+        self.config = config
+        self._place = place
+        self._describe_place()
+        self._changed = asyncio.Event()
+        self._welcomed = False
+        #: Set once the broker is to shut down.
+        self.exit_code: int | None = None
+
+        self.router = Router(self.rank)
+        self.overlay = self.router.paths = Overlay(self, self.router, place, transport, self)
+        self.loader = Loader(self, self.router)
+        self._builtin, port = plug_in(self.router, partial(Module, "broker", self))
+        self._log = Log(self._builtin, show_log)
+        for part in (self, self._log, self.loader, Services(attrs, config, self.overlay)):
+            self._builtin.serve(part)
+        for service in self._builtin.services():
+            self.router.offer_service(service, port)
+        self.overlay.membership.listeners.append(lambda _: self._changed.set())
+
+    def log(self, source: str, level: int, text: str) -> None:
+        self._log.write(source, level, text)
+
+    def stop(self, exit_code: int) -> None:
+        """Begin an orderly shutdown. The first exit code stands."""
+        if self.exit_code is None:
+            self.exit_code = exit_code
+            self._changed.set()
+
+    async def run(self, program: Callable[[], Awaitable[int]]) -> int:
+        """Live until ``stop``. Rank 0 stops by itself when ``program`` has run."""
+        try:
+            await self.loader.load_all()
+            self.overlay.start()
+            await self._wait_for_start()
+            if self.rank == 0 and self.exit_code is None:
+                self._heartbeat()
+                self.stop(await program())
+            await self._until(lambda: self.exit_code is not None)
+        finally:
+            await self._shut_down()
+        assert self.exit_code is not None
+        return self.exit_code
+
+    # What the overlay reports
+
+    def on_welcome(self, hostlist: str) -> None:
+        self.attrs["hostlist"] = hostlist
+        self._welcomed = True
+        self._changed.set()
+
+    def on_shutdown(self) -> None:
+        self.stop(0)
+
+    def on_expelled(self, reason: str) -> None:
+        if self.exit_code is None:
+            self.log("broker", syslog.LOG_CRIT, f"exiting: {reason}")
+        self.stop(1)
+
+    def on_child_left(self) -> None:
+        self._changed.set()
+
+    @request("broker.evict")
+    def _evict(self, _: Request) -> None:
+        if self.rank:
+            self.on_expelled("rank 0 has declared this broker lost")
+
+    # Life
+
+    def _describe_place(self) -> None:
+        place, attrs = self._place, self.attrs
+        attrs.setdefault("broker.quorum", str(self.size))
+        if int(attrs["broker.quorum"]) > self.size:
+            raise OSError(errno.EINVAL, f"broker.quorum is more than the size, {self.size}")
+        attrs |= {
+            "rank": str(self.rank),
+            "size": str(self.size),
+            "hostlist": Hostlist(place.hosts).encode(),
+            "broker.starttime": f"{self.machine.now():.2f}",
+            "tbon.level": str(len(place.ancestors)),
+            "tbon.maxlevel": str(len(place.topology.levels_below(0))),
+            "tbon.descendants": str(sum(map(len, place.topology.levels_below(self.rank)))),
+        }
+        if place.ancestors:
+            attrs["tbon.parent-endpoint"] = place.ancestors[0].endpoint
+
+    async def _until(self, condition: Callable[[], bool], seconds: float | None = None) -> bool:
+        """Wait until the condition holds. False if the time ran out first."""
+
+        async def wait() -> None:
+            while not condition():
+                self._changed.clear()
+                await self._changed.wait()
+
+        try:
+            await asyncio.wait_for(wait(), seconds)
+        except asyncio.TimeoutError:
+            return False
+        return True
+
+    async def _wait_for_start(self) -> None:
+        up, quorum = self.overlay.membership.up, int(self.attrs["broker.quorum"])
+        limit = self.attrs["broker.quorum-timeout"]
+        if await self._until(
+            lambda: self.exit_code is not None or self._welcomed or len(up) >= quorum,
+            parse_fsd(limit),
+        ):
+            return
+        if self.rank:
+            parent = self._place.ancestors[0]
+            problem = f"rank {parent.rank} did not answer at {parent.endpoint}"
+        else:
+            missing = IDset(range(self.size)).subtract(up)
+            hosts = Hostlist(self._place.hosts[rank] for rank in missing)
+            problem = f"ranks {missing} ({hosts}) did not join at {self.attrs['tbon.endpoint']}"
+        raise OSError(errno.ETIMEDOUT, f"the instance could not start: {problem} within {limit}")
+
+    def _heartbeat(self) -> None:
+        self.overlay.events.publish("heartbeat.pulse", None)
+        self._builtin.after(_HEARTBEAT_SECONDS, self._heartbeat)
+
+    async def _shut_down(self) -> None:
+        # Rank 0 ends the jobs and stores their records while the other ranks can still report.
+        await self.loader.unload_all()
+        if self.rank == 0:
+            self.overlay.shut_down_children()
+        if self.overlay.shutting_down:
+            await self._until(lambda: not self.overlay.children, _GOODBYE_SECONDS)
+        self._builtin.close()
+        self.overlay.close()

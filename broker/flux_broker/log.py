@@ -1,0 +1,68 @@
+"""The broker's log: a ring on each rank. Errors also go to rank 0's standard error.
+
+An entry is ``[time, rank, source, level, text]``.
+"""
+
+import asyncio
+import syslog
+from collections import deque
+from collections.abc import AsyncIterator, Callable
+from itertools import islice
+from typing import Any
+
+from flux._log import Entry, format_entry
+from flux._module import Module, Request, request, stream
+
+_MAX_TEXT = 8192
+
+
+class Log:
+    def __init__(self, module: Module, emit: Callable[[str], None]) -> None:
+        self._module = module
+        self._attrs = module.host.attrs
+        self._emit = emit
+        self._ring: deque[Entry] = deque(maxlen=int(self._attrs["log-ring-size"]))
+        self._written = 0
+        self._changed = module.host.loop.create_future()
+
+    def write(self, source: str, level: int, text: str) -> None:
+        rank = self._module.host.rank
+        entry = Entry(self._module.now(), rank, source, level, text[:_MAX_TEXT])
+        if level <= int(self._attrs["log-level"]):
+            self._ring.append(entry)
+            self._written += 1
+            changed, self._changed = self._changed, self._module.host.loop.create_future()
+            changed.set_result(None)
+        if rank == 0 or level <= syslog.LOG_CRIT:
+            self._show(entry)
+        elif level <= int(self._attrs["log-forward-level"]):
+            self._module.send("log.forward", {"entry": entry}, 0)
+
+    def _show(self, entry: Entry) -> None:
+        if entry.level <= int(self._attrs["log-stderr-level"]):
+            self._emit(format_entry(entry))
+
+    @request("log.append")
+    def _append(self, request: Request) -> None:
+        level = request.get("level", int) & 7
+        self.write(request.get("source", str)[:100], level, request.get("text", str))
+
+    @request("log.forward")
+    def _forwarded(self, request: Request) -> None:
+        self._show(Entry(*request.get("entry", list)))
+
+    @request("log.clear")
+    def _clear(self, _: Request) -> None:
+        self._ring.clear()
+
+    @stream("log.dmesg")
+    async def _dmesg(self, request: Request) -> AsyncIterator[dict[str, Any]]:
+        cursor = self._written if request.get("new", bool, False) else 0
+        while True:
+            changed, oldest = self._changed, self._written - len(self._ring)
+            entries = list(islice(self._ring, max(cursor - oldest, 0), None))
+            cursor = self._written
+            yield {"entries": entries}
+            if not request.get("follow", bool, False):
+                return
+            await asyncio.shield(changed)

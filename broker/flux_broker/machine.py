@@ -1,0 +1,168 @@
+"""The real clock, threads and helper processes behind ``flux._module.Machine``."""
+
+import asyncio
+import os
+import queue
+import random
+import signal
+import socket
+import sys
+import syslog
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from flux import _hardware
+from flux._module import Turn
+from flux._wire import frame_body
+from flux_broker.frame_socket import FrameSocket
+
+T = TypeVar("T")
+
+_HELPER_DESCRIPTOR = 3
+# A helper has only to kill and reap. One that is stopped or stuck is killed after this.
+_HELPER_EXIT_SECONDS = 5.0
+
+
+def call_from_thread(
+    loop: asyncio.AbstractEventLoop, function: Callable[..., None], *args: Any
+) -> None:
+    try:
+        loop.call_soon_threadsafe(function, *args)
+    except RuntimeError:
+        pass  # The loop is closed: the broker is exiting.
+
+
+class Thread:
+    def __init__(self, loop: asyncio.AbstractEventLoop, name: str) -> None:
+        self._loop = loop
+        self._queue: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        threading.Thread(target=self._run, name=name, daemon=True).start()
+
+    def submit(
+        self,
+        function: Callable[[], T],
+        on_result: Callable[[T], None],
+        on_error: Callable[[Exception], None],
+    ) -> None:
+        self._queue.put((function, on_result, on_error))
+
+    def close(self) -> None:
+        self._queue.put(None)
+
+    def _run(self) -> None:
+        for function, on_result, on_error in iter(self._queue.get, None):
+            try:
+                call_from_thread(self._loop, on_result, function())
+            except Exception as error:
+                call_from_thread(self._loop, on_error, error)
+
+
+class HelperProcess:
+    """A helper leads a session of its own, so all that it started can be found if it is killed."""
+
+    def __init__(
+        self,
+        machine: "RealMachine",
+        module: str,
+        on_frame: Callable[[bytes], None],
+        on_exit: Callable[[], None],
+    ) -> None:
+        self._machine = machine
+        self._module = module
+        self._on_exit = on_exit
+        self._pid = 0
+        ours, self._theirs = socket.socketpair()
+        self._socket = FrameSocket(
+            machine.loop, machine.turn, ours, on_frame, lambda _: self.close()
+        )
+        threading.Thread(target=self._supervise, name=module, daemon=True).start()
+
+    def send(self, body: bytes) -> None:
+        self._socket.send(frame_body(body))
+
+    def close(self) -> None:
+        self._socket.close()
+        self._machine.loop.call_later(_HELPER_EXIT_SECONDS, self._kill)
+
+    def _kill(self) -> None:
+        if self._pid:
+            os.kill(self._pid, signal.SIGKILL)
+
+    def _supervise(self) -> None:
+        try:
+            with self._theirs:
+                self._pid = self._spawn()
+            # Unreaped, the helper keeps its pid, and so its session id, from being used again.
+            result = os.waitid(os.P_PID, self._pid, os.WEXITED | os.WNOWAIT)
+            if result and result.si_status:
+                _kill_session(self._pid)
+        except OSError as error:
+            text = f"cannot run {self._module}: {error}"
+            call_from_thread(self._machine.loop, self._machine.log, "broker", syslog.LOG_ERR, text)
+        call_from_thread(self._machine.loop, self._exited)
+
+    def _spawn(self) -> int:
+        # The path is ours, so that the user's directory and PYTHON* variables cannot change it.
+        path = [entry for entry in sys.path if os.path.isabs(entry)]
+        code = (
+            f"import sys; sys.path[:] = {path!a}; from {self._module} import main; "
+            f"main({_HELPER_DESCRIPTOR})"
+        )
+        return os.posix_spawn(
+            sys.executable,
+            [sys.executable, "-c", code],
+            os.environ,
+            file_actions=[
+                (os.POSIX_SPAWN_DUP2, self._theirs.fileno(), _HELPER_DESCRIPTOR),
+                (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
+                (os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0),
+            ],
+            setsid=True,
+            setsigmask=(),
+        )
+
+    def _exited(self) -> None:
+        if self._pid:
+            os.waitpid(self._pid, 0)
+        self._pid = 0
+        self._socket.close()
+        self._on_exit()
+
+
+def _kill_session(session: int) -> None:
+    import psutil  # Slow to import, and needed only after a crash.
+
+    for pid in psutil.pids():
+        try:
+            if os.getsid(pid) == session:
+                os.kill(pid, signal.SIGKILL)
+        except OSError:
+            pass
+
+
+class RealMachine:
+    log: Callable[[str, int, str], None]
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, turn: Turn) -> None:
+        self.loop = loop
+        self.turn = turn
+        self._random = random.SystemRandom()
+
+    def now(self) -> float:
+        return time.time()
+
+    def token(self) -> int:
+        return self._random.getrandbits(63)
+
+    def describe(self) -> dict[str, Any]:
+        return {"cores": len(_hardware.cores()), "gpus": 0}
+
+    def start_worker(self, name: str) -> Thread:
+        return Thread(self.loop, name)
+
+    def start_helper(
+        self, module: str, on_frame: Callable[[bytes], None], on_exit: Callable[[], None]
+    ) -> HelperProcess:
+        return HelperProcess(self, module, on_frame, on_exit)

@@ -1,0 +1,327 @@
+"""A broker's links to its parent and its children, and the routes through them.
+
+Controls on a link:
+
+    hello     up    the child's subtree, and the last event that it saw (None on a first join)
+    welcome   down  the last event, and the hostlist; any missed events follow
+    joined    up    ranks that are now reached through this link
+    gone      up    ranks that were lost, and ranks that were detached by that
+    goodbye   up    the child is leaving
+    shutdown  down  the instance is ending
+
+Routes are what links report, not what the topology says: a broker that loses its parent says
+hello to the next ancestor, and keeps its subtree. A report about a rank counts only when it comes
+through the link that the rank is routed by, so news from a path that it has left is ignored.
+"""
+
+import errno
+import syslog
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from flux._module import Host
+from flux._wire import CONTROL, EVENT, MAX_BACKLOG, REQUEST, Message
+from flux.util import parse_fsd
+from flux_broker.events import Events
+from flux_broker.link import Header, Kind, Link
+from flux_broker.membership import Membership, Node
+from flux_broker.router import Port, Router
+from flux_broker.topology import Place
+from flux_broker.transport import Transport
+
+_TICKS_TO_TIMEOUT = 30
+# An ancestor that does not answer is probably what took the parent down. Rank 0 gets full time.
+_TICKS_TO_ADOPT = 3
+# How long a closed connection has to come back before its process counts as dead.
+_RECONNECT_SECONDS = 0.5
+# ZeroMQ reports a hangup a moment before sends to that child begin to fail.
+_PROBE_SECONDS = 0.02
+
+
+class Owner(Protocol):
+    """What the overlay tells the broker's life cycle."""
+
+    def on_welcome(self, hostlist: str) -> None: ...
+
+    def on_shutdown(self) -> None: ...
+
+    def on_expelled(self, reason: str) -> None:
+        """This broker is no longer part of the instance."""
+
+    def on_child_left(self) -> None: ...
+
+
+class Overlay:
+    def __init__(
+        self, host: Host, router: Router, place: Place, transport: Transport | None, owner: Owner
+    ) -> None:
+        timeout = parse_fsd(host.attrs["tbon.peer-timeout"])
+        self.children: dict[int, Link] = {}
+        self.events = Events(len(place.topology.levels_below(place.rank)) > 1, self._pass_event)
+        self.membership = Membership(host.loop, timeout, self._evict)
+        self._host = host
+        self._router = router
+        self._place = place
+        self._transport = transport
+        self._owner = owner
+        self._tick_seconds = timeout / _TICKS_TO_TIMEOUT
+        self._untried = list(place.ancestors)
+        self._parent: Link | None = None
+        self._routes: dict[int, Link] = {}
+        self._nodes: dict[int, Node] = {}
+        self._retired_lives: dict[int, int] = {}
+        self._early_hellos: dict[Link, dict[str, Any]] = {}
+        self._joined = place.rank == 0
+        self.shutting_down = False
+        self._closed = False
+
+    def start(self) -> None:
+        host = self._host
+        me = {**host.machine.describe(), "host": host.attrs["hostname"]}
+        self._nodes[host.rank] = me | {"life": host.machine.token()}
+        if self._transport:
+            self._transport.start(self)
+            self._after(self._tick_seconds, self._tick)
+        if host.rank == 0:
+            self.membership.joined(self._nodes)
+        else:
+            self._try_next_ancestor()
+
+    def shut_down_children(self) -> None:
+        self.shutting_down = True
+        for link in self.children.values():
+            link.deliver(Message(CONTROL, "shutdown"))
+
+    def close(self) -> None:
+        if self._parent:
+            self._parent.deliver(Message(CONTROL, "goodbye"))
+        for link in self._links():
+            link.flush()
+            link.closed = True
+        self._closed = True
+
+    # Paths, for the router
+
+    def toward(self, rank: int, origin: Port) -> Port:
+        link = self._routes.get(rank) or self._parent
+        if link is None or link is origin or not 0 <= rank < self._host.size:
+            raise OSError(errno.EHOSTUNREACH, f"No route to host: rank {rank} is not online")
+        return link
+
+    def upstream(self) -> Port | None:
+        return self._parent
+
+    # Packets, from the transport
+
+    def from_parent(self, packet: bytes) -> None:
+        link, header = self._parent, Header.of(packet)
+        if not link or not header or header.life != link.life:
+            return
+        if header.kind != Kind.RESET:
+            self._receive(link, header, packet)
+        elif link.welcomed:
+            self._expel(f"rank {link.peer} has declared this broker lost")
+        else:
+            self._lose(link, "it refused this broker")
+
+    def from_child(self, address: bytes, packet: bytes) -> None:
+        header = Header.of(packet)
+        if not header or self._closed:
+            return
+        link = self.children.get(header.sender)
+        if not link or link.life != header.life:
+            if self._retired_lives.get(header.sender) == header.life:
+                self._reset(address, header.life)
+                return
+            if link:
+                self._lose(link, "it was started again")
+            link = self.children[header.sender] = self._new_link(header.sender, header.life)
+        link.address = address
+        self._receive(link, header, packet)
+
+    def parent_hung_up(self) -> None:
+        if self._parent and self._parent.welcomed:
+            self._parent.pulse()
+            self._suspect(self._parent)
+
+    def child_hung_up(self) -> None:
+        self._after(_PROBE_SECONDS, self._probe_children)
+
+    # Links
+
+    def _links(self) -> list[Link]:
+        return [*self.children.values(), *([self._parent] if self._parent else [])]
+
+    def _new_link(self, peer: int, life: int) -> Link:
+        link = Link(self._host.turn, self._host.rank, peer, life, self._transmit, self._overflowed)
+        self._router.attach(link)
+        return link
+
+    def _transmit(self, link: Link, packet: bytes) -> None:
+        assert self._transport
+        if link is self._parent:
+            self._transport.send_up(packet)
+        elif not self._transport.send_down(link.address, packet):
+            self._suspect(link)
+
+    def _reset(self, address: bytes, life: int) -> None:
+        assert self._transport
+        self._transport.send_down(address, Header(Kind.RESET, self._host.rank, life).pack())
+
+    def _receive(self, link: Link, header: Header, packet: bytes) -> None:
+        for message in link.receive(header, packet):
+            if link.closed:
+                break
+            if message.kind == EVENT:
+                self.events.receive(message)
+            elif message.kind == CONTROL and not message.tag:
+                self._on_control(link, message.topic, message.payload)
+            else:
+                self._router.receive(link, message)
+
+    def _after(self, seconds: float, callback: Callable[[], None]) -> None:
+        self._host.loop.call_later(seconds, lambda: None if self._closed else callback())
+
+    def _tick(self) -> None:
+        self._after(self._tick_seconds, self._tick)
+        for link in self._links():
+            link.silent_ticks += 1
+            adopting = link is self._parent and not link.welcomed
+            if adopting and not self._joined:
+                link.pulse()  # The life cycle sets the time for a first join.
+            elif link.silent_ticks > (
+                _TICKS_TO_ADOPT if adopting and self._untried else _TICKS_TO_TIMEOUT
+            ):
+                self._lose(link, "it stopped answering")
+            else:
+                link.pulse()
+
+    def _probe_children(self) -> None:
+        for link in self.children.values():
+            link.pulse()
+
+    def _suspect(self, link: Link) -> None:
+        heard = link.packets_heard
+
+        def judge() -> None:
+            if link.packets_heard == heard:
+                self._lose(link, "its connection closed")
+
+        self._after(_RECONNECT_SECONDS, judge)
+
+    def _overflowed(self, link: Link) -> None:
+        self._lose(link, f"it fell more than {MAX_BACKLOG >> 20} MiB behind")
+
+    def _lose(self, link: Link, reason: str, level: int = syslog.LOG_ERR) -> None:
+        if link.closed:
+            return
+        host = self._nodes.get(link.peer, {}).get("host")
+        name = f"{host} (rank {link.peer})" if host else f"rank {link.peer}"
+        self._host.log("overlay", level, f"lost {name}: {reason}")
+        self._close_link(link, f"No route to host: lost {name}: {reason}")
+        if link is not self._parent:
+            self._forget_child(link)
+        elif self._untried and not self.shutting_down:
+            self._try_next_ancestor()
+        else:
+            self.shut_down_children()
+            self._expel(f"lost {name}: {reason}")
+
+    def _close_link(self, link: Link, sentence: str) -> None:
+        link.closed = True
+        self._router.detach(link, OSError(errno.EHOSTUNREACH, sentence))
+
+    # The parent
+
+    def _try_next_ancestor(self) -> None:
+        assert self._transport
+        card = self._untried.pop(0)
+        self._transport.connect(card)
+        self._parent = self._new_link(card.rank, self._host.machine.token())
+        seen = self.events.latest if self._joined else None
+        self._parent.deliver(Message(CONTROL, "hello", {"nodes": self._nodes, "seen": seen}))
+
+    def _expel(self, reason: str) -> None:
+        if self._parent:
+            self._close_link(self._parent, f"No route to host: {reason}")
+        self._parent = None
+        self._owner.on_expelled(reason)
+
+    def _on_welcome(self, link: Link, latest: int, hostlist: str) -> None:
+        link.welcomed = True
+        if not self._joined:
+            self._joined = True
+            self.events.latest = latest
+            self._owner.on_welcome(hostlist)
+            for child, hello in list(self._early_hellos.items()):
+                self._on_hello(child, hello)
+            self._early_hellos.clear()
+
+    # The children
+
+    def _on_control(self, link: Link, topic: str, payload: Any) -> None:
+        match topic:
+            case "hello" if not self._joined:
+                self._early_hellos[link] = payload
+            case "hello":
+                self._on_hello(link, payload)
+            case "welcome":
+                self._on_welcome(link, payload["latest"], payload["hostlist"])
+            case "joined":
+                self._on_joined(link, payload)
+            case "gone":
+                self._on_gone(link, payload["lost"], payload["detached"])
+            case "goodbye":
+                self._lose(link, "it has shut down", syslog.LOG_DEBUG)
+            case "shutdown":
+                self.shut_down_children()
+                self._owner.on_shutdown()
+
+    def _on_hello(self, link: Link, hello: dict[str, Any]) -> None:
+        missed = [] if hello["seen"] is None else self.events.since(hello["seen"])
+        if missed is None:
+            self._lose(link, "it has missed more events than are kept")
+            return
+        link.welcomed = True
+        welcome = {"latest": self.events.latest, "hostlist": self._host.attrs["hostlist"]}
+        link.deliver(Message(CONTROL, "welcome", welcome))
+        for frame in missed:
+            link.send_frame(frame)
+        if self.shutting_down:
+            link.deliver(Message(CONTROL, "shutdown"))
+        self._on_joined(link, hello["nodes"])
+
+    def _on_joined(self, link: Link, nodes: dict[int, Node]) -> None:
+        self._nodes.update(nodes)
+        self._routes.update(dict.fromkeys(nodes, link))
+        if self._parent:
+            self._parent.deliver(Message(CONTROL, "joined", nodes))
+        elif self._host.rank == 0:
+            self.membership.joined(nodes)
+
+    def _on_gone(self, link: Link, lost: list[int], detached: list[int]) -> None:
+        lost = [rank for rank in lost if self._routes.get(rank) is link]
+        detached = [rank for rank in detached if self._routes.get(rank) is link]
+        for rank in lost + detached:
+            del self._routes[rank], self._nodes[rank]
+        if self._parent:
+            self._parent.deliver(Message(CONTROL, "gone", {"lost": lost, "detached": detached}))
+        elif self._host.rank == 0:
+            self.membership.gone(lost, detached)
+
+    def _forget_child(self, link: Link) -> None:
+        del self.children[link.peer]
+        self._early_hellos.pop(link, None)
+        self._retired_lives[link.peer] = link.life
+        self._reset(link.address, link.life)
+        self._on_gone(link, [link.peer], [rank for rank in self._routes if rank != link.peer])
+        self._owner.on_child_left()
+
+    def _evict(self, rank: int) -> None:
+        self._routes[rank].deliver(Message(REQUEST, "broker.evict", rank=rank))
+
+    def _pass_event(self, event: Message, frame: bytes) -> None:
+        for link in self.children.values():
+            if link.welcomed:
+                link.send_frame(frame)
+        self._router.distribute(event)

@@ -1,0 +1,121 @@
+"""The initial program: what the instance was started to run."""
+
+import asyncio
+import errno
+import os
+import signal
+import sys
+import threading
+
+from flux._errors import describe, invalid
+from flux_broker import signals
+from flux_broker.machine import call_from_thread
+
+# How long the program may take to end after it was told to, before it is killed.
+_GRACE_SECONDS = 20.0
+
+_OUTER_JOB_VARIABLES = (
+    *("FLUX_JOB_ID", "FLUX_JOB_SIZE", "FLUX_JOB_NNODES", "FLUX_JOB_TMPDIR", "FLUX_TASK_RANK"),
+    *("FLUX_TASK_LOCAL_ID", "FLUX_KVS_NAMESPACE", "FLUX_PMI_LIBRARY_PATH", "I_MPI_PMI_LIBRARY"),
+)
+_LAUNCHER_PREFIXES = ("PMI_", "PMIX_", "SLURM_", "PALS_")
+
+
+def forget_launcher() -> None:
+    """Keep what the launcher told this process from what this process starts."""
+    for name in list(os.environ):
+        if name in _OUTER_JOB_VARIABLES or name.startswith(_LAUNCHER_PREFIXES):
+            del os.environ[name]
+
+
+def check(command: list[str]) -> None:
+    if not command and not os.isatty(0):
+        raise invalid("stdin is not a tty - can't run interactive shell")
+
+
+def _in_foreground() -> bool:
+    try:
+        with open("/dev/tty", "rb", buffering=0) as terminal:
+            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    except OSError:
+        return False
+
+
+class InitialProgram:
+    """No words make an interactive shell, and one word is a line for the shell.
+
+    In the foreground of a terminal the program stays in our process group, so that it can read
+    and gets Ctrl-C and Ctrl-Z with us. Elsewhere it has its own, and gets signals through us, once.
+    """
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, command: list[str]) -> None:
+        shell = os.environ.get("SHELL") or "/bin/sh"
+        self.started = False
+        self._loop = loop
+        self._interactive = not command
+        self._argv = (
+            command if len(command) > 1 else [shell, *(["-c", *command] if command else [])]
+        )
+        self._own_group = False
+        self._pid = 0
+        self._early_signals: list[int] = []
+        self._exit_code: asyncio.Future[int] = loop.create_future()
+
+    async def run(self) -> int:
+        self.started = True
+        self._own_group = not _in_foreground()
+        threading.Thread(target=self._spawn_and_wait, name="program", daemon=True).start()
+        return await self._exit_code
+
+    def signal(self, number: int, from_keyboard: bool) -> None:
+        if from_keyboard and not self._own_group:
+            return
+        # An interactive shell ignores SIGTERM and SIGINT, and passes SIGHUP on to its jobs.
+        ending = number in signals.ENDING
+        self._send(signal.SIGHUP if self._interactive and ending else number)
+        if ending:
+            self._loop.call_later(_GRACE_SECONDS, self._send, signal.SIGKILL)
+
+    def _send(self, number: int) -> None:
+        if self._exit_code.done():
+            return
+        if not self._pid:
+            self._early_signals.append(number)
+        elif self._own_group:
+            os.killpg(self._pid, number)
+        else:
+            import psutil  # Slow to import, and seldom needed.
+
+            for process in [top := psutil.Process(self._pid), *top.children(recursive=True)]:
+                try:
+                    process.send_signal(number)
+                except psutil.Error:
+                    pass
+
+    def _spawn_and_wait(self) -> None:
+        try:
+            pid = os.posix_spawnp(
+                self._argv[0],
+                self._argv,
+                os.environ,
+                setsigmask=(),
+                setsigdef=(signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT, signal.SIGQUIT),
+                setpgroup=0 if self._own_group else os.getpgrp(),
+            )
+        except OSError as error:
+            print(f"flux-start: {describe(error)}", file=sys.stderr)
+            code = 127 if error.errno == errno.ENOENT else 126
+            call_from_thread(self._loop, self._exit_code.set_result, code)
+            return
+        call_from_thread(self._loop, self._spawned, pid)
+        os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+        call_from_thread(self._loop, self._reap)
+
+    def _spawned(self, pid: int) -> None:
+        self._pid = pid
+        for number in self._early_signals:
+            self._send(number)
+
+    def _reap(self) -> None:
+        code = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
+        self._exit_code.set_result(code if code >= 0 else 128 - code)

@@ -1,0 +1,193 @@
+"""Moves messages between ports: clients, modules, and links to other brokers.
+
+Every request that wants an answer is a ``Call`` in each router that it passes, under a tag of
+that router's own. Responses, cancels and credit follow the calls back and forth. So when a port
+goes away, the router knows exactly which requests to fail and which to cancel, and no request is
+left without an answer, whatever died.
+"""
+
+import errno
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Protocol
+
+from flux._errors import describe
+from flux._module.base import no_service
+from flux._wire import (
+    ANY_RANK,
+    CONTROL,
+    REQUEST,
+    RESPONSE,
+    STREAM_WINDOW,
+    STREAMING,
+    UPSTREAM,
+    Message,
+    error_response,
+)
+
+#: With this many bytes waiting for a port, those who feed it are made to wait.
+CONGESTED = 8 << 20
+
+
+class Port:
+    def __init__(self) -> None:
+        self.made: dict[int, Call] = {}
+        self.served: dict[int, Call] = {}
+        self.congested = False
+        self.on_relief: list[Callable[[], None]] = []
+
+    def deliver(self, message: Message) -> None:
+        """Queue a message, without calling the router. ``OSError`` if it cannot be encoded."""
+        raise NotImplementedError
+
+    def wants(self, topic: str) -> bool:
+        """Whether an event is for this port."""
+        return False
+
+    def wait_for(self, congested: "Port") -> None:
+        """Send no more until another port has caught up, if this port can wait."""
+
+    def note_backlog(self, size: int) -> None:
+        self.congested = size > CONGESTED
+        while self.on_relief and not self.congested:
+            self.on_relief.pop()()
+
+
+@dataclass(slots=True)
+class Call:
+    origin: Port
+    origin_tag: int
+    target: Port
+    tag: int
+    streaming: bool
+    throttled: bool = False
+
+
+class Paths(Protocol):
+    """Where other ranks are."""
+
+    def toward(self, rank: int, origin: Port) -> Port:
+        """The next hop to a rank. Raises EHOSTUNREACH."""
+
+    def upstream(self) -> Port | None: ...
+
+
+class Router:
+    paths: Paths
+
+    def __init__(self, rank: int) -> None:
+        self.rank = rank
+        self.services: dict[str, Port] = {}
+        self._ports: dict[Port, None] = {}
+        self._last_tag = 0
+
+    def attach(self, port: Port) -> None:
+        self._ports[port] = None
+
+    def detach(self, port: Port, error: OSError) -> None:
+        """Fail what a port owed with ``error``, and cancel what it was waiting for."""
+        self._ports.pop(port, None)
+        self.withdraw_services(port)
+        for call in list(port.made.values()):
+            self._abandon(call)
+        for call in list(port.served.values()):
+            self._fail(call, error)
+        port.note_backlog(0)
+
+    def offer_service(self, name: str, port: Port) -> None:
+        if self.services.setdefault(name, port) is not port:
+            raise OSError(errno.EEXIST, f"a service named {name} is registered already")
+
+    def withdraw_services(self, port: Port) -> None:
+        for name in [name for name, owner in self.services.items() if owner is port]:
+            del self.services[name]
+
+    def distribute(self, event: Message) -> None:
+        """Hand an event to the subscribers on this rank."""
+        for port in self._ports:
+            if port.wants(event.topic):
+                port.deliver(event)
+
+    def receive(self, origin: Port, message: Message) -> None:
+        if message.kind == REQUEST:
+            self._request(origin, message)
+        elif message.kind == RESPONSE:
+            self._response(origin, message)
+        elif message.kind == CONTROL and (call := origin.made.get(message.tag)):
+            if message.topic == "cancel":
+                self._control(call, "cancel")
+            elif message.topic == "credit" and isinstance(message.payload, int):
+                self._control(call, "credit", message.payload)
+
+    def _request(self, origin: Port, message: Message) -> None:
+        origin_tag = message.tag
+        try:
+            target = self._target(origin, message)
+            if origin_tag:
+                message.tag = self._last_tag = self._last_tag + 1
+            target.deliver(message)
+        except OSError as error:
+            if origin_tag:
+                origin.deliver(_refusal(origin_tag, error))
+            return
+        if origin_tag:
+            call = Call(origin, origin_tag, target, message.tag, bool(message.flags & STREAMING))
+            origin.made[origin_tag] = target.served[call.tag] = call
+        if target.congested:
+            origin.wait_for(target)
+
+    def _target(self, origin: Port, message: Message) -> Port:
+        rank = message.rank
+        if rank == UPSTREAM:
+            message.rank = ANY_RANK
+        elif rank != ANY_RANK and rank != self.rank:
+            return self.paths.toward(rank, origin)
+        elif port := self.services.get(message.topic.partition(".")[0]):
+            return port
+        if rank != self.rank and (port := self.paths.upstream()):
+            return port
+        raise no_service(message.topic)
+
+    def _response(self, target: Port, message: Message) -> None:
+        call = target.served.get(message.tag)
+        if call is None:
+            return
+        message.tag = call.origin_tag
+        try:
+            call.origin.deliver(message)
+        except OSError as error:
+            self._control(call, "cancel")
+            self._fail(call, error)
+            return
+        if message.errnum or not call.streaming:
+            self._forget(call)
+        elif call.origin.congested and not call.throttled:
+            # Each stream has its window, but a caller may have thousands of streams.
+            self._throttle(call, True)
+            call.origin.on_relief.append(partial(self._throttle, call, False))
+
+    def _throttle(self, call: Call, throttled: bool) -> None:
+        call.throttled = throttled
+        if call.tag in call.target.served:
+            self._control(call, "credit", -STREAM_WINDOW if throttled else STREAM_WINDOW)
+
+    def _control(self, call: Call, topic: str, payload: int | None = None) -> None:
+        call.target.deliver(Message(CONTROL, topic, payload, call.tag))
+
+    def _abandon(self, call: Call) -> None:
+        self._forget(call)
+        self._control(call, "cancel")
+
+    def _fail(self, call: Call, error: OSError) -> None:
+        self._forget(call)
+        call.origin.deliver(_refusal(call.origin_tag, error))
+
+    def _forget(self, call: Call) -> None:
+        call.origin.made.pop(call.origin_tag, None)
+        call.target.served.pop(call.tag, None)
+
+
+def _refusal(tag: int, error: OSError) -> Message:
+    # The sentence may quote a topic, which may be as long as a message.
+    return error_response(tag, error.errno or errno.EIO, describe(error)[:1000])

@@ -1,0 +1,53 @@
+"""The requests that a broker answers itself: attributes, configuration, events, membership."""
+
+import errno
+from typing import Any
+
+from flux._module import Request, request, stream
+from flux_broker import attributes
+from flux_broker.overlay import Overlay
+
+
+class Services:
+    def __init__(self, attrs: dict[str, str], config: dict[str, Any], overlay: Overlay) -> None:
+        self._attrs = attrs
+        self._config = config
+        self._overlay = overlay
+
+    @request("attr.get")
+    def _get_attribute(self, request: Request) -> dict[str, str]:
+        name = request.get("name", str)
+        if name not in self._attrs:
+            raise OSError(errno.ENOENT, f"{name}: No such file or directory")
+        return {"value": self._attrs[name]}
+
+    @request("attr.set")
+    def _set_attribute(self, request: Request) -> None:
+        name, value = request.get("name", str), request.get("value", str)
+        attributes.update(self._attrs, name, value, request.get("force", bool, False))
+
+    @request("attr.list")
+    def _list_attributes(self, _: Request) -> dict[str, str]:
+        return dict(self._attrs)
+
+    @request("config.get")
+    def _get_config(self, _: Request) -> dict[str, Any]:
+        return self._config
+
+    @request("event.publish")
+    def _publish(self, request: Request) -> dict[str, int]:
+        self._require_leader()
+        topic = request.get("topic", str)
+        return {"seq": self._overlay.events.publish(topic, request.payload.get("payload"))}
+
+    @stream("overlay.members")
+    def _watch_members(self, request: Request) -> None:
+        self._require_leader()
+        membership = self._overlay.membership
+        request.reply(membership.snapshot())
+        membership.listeners.append(request.reply)
+        request.on_cancel = lambda: membership.listeners.remove(request.reply)
+
+    def _require_leader(self) -> None:
+        if self._attrs["rank"] != "0":
+            raise OSError(errno.EPROTO, "that request is for rank 0")

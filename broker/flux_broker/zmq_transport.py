@@ -1,0 +1,158 @@
+"""The transport over ZeroMQ: a ROUTER for the children, a DEALER for the parent.
+
+High-water marks are off, because ZeroMQ drops or blocks at them; links bound what is queued.
+A DEALER gets a new routing id for each connection, so no id is ever a duplicate.
+"""
+
+import asyncio
+import errno
+from collections.abc import Callable
+
+import zmq
+
+from flux_broker.topology import Card
+from flux_broker.transport import Receiver
+
+# Plain integers: arithmetic on pyzmq's enums costs microseconds for each packet.
+_NOWAIT = int(zmq.DONTWAIT)
+_MORE = int(zmq.DONTWAIT | zmq.SNDMORE)
+_EVENTS = int(zmq.EVENTS)
+_POLLIN = int(zmq.POLLIN)
+_send = zmq.backend.Socket.send
+_get = zmq.backend.Socket.get
+
+_GOODBYE_MILLISECONDS = 1000
+_PACKETS_PER_TURN = 256
+
+
+class _Watched:
+    """A socket on the loop. Its descriptor is edge-triggered, and a send may consume the edge."""
+
+    def __init__(
+        self,
+        loop: asyncio.AbstractEventLoop,
+        socket: zmq.Socket[bytes],
+        read_one: Callable[[zmq.Socket[bytes]], None],
+    ) -> None:
+        self.socket = socket
+        self._loop = loop
+        self._read_one = read_one
+        self._descriptor = socket.fileno()
+        self._open = True
+        loop.add_reader(self._descriptor, self._drain)
+        loop.call_soon(self._drain)
+
+    def recheck(self) -> None:
+        if self._readable():
+            self._loop.call_soon(self._drain)
+
+    def close(self, linger: int) -> None:
+        self._open = False
+        self._loop.remove_reader(self._descriptor)
+        self.socket.close(linger)
+
+    def _readable(self) -> bool:
+        return self._open and bool(_get(self.socket, _EVENTS) & _POLLIN)  # type: ignore[operator]
+
+    def _drain(self) -> None:
+        try:
+            for _ in range(_PACKETS_PER_TURN):
+                if not self._readable():
+                    return
+                self._read_one(self.socket)
+        except Exception:
+            self.recheck()
+            raise
+        self.recheck()
+
+
+class ZmqTransport:
+    _receiver: Receiver
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+        self._listening: zmq.Socket[bytes] | None = None
+        self._down: list[_Watched] = []
+        self._up: list[_Watched] = []
+        self._monitors = 0
+
+    def bind(self, endpoint: str) -> str:
+        """Listen for children, and return the endpoint that they should connect to."""
+        self._listening = router = self._socket(zmq.ROUTER)
+        router.router_mandatory = True
+        router.backlog = 4096
+        try:
+            router.bind(endpoint)
+        except zmq.ZMQError as error:
+            raise OSError(error.errno, f"cannot listen on {endpoint}: {error.strerror}") from None
+        return router.getsockopt_string(zmq.LAST_ENDPOINT)
+
+    def start(self, receiver: Receiver) -> None:
+        self._receiver = receiver
+        if self._listening:
+            self._down = self._watch(self._listening, self._read_child, receiver.child_hung_up)
+
+    def connect(self, parent: Card) -> None:
+        self._close(self._up, 0)
+        dealer = self._socket(zmq.DEALER)
+        dealer.reconnect_ivl = 20
+        dealer.reconnect_ivl_max = 200
+        self._up = self._watch(dealer, self._read_parent, self._receiver.parent_hung_up)
+        dealer.connect(parent.endpoint)
+
+    def send_up(self, packet: bytes) -> None:
+        try:
+            _send(self._up[0].socket, packet, _NOWAIT)
+        except zmq.Again:
+            pass  # ZeroMQ has given the connection up, which the link will notice.
+        self._up[0].recheck()
+
+    def send_down(self, address: bytes, packet: bytes) -> bool:
+        router = self._down[0]
+        try:
+            _send(router.socket, address, _MORE)
+            _send(router.socket, packet, _NOWAIT)
+        except zmq.ZMQError as error:
+            if error.errno not in (errno.EHOSTUNREACH, errno.EAGAIN):
+                raise
+            return False
+        finally:
+            router.recheck()
+        return True
+
+    def close(self) -> None:
+        self._close(self._up, _GOODBYE_MILLISECONDS)
+        self._close(self._down, _GOODBYE_MILLISECONDS)
+        self._context.destroy(0)
+
+    def _socket(self, kind: int) -> zmq.Socket[bytes]:
+        socket = self._context.socket(kind)
+        socket.sndhwm = socket.rcvhwm = 0
+        return socket
+
+    def _watch(
+        self,
+        socket: zmq.Socket[bytes],
+        read_one: Callable[[zmq.Socket[bytes]], None],
+        on_hangup: Callable[[], None],
+    ) -> list[_Watched]:
+        def read_hangup(monitor: zmq.Socket[bytes]) -> None:
+            monitor.recv_multipart(_NOWAIT)
+            on_hangup()
+
+        self._monitors += 1
+        monitor = socket.get_monitor_socket(zmq.EVENT_DISCONNECTED, f"inproc://{self._monitors}")
+        return [_Watched(self._loop, socket, read_one), _Watched(self._loop, monitor, read_hangup)]
+
+    def _close(self, pair: list[_Watched], linger: int) -> None:
+        if pair:
+            pair[0].socket.disable_monitor()
+            pair.pop().close(0)
+            pair.pop().close(linger)
+
+    def _read_child(self, router: zmq.Socket[bytes]) -> None:
+        self._receiver.from_child(router.recv(_NOWAIT), router.recv(_NOWAIT))
+
+    def _read_parent(self, dealer: zmq.Socket[bytes]) -> None:
+        self._receiver.from_parent(dealer.recv(_NOWAIT))
