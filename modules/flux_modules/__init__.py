@@ -1,0 +1,1 @@
+"""The modules that a broker loads, a package each. Private."""

@@ -1,0 +1,158 @@
+"""The output of a launch's tasks, on its way to the KVS, to files, or to another node.
+
+Output that has been read counts against the launch's window until it is stored. When the window
+is full we stop reading, and the tasks wait in their writes, as they would at a slow terminal.
+"""
+
+import os
+import re
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from flux._errors import describe
+from flux._jobs import eventlog
+from flux._jobs.program import Destination
+from flux_modules._launcher.node import Node
+
+STREAMS = ("stdout", "stderr")
+
+_READ_SIZE = 1 << 16
+_MAX_LINE = 1 << 16
+_LINE_START = re.compile(rb"(?<=\n)(?=.)", re.DOTALL)
+
+
+@dataclass(slots=True, eq=False)
+class Pipe:
+    descriptor: int
+    stream: str
+    task_rank: int
+    destination: Destination
+    #: The open file that it goes to, if that is on this node.
+    file: int | None
+    relayed: bool
+    partial_line: bytes = b""
+    mid_line: bool = False
+
+
+class Output:
+    def __init__(
+        self, node: Node, serial: int, on_progress: Callable[[], None], fail: Callable[[str], None]
+    ) -> None:
+        self._node = node
+        self._serial = serial
+        self._on_progress = on_progress
+        self._fail = fail
+        self._pipes: dict[Pipe, None] = {}
+        self._in_flight = 0
+        self._paused = False
+        self._writes: deque[tuple[int, bytes, Callable[[int], None]]] = deque()
+        self._writing = False
+        self._broken_files: set[int] = set()
+
+    @property
+    def done(self) -> bool:
+        return not (self._pipes or self._writing)
+
+    @property
+    def writing(self) -> bool:
+        return self._writing
+
+    def add(self, pipe: Pipe) -> None:
+        self._pipes[pipe] = None
+        if not self._paused:
+            self._node.loop.watch(pipe.descriptor, partial(self._read, pipe))
+
+    def log(self, name: str, context: dict[str, object]) -> None:
+        self._report_lines(eventlog.line(time.time(), name, context))
+
+    def credit(self, size: int) -> None:
+        self._in_flight -= size
+        if self._paused and self._in_flight < self._node.job_window:
+            self._paused = False
+            for pipe in self._pipes:
+                self._node.loop.watch(pipe.descriptor, partial(self._read, pipe))
+
+    def abandon(self) -> None:
+        """Take what the pipes hold now, and wait no longer for whoever keeps them open."""
+        for pipe in list(self._pipes):
+            os.set_blocking(pipe.descriptor, False)
+            try:
+                self._pass_on(pipe, pipe.partial_line + os.read(pipe.descriptor, _READ_SIZE))
+            except BlockingIOError:
+                self._pass_on(pipe, pipe.partial_line)
+            self._close(pipe)
+
+    def write(self, file: int, data: bytes, on_written: Callable[[int], None]) -> None:
+        self._writes.append((file, data, on_written))
+        if not self._writing:
+            self._write_waiting()
+
+    def _read(self, pipe: Pipe) -> None:
+        fresh = os.read(pipe.descriptor, _READ_SIZE)
+        data, pipe.partial_line = pipe.partial_line + fresh, b""
+        if fresh and pipe.destination.by_line:
+            end = data.rfind(b"\n") + 1
+            if len(data) - end < _MAX_LINE:
+                data, pipe.partial_line = data[:end], data[end:]
+        self._pass_on(pipe, data)
+        if not fresh:
+            self._close(pipe)
+            self._on_progress()
+        elif self._in_flight >= self._node.job_window:
+            self._paused = True
+            for each in self._pipes:
+                self._node.loop.unwatch(each.descriptor)
+
+    def _close(self, pipe: Pipe) -> None:
+        del self._pipes[pipe]
+        self._node.loop.unwatch(pipe.descriptor)
+        os.close(pipe.descriptor)
+
+    def _pass_on(self, pipe: Pipe, data: bytes) -> None:
+        if not data:
+            return
+        if pipe.file is None and not pipe.relayed:
+            self._report_lines(eventlog.data_line(time.time(), pipe.stream, pipe.task_rank, data))
+            return
+        if pipe.destination.label:
+            label = b"%d: " % pipe.task_rank
+            data = (b"" if pipe.mid_line else label) + _LINE_START.sub(label, data)
+            pipe.mid_line = not data.endswith(b"\n")
+        self._in_flight += len(data)
+        if pipe.file is None:
+            self._node.reports.append(("relay", self._serial, pipe.stream, data))
+        else:
+            self.write(pipe.file, data, self.credit)
+
+    def _report_lines(self, lines: str) -> None:
+        self._in_flight += len(lines)
+        self._node.reports.append(("output", self._serial, lines.encode()))
+
+    def _write_waiting(self) -> None:
+        writes, self._writes = self._writes, deque()
+        self._writing = True
+
+        def write_all() -> None:
+            for file, data, _ in writes:
+                try:
+                    rest = memoryview(data)
+                    while rest and file not in self._broken_files:
+                        rest = rest[os.write(file, rest) :]
+                except OSError as error:
+                    self._broken_files.add(file)
+                    note = f"error writing the output file: {describe(error)}"
+                    self._node.loop.post(partial(self._fail, note))
+            self._node.loop.post(written)
+
+        def written() -> None:
+            self._writing = False
+            for _, data, on_written in writes:
+                on_written(len(data))
+            if self._writes:
+                self._write_waiting()
+            self._on_progress()
+
+        self._node.loop.in_thread(write_all)

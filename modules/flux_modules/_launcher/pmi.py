@@ -1,0 +1,101 @@
+"""Serves PMI-1 to a launch's tasks. Barriers across nodes go through rank 0."""
+
+import socket
+from collections.abc import Callable
+from functools import cached_property, partial
+
+from flux import _pmi
+from flux._errors import describe
+from flux._jobs import taskmap
+from flux._jobs.eventlog import compact_json
+from flux_modules._launcher.node import Node
+from flux_modules._launcher.protocol import Launch
+
+
+class Pmi:
+    def __init__(
+        self, node: Node, serial: int, launch: Launch, name: str, fail: Callable[[str, int], None]
+    ) -> None:
+        self._node = node
+        self._serial = serial
+        self._launch = launch
+        self._name = name
+        self._fail = fail
+        self._sockets: dict[int, socket.socket] = {}
+        self._task_exited = False
+
+    def add(self, task_rank: int, connection: socket.socket) -> None:
+        self._sockets[task_rank] = connection
+        self._node.loop.watch(connection.fileno(), partial(self._read, task_rank))
+
+    def task_exited(self, task_rank: int) -> None:
+        # Its last words may be an abort.
+        while task_rank in self._sockets and self._read(task_rank):
+            pass
+        self._close(task_rank)
+        self._task_exited = True
+        if "_server" in vars(self):
+            self._server.break_barriers()
+
+    def leave_barrier(self, values: dict[str, str] | None) -> None:
+        if values is None:
+            self._server.break_barriers()
+        else:
+            self._server.leave_barrier(values)
+
+    @cached_property
+    def _server(self) -> _pmi.Server:
+        """Made on first use, since most tasks never speak PMI."""
+        launch = self._launch
+        maps = {
+            "PMI_process_mapping": taskmap.pmi_mapping(list(launch.taskmap)),
+            "flux.taskmap": compact_json(launch.taskmap),
+        }
+        # One that does not fit is left out, because MPICH breaks on an empty value.
+        values = {key: value for key, value in maps.items() if len(value) < _pmi.MAX_VALUE}
+        server = _pmi.Server(
+            self._name.replace("ƒ", "f"),
+            launch.ntasks,
+            len(launch.task_ranks),
+            values,
+            self._send,
+            self._on_barrier,
+            lambda rank, code: self._fail(f"task {rank} called PMI_Abort with code {code}", code),
+        )
+        if self._task_exited:
+            server.break_barriers()
+        return server
+
+    def _on_barrier(self, values: dict[str, str]) -> None:
+        if self._launch.nnodes == 1:
+            self._server.leave_barrier({})
+        else:
+            self._node.reports.append(("barrier", self._serial, values))
+
+    def _read(self, task_rank: int) -> bool:
+        try:
+            data = self._sockets[task_rank].recv(65536, socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            return False
+        except OSError:
+            data = b""
+        try:
+            if data:
+                self._server.feed(task_rank, data)
+                return True
+        except OSError as error:
+            self._fail(f"task {task_rank}: {describe(error)}", 1)
+        self._close(task_rank)
+        return False
+
+    def _send(self, task_rank: int, line: bytes) -> None:
+        # PMI goes in lock step, so a full socket means a task that does not read its replies.
+        try:
+            self._sockets[task_rank].send(line, socket.MSG_DONTWAIT)
+        except (KeyError, OSError):
+            self._close(task_rank)
+
+    def _close(self, task_rank: int) -> None:
+        if connection := self._sockets.pop(task_rank, None):
+            self._node.loop.unwatch(connection.fileno())
+            connection.close()

@@ -1,0 +1,223 @@
+"""One launch: a job's tasks on this node, from their start to the report that they are finished.
+
+A launch is finished when its tasks have exited and their output has ended and been written. Then
+whatever they left running in their process groups is killed, since the cores go to another job.
+"""
+
+import errno
+import os
+import signal
+import syslog
+from collections.abc import Callable
+from functools import partial
+
+from flux._errors import describe
+from flux.idset import IDSET_FLAG_BRACKETS, IDSET_FLAG_RANGE, IDset
+from flux_modules._launcher.children import signal_group
+from flux_modules._launcher.input import Input
+from flux_modules._launcher.node import Node
+from flux_modules._launcher.output import STREAMS, Output
+from flux_modules._launcher.pmi import Pmi
+from flux_modules._launcher.protocol import Launch
+from flux_modules._launcher.setting import Setting
+from flux_modules._launcher.starter import Starter, StartError, Task
+
+
+def exit_code(wait_status: int) -> int:
+    code = os.waitstatus_to_exitcode(wait_status)
+    return code if code >= 0 else 128 - code
+
+
+class Shell:
+    def __init__(self, node: Node, serial: int, launch: Launch) -> None:
+        self._node = node
+        self._serial = serial
+        self._launch = launch
+        self.setting = setting = Setting(node, launch)
+        self.output = Output(node, serial, self._finish_if_done, self._fail)
+        self.input = Input(node, serial)
+        self.pmi = Pmi(node, serial, launch, setting.job_name, self._fail)
+        self._starter = Starter(node, launch, setting)
+        self._tasks: list[Task] = []
+        self._running = 0
+        self._starting = True
+        self._exit_code = 0
+        self._worst_reported = -1
+        #: Signals that came while tasks were still being started, which the later ones get too.
+        self._signals: list[int] = []
+        #: Other nodes' output, while our files are not open yet.
+        self._early_writes: list[Callable[[], None]] = []
+        shares_file = launch.program.stdout.shared or launch.program.stderr.shared
+        self._awaits_others = shares_file and launch.node == 0 and launch.nnodes > 1
+        self._killed = False
+        self._tidying = False
+        self._finished = False
+        node.loop.in_thread(self._start)
+
+    # Orders
+
+    def signal(self, number: int) -> None:
+        if self._starting:
+            self._signals.append(number)
+        for task in self._tasks:
+            signal_group(task.pid, task.status is not None, number)
+
+    def terminate(self, number: int) -> None:
+        self._starter.given_up = True
+        self._killed |= number == signal.SIGKILL
+        self.signal(number)
+        if self._starting:
+            self._exit_code = max(self._exit_code, 128 + number)
+            if not self._starter.spawning:
+                self._finish()
+        self._finish_if_done()
+
+    def write(self, rank: int, stream: str, data: bytes) -> None:
+        def written(size: int) -> None:
+            self._report("written", rank, size)
+
+        if self._starting:
+            self._early_writes.append(partial(self.write, rank, stream, data))
+            return
+        path = self.setting.render(getattr(self._launch.program, stream).path, 0)
+        if path in self._starter.files and not self._tidying:
+            self.output.write(self._starter.files[path], data, written)
+        else:
+            written(len(data))
+
+    def others_done(self) -> None:
+        self._awaits_others = False
+        self._finish_if_done()
+
+    # Starting
+
+    def _start(self) -> None:
+        post, failure = self._node.loop.post, None
+        try:
+            self._starter.run(lambda task: post(partial(self._adopt, task)))
+        except StartError as error:
+            failure = error
+        except Exception as error:
+            failure = StartError(f"start failed: {describe(error)}")
+        post(partial(self._started, failure))
+
+    def _adopt(self, task: Task) -> None:
+        self._tasks.append(task)
+        self._running += 1
+        if task.stdin is not None:
+            self.input.add(task.rank, task.stdin)
+        for pipe in task.pipes:
+            self.output.add(pipe)
+        if task.pmi:
+            self.pmi.add(task.rank, task.pmi)
+        self._node.children.claim(task.pid, task.exits_before, partial(self._exited, task))
+        for number in self._signals:
+            signal_group(task.pid, task.status is not None, number)
+
+    def _started(self, failure: StartError | None) -> None:
+        self._starting = False
+        for warning in self._starter.warnings:
+            self._log(syslog.LOG_ERR, warning)
+        self._log_redirects()
+        self._report("started", [task.pid for task in self._tasks])
+        if failure:
+            self._fail(failure.note, failure.exit_code)
+        while self._early_writes:
+            self._early_writes.pop(0)()
+        self._finish_if_done()
+
+    def _log_redirects(self) -> None:
+        launch = self._launch
+        for stream, to in zip(STREAMS, (launch.program.stdout, launch.program.stderr), strict=True):
+            if not to.path or (to.shared and launch.node):
+                continue
+            ranks_by_path: dict[str, list[int]] = {}
+            for local_id, rank in enumerate(launch.task_ranks):
+                ranks_by_path.setdefault(self.setting.render(to.path, local_id), []).append(rank)
+            for path, ranks in ranks_by_path.items():
+                ids = IDset(f"0-{launch.ntasks - 1}" if to.shared else ranks)
+                text = ids.encode(IDSET_FLAG_RANGE | IDSET_FLAG_BRACKETS)
+                self.output.log("redirect", {"stream": stream, "rank": text, "path": path})
+
+    # Running
+
+    def _report(self, name: str, *details: object) -> None:
+        if not self._finished:
+            self._node.reports.append((name, self._serial, *details))
+
+    def _log(self, level: int, message: str) -> None:
+        self.output.log("log", {"rank": self._launch.node, "level": level, "message": message})
+
+    def _fail(self, note: str, code: int = 1) -> None:
+        self._exit_code = max(self._exit_code, code)
+        self._report("exception", note, code)
+
+    def _exited(self, task: Task, status: int) -> None:
+        task.status = status
+        self._running -= 1
+        self.input.close(task.rank)
+        self.pmi.task_exited(task.rank)
+        self._exit_code = max(self._exit_code, exit_code(status))
+        if bool(status) > self._worst_reported:
+            self._worst_reported = bool(status)
+            self._report("exited", task.rank, task.local_id, task.pid, status)
+        self._node.limits.descriptors_freed()
+        self._finish_if_done()
+
+    # Finishing
+
+    def _finish_if_done(self) -> None:
+        if self._running:
+            return
+        if self._killed:
+            self.output.abandon()
+        if not (self._starting or self._tidying) and self.output.done:
+            if not self._awaits_others or self._killed:
+                self._tidy()
+        elif self._killed:
+            # A thread is stuck, in a launch, a write or a close. It tidies up if it returns.
+            self._finish()
+
+    def _tidy(self) -> None:
+        self._tidying = True
+        for task in self._tasks:
+            signal_group(task.pid, True)
+        if not self._starter.files and _remove_if_empty(self.setting.tmpdir):
+            self._finish()
+        else:
+            self._node.loop.in_thread(self._close_files)
+
+    def _close_files(self) -> None:
+        post = self._node.loop.post
+        for path, descriptor in self._starter.files.items():
+            try:
+                os.close(descriptor)
+            except OSError as error:
+                # NFS reports a full disk or quota only now.
+                post(partial(self._fail, f"error writing output file {path!r}: {error.strerror}"))
+        remove_tree(self.setting.tmpdir)
+        post(self._finish)
+
+    def _finish(self) -> None:
+        if not self._finished:
+            self._report("finished", self._exit_code)
+            self._finished = True
+            self._awaits_others = False
+            self._signals.append(signal.SIGKILL)
+            del self._node.launches[self._serial]
+            self._node.limits.descriptors_freed()
+
+
+def _remove_if_empty(directory: str) -> bool:
+    try:
+        os.rmdir(directory)
+    except OSError as error:
+        return error.errno == errno.ENOENT
+    return True
+
+
+def remove_tree(directory: str) -> None:
+    if not _remove_if_empty(directory):
+        import shutil  # Slow to import, and most jobs leave nothing behind.
+
+        shutil.rmtree(directory, ignore_errors=True)

@@ -1,0 +1,156 @@
+"""Starts one process. Runs on a thread of its own, since any of its paths may hang.
+
+The quick way is libc's ``posix_spawn`` through ctypes, which releases the GIL while the child
+gets to exec. It cannot set resource limits, nor before glibc 2.29 the directory, and a limit set
+afterwards would race with the task. Only when one of those is needed do we really fork.
+
+The child inherits the CPU affinity of the calling thread.
+"""
+
+import ctypes
+import errno
+import os
+import resource
+import signal
+from collections.abc import Iterable, Sequence
+
+from flux._errors import plain
+
+Limits = list[tuple[int, tuple[int, int]]]
+
+_libc = ctypes.CDLL(None)
+# These only fill in a structure, which takes less time than handing the GIL over.
+_quick = ctypes.PyDLL(None)
+_CAN_CHDIR = hasattr(_libc, "posix_spawn_file_actions_addchdir_np")
+_CAN_CLOSE = hasattr(_libc, "posix_spawn_file_actions_addclosefrom_np")
+# Roomier than libc's opaque types on any platform.
+_Opaque = ctypes.c_uint64 * 128
+_SETPGROUP, _SETSIGDEF, _SETSIGMASK = 0x02, 0x04, 0x08
+
+
+def _attributes() -> "ctypes.Array[ctypes.c_uint64]":
+    """A process group of its own, nothing blocked, and nothing ignored (as Python does SIGPIPE)."""
+    attributes, nothing, ignored = _Opaque(), _Opaque(), _Opaque()
+    for number in _ignored_signals():
+        _quick.sigaddset(ignored, int(number))
+    _quick.posix_spawnattr_init(attributes)
+    _quick.posix_spawnattr_setsigmask(attributes, nothing)
+    _quick.posix_spawnattr_setsigdefault(attributes, ignored)
+    _quick.posix_spawnattr_setflags(attributes, _SETPGROUP | _SETSIGDEF | _SETSIGMASK)
+    return attributes
+
+
+def _ignored_signals() -> list[int]:
+    return [n for n in signal.valid_signals() if signal.getsignal(n) == signal.SIG_IGN]
+
+
+_ATTRIBUTES = _attributes()
+
+
+def find_program(name: bytes, search_path: bytes, cwd: bytes) -> bytes:
+    """Look through the job's PATH, not ours."""
+    if b"/" in name:
+        return name
+    problem = errno.ENOENT
+    for directory in search_path.split(b":") if name else ():
+        candidate = os.path.join(cwd, directory, name)
+        if os.access(candidate, os.F_OK) and not os.path.isdir(candidate):
+            if os.access(candidate, os.X_OK):
+                return os.path.abspath(candidate)
+            problem = errno.EACCES
+    raise plain(problem)
+
+
+def spawn(
+    path: bytes,
+    argv: list[bytes],
+    environment: Iterable[bytes],
+    cwd: bytes,
+    descriptors: Sequence[int],
+    limits: Limits,
+) -> int:
+    """Run a program with ``descriptors`` as its 0, 1, 2 and so on. Returns its pid."""
+    start = _fork if limits or (cwd and not _CAN_CHDIR) else _posix_spawn
+    entries = list(environment)
+    try:
+        return start(path, argv, entries, cwd, descriptors, limits)
+    except OSError as error:
+        if error.errno != errno.ENOEXEC:
+            raise
+    # A script with no #! line, which shells and execvp also hand to sh.
+    return start(b"/bin/sh", [b"sh", path, *argv[1:]], entries, cwd, descriptors, limits)
+
+
+def _array(strings: list[bytes]) -> "ctypes.Array[ctypes.c_char_p]":
+    array = (ctypes.c_char_p * (len(strings) + 1))()
+    array[: len(strings)] = [*strings]
+    return array
+
+
+def _posix_spawn(
+    path: bytes,
+    argv: list[bytes],
+    environment: list[bytes],
+    cwd: bytes,
+    descriptors: Sequence[int],
+    _: Limits,
+) -> int:
+    actions, pid = _Opaque(), ctypes.c_int()
+    _quick.posix_spawn_file_actions_init(actions)
+    for number, descriptor in enumerate(descriptors):
+        _quick.posix_spawn_file_actions_adddup2(actions, descriptor, number)
+    if _CAN_CLOSE:
+        # Before anything that can hang, lest the child keep other jobs' pipes open.
+        _quick.posix_spawn_file_actions_addclosefrom_np(actions, len(descriptors))
+    if cwd:
+        _quick.posix_spawn_file_actions_addchdir_np(actions, cwd)
+    problem = _libc.posix_spawn(
+        ctypes.byref(pid), path, actions, _ATTRIBUTES, _array(argv), _array(environment)
+    )
+    _quick.posix_spawn_file_actions_destroy(actions)
+    if problem:
+        raise plain(problem)
+    return pid.value
+
+
+def _fork(
+    path: bytes,
+    argv: list[bytes],
+    environment: list[bytes],
+    cwd: bytes,
+    descriptors: Sequence[int],
+    limits: Limits,
+) -> int:
+    words, entries, ignored = _array(argv), _array(environment), _ignored_signals()
+    execve = ctypes.CDLL(None, use_errno=True).execve
+    reader, writer = os.pipe()
+    try:
+        pid = os.fork()
+        if not pid:
+            try:
+                os.setpgid(0, 0)
+                for number in ignored:
+                    signal.signal(number, signal.SIG_DFL)
+                for number, descriptor in enumerate(descriptors):
+                    os.dup2(descriptor, number)
+                writer = os.dup2(writer, len(descriptors), inheritable=False)
+                os.closerange(writer + 1, resource.getrlimit(resource.RLIMIT_NOFILE)[0])
+                if cwd:
+                    os.chdir(cwd)
+                for limit in limits:
+                    resource.setrlimit(*limit)
+                execve(path, words, entries)
+                raise plain(ctypes.get_errno())
+            except OSError as error:
+                os.write(writer, bytes([error.errno or errno.EINVAL]))
+            finally:
+                os._exit(127)
+    except OSError:
+        os.close(reader)
+        raise
+    finally:
+        os.close(writer)
+    with open(reader, "rb") as outcome:
+        if problem := outcome.read(1):
+            raise plain(problem[0])
+    return pid

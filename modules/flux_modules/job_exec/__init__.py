@@ -1,0 +1,1 @@
+"""Runs the jobs that have been given resources."""

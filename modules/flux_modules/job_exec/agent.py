@@ -1,0 +1,65 @@
+"""job-exec on each node: the far end of rank 0's channel, in front of the launcher.
+
+It numbers and keeps the launcher's reports, and passes orders on, without reading either. See
+``channel`` for the protocol.
+"""
+
+import errno
+
+from flux._module import Module, Request, request, stream
+from flux._sequence import Sequence
+from flux_modules._launcher.client import LauncherProcess
+
+
+class Agent:
+    def __init__(self, module: Module) -> None:
+        self._module = module
+        self._session = 0
+        self._sequence: Sequence[bytes] = Sequence()
+        self._launcher: LauncherProcess | None = None
+        self._stream: Request | None = None
+
+    async def stop(self) -> None:
+        if self._launcher:
+            await self._launcher.stop()
+
+    @stream("job-exec.attach")
+    def _attach(self, request: Request) -> None:
+        session = request.get("session", int)
+        if session != self._session:
+            # Orders that come again may have been obeyed by an earlier life of this module.
+            if request.get("again", bool):
+                raise OSError(errno.ESTALE, "its launcher has ended")
+            if self._launcher:
+                self._launcher.dismiss()
+            self._session, self._sequence = session, Sequence()
+            self._launcher = LauncherProcess(self._module, self._on_reports, self._on_death)
+        elif not self._launcher:
+            raise OSError(errno.ESTALE, "its launcher has ended")
+        self._stream = request
+        self._sequence.release(request.get("received", int))
+        for number, reports in self._sequence.held():
+            self._send(number, reports)
+
+    @request("job-exec.orders")
+    def _on_orders(self, request: Request) -> None:
+        session, number, ack, orders = request.payload
+        if session != self._session or not self._launcher:
+            return
+        self._sequence.release(ack)
+        if self._sequence.accept(number, len(orders)):
+            self._launcher.send(orders)
+            if self._sequence.ack_due:
+                self._send(0, b"")
+
+    def _on_reports(self, reports: bytes) -> None:
+        self._send(self._sequence.number(reports, len(reports)), reports)
+
+    def _send(self, number: int, reports: bytes) -> None:
+        if self._stream:
+            self._stream.reply((number, self._sequence.acknowledge(), reports))
+
+    def _on_death(self) -> None:
+        self._launcher = None
+        if self._stream:
+            self._stream.fail(OSError(errno.ESTALE, "its launcher has died"))

@@ -1,0 +1,100 @@
+"""Rank 0's channel to one node's launcher: once and in order, end to end, across broken paths.
+
+Rank 0 opens the stream ``job-exec.attach {session, received, again}`` to the node, and sends it
+``job-exec.orders [session, number, ack, orders]``. The stream's items are ``[number, ack,
+reports]``. Number zero carries only the ack. Each side keeps what it sent until it is
+acknowledged. When the path to the node changes, rank 0 attaches again and both sides repeat what
+they hold. Any other end of the stream means that the launcher and its tasks are gone.
+"""
+
+import errno
+from collections.abc import Callable
+from typing import Any
+
+from flux._errors import describe
+from flux._module import Module
+from flux._sequence import Sequence
+from flux._wire import dumps, loads
+
+_ENVIRONMENT_SLOTS = 16
+_BATCH_BYTES = 1 << 20
+
+
+class Channel:
+    def __init__(
+        self,
+        module: Module,
+        rank: int,
+        on_reports: Callable[[int, list[list[Any]]], None],
+        on_failure: Callable[[int, str], None],
+    ) -> None:
+        self._module = module
+        self._rank = rank
+        self._on_reports = on_reports
+        self._on_failure = on_failure
+        self._session = module.host.machine.token()
+        self._sequence: Sequence[bytes] = Sequence()
+        self._orders: list[bytes] = []
+        self._tag = 0
+        #: The environments that the launcher has, the least recently used first.
+        self._slots: dict[str, int] = {}
+        self.attach(again=False)
+
+    def attach(self, again: bool = True) -> None:
+        self.close()
+        greeting = {"session": self._session, "received": self._sequence.received, "again": again}
+        self._tag = self._module.call(
+            "job-exec.attach", greeting, self._on_item, self._on_end, self._rank, streaming=True
+        )
+        for number, orders in self._sequence.held():
+            self._send(number, orders)
+
+    def close(self) -> None:
+        self._module.cancel(self._tag)
+        self._tag = 0
+
+    def order(self, *order: Any) -> None:
+        self._orders.append(dumps(order))
+        self._module.later(self._flush)
+
+    def environment_slot(self, text: str) -> int:
+        """Where the launcher has this environment, which is sent first if it lacks it."""
+        slot = self._slots.pop(text, None)
+        if slot is None:
+            full = len(self._slots) == _ENVIRONMENT_SLOTS
+            slot = self._slots.pop(next(iter(self._slots))) if full else len(self._slots)
+            self.order("environment", slot, text)
+        self._slots[text] = slot
+        return slot
+
+    def _flush(self) -> None:
+        orders, self._orders = self._orders, []
+        start = size = 0
+        for end, order in enumerate(orders, 1):
+            size += len(order)
+            if size >= _BATCH_BYTES or end == len(orders):
+                # A CBOR array of indefinite length, made of items that are encoded already.
+                batch = b"".join([b"\x9f", *orders[start:end], b"\xff"])
+                self._send(self._sequence.number(batch, size), batch)
+                start, size = end, 0
+        if self._sequence.ack_due:
+            self._send(0, b"")
+
+    def _send(self, number: int, orders: bytes) -> None:
+        if self._tag:
+            payload = (self._session, number, self._sequence.acknowledge(), orders)
+            self._module.send("job-exec.orders", payload, self._rank)
+
+    def _on_item(self, item: tuple[int, int, bytes]) -> None:
+        number, ack, reports = item
+        self._sequence.release(ack)
+        if self._sequence.accept(number, len(reports)):
+            if self._sequence.ack_due:
+                self._module.later(self._flush)
+            self._on_reports(self._rank, loads(reports))
+
+    def _on_end(self, error: OSError) -> None:
+        self._tag = 0
+        # With no path, rank 0 will soon report the node either up again or lost.
+        if error.errno != errno.EHOSTUNREACH:
+            self._on_failure(self._rank, describe(error))

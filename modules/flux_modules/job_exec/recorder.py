@@ -1,0 +1,88 @@
+"""Reports to the job manager what has happened to runs, one batch at a time, until it is stored."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from flux._jobs import eventlog
+from flux._module import Module
+
+# The first lines of the exec eventlog ride with the next real news, if that comes in this time.
+_PATIENCE_SECONDS = 0.1
+
+
+@dataclass(slots=True)
+class Record:
+    """What there is to tell of one run."""
+
+    exec_lines: list[str] = field(default_factory=list)
+    output: list[bytes] = field(default_factory=list)
+    events: list[tuple[str, dict[str, Any] | None]] = field(default_factory=list)
+    on_stored: list[Callable[[], None]] = field(default_factory=list)
+
+    def appends(self) -> list[tuple[str, bytes]]:
+        parts = (
+            ("guest.exec.eventlog", "".join(self.exec_lines).encode()),
+            ("guest.output", b"".join(self.output)),
+        )
+        return [part for part in parts if part[1]]
+
+
+Attempt = tuple[int, int]
+
+
+class Recorder:
+    def __init__(self, module: Module) -> None:
+        self._module = module
+        self._waiting: dict[Attempt, Record] = {}
+        self._sent: dict[Attempt, Record] = {}
+        self._in_flight = False
+        self._urgent = False
+        self._timer_set = False
+
+    def record(self, attempt: Attempt, urgent: bool = True) -> Record:
+        record = self._waiting.get(attempt)
+        if record is None:
+            record = self._waiting[attempt] = Record()
+        if urgent:
+            self.flush_soon()
+        elif not self._timer_set:
+            self._timer_set = True
+            self._module.after(_PATIENCE_SECONDS, self._lose_patience)
+        return record
+
+    def log(self, attempt: Attempt, name: str, context: dict[str, Any] | None = None) -> None:
+        """Add an event to the exec eventlog."""
+        self.record(attempt).exec_lines.append(eventlog.line(self._module.now(), name, context))
+
+    def flush_soon(self) -> None:
+        self._urgent = True
+        self._module.later(self._flush)
+
+    def _lose_patience(self) -> None:
+        self._timer_set = False
+        self.flush_soon()
+
+    def _flush(self) -> None:
+        if self._in_flight or not self._urgent:
+            return
+        if not self._sent:
+            self._sent, self._waiting, self._urgent = self._waiting, {}, False
+        if self._sent:
+            self._in_flight = True
+            reports = [(*key, r.appends(), r.events) for key, r in self._sent.items()]
+            self._module.call(
+                "job-manager.report", {"reports": reports}, self._stored, self._refused
+            )
+
+    def _stored(self, _: None) -> None:
+        sent, self._sent, self._in_flight = self._sent, {}, False
+        for record in sent.values():
+            for callback in record.on_stored:
+                callback()
+        if self._urgent:
+            self._module.later(self._flush)
+
+    def _refused(self, _: OSError) -> None:
+        # The job manager is away. The batch goes again with the next news, or on its return.
+        self._in_flight = False

@@ -1,0 +1,102 @@
+"""One attempt at a job, as rank 0 follows it: what it logs, its time limit, and its end."""
+
+import asyncio
+import signal
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from flux._jobs import eventlog
+from flux._jobs.allocation import Shares
+from flux._jobs.spec import Spec
+from flux._module import Module
+from flux_modules.job_exec.channel import Channel
+from flux_modules.job_exec.recorder import Recorder
+
+
+@dataclass(frozen=True, slots=True)
+class Order:
+    """The job manager's order to start."""
+
+    jobid: int
+    attempt: int
+    spec: Spec
+    environment: str | None
+    overrides: dict[str, str | None]
+    shares: Shares
+    expiration: float
+
+
+@dataclass(frozen=True, slots=True)
+class Surroundings:
+    module: Module
+    recorder: Recorder
+    channel_to: Callable[[int], Channel]
+    #: From SIGTERM to SIGKILL.
+    kill_seconds: float
+    on_stored: Callable[["Run"], None]
+
+
+class Run:
+    def __init__(self, order: Order, around: Surroundings) -> None:
+        self.order = order
+        self.key = (order.jobid, order.attempt)
+        self.finished = False
+        self._around = around
+        self._recorder = around.recorder
+        self._timers: list[asyncio.TimerHandle] = []
+        self._doomed = False
+        now = around.module.now()
+        lines = eventlog.line(now, "init"), eventlog.line(now, "starting")
+        self._recorder.record(self.key, urgent=False).exec_lines.extend(lines)
+        if order.expiration:
+            left = order.expiration - now
+            self._after(left, partial(self.fail, "resource allocation expired", "timeout"))
+            if warning := order.spec.conduct.warning:
+                self._after(left - warning[1], partial(self.signal, warning[0]))
+
+    def signal(self, number: int) -> None:
+        raise NotImplementedError
+
+    def terminate(self, number: int) -> None:
+        raise NotImplementedError
+
+    def fail(self, note: str, kind: str = "exec") -> None:
+        """Raise a fatal exception, once. The job manager answers with the order to terminate."""
+        if not (self._doomed or self.finished):
+            self._doomed = True
+            self._post("exception", {"type": kind, "severity": 0, "note": note})
+
+    def _after(self, seconds: float, callback: Callable[[], None]) -> None:
+        self._timers.append(self._around.module.after(seconds, callback))
+
+    def _post(self, name: str, context: dict[str, Any] | None = None) -> None:
+        self._recorder.record(self.key).events.append((name, context))
+
+    def _finish(self, status: int) -> None:
+        self.finished = True
+        for timer in self._timers:
+            timer.cancel()
+        self._recorder.log(self.key, "complete", {"status": status})
+        self._recorder.log(self.key, "done")
+        self._post("finish", {"status": status})
+        self._recorder.record(self.key).on_stored.append(partial(self._around.on_stored, self))
+
+
+class SimulatedRun(Run):
+    """A job that only takes time (``exec.test``). It runs wholly on rank 0."""
+
+    _HARMLESS = (signal.SIGCHLD, signal.SIGCONT, signal.SIGURG, signal.SIGWINCH)
+
+    def __init__(self, order: Order, around: Surroundings, seconds: float, status: int) -> None:
+        super().__init__(order, around)
+        self._post("start")
+        if seconds != float("inf"):
+            self._after(seconds, partial(self._finish, status))
+
+    def signal(self, number: int) -> None:
+        if not self.finished and number not in self._HARMLESS:
+            self._finish(int(number))
+
+    terminate = signal

@@ -1,0 +1,212 @@
+"""Takes jobs in.
+
+``job-manager.submit`` has ``specs`` and ``environments``, each a list of JSON texts, and ``jobs``,
+each ``[spec index, environment index or None, overrides, urgency, flags]``. So what many jobs
+share is sent, checked and stored once. The reply comes after the commit: ``ids`` has an id for
+each job, or ``[errnum, sentence]`` where it was refused.
+
+``job-manager.submit-follow`` is the same as a stream. After the ids come lists of ``[id,
+timestamp, name, context]``: the jobs' events, or only those named in ``events``. It ends when all
+the jobs have. Nothing can be missed, because the stream is there before the jobs are.
+"""
+
+import errno
+import hashlib
+from collections import deque
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+from typing import Any
+
+from flux import constants
+from flux._errors import describe, invalid
+from flux._jobs.spec import Demand, Spec, check_environment, load_json, parse_spec
+from flux._jobs.stored import StoredJobspec
+from flux._kvs_protocol import Change
+from flux._module import LATER, Module, Request, request, stream
+from flux_modules.job_manager.ids import Ids
+from flux_modules.job_manager.job import INACTIVE, Environment, Job
+from flux_modules.job_manager.ledger import Batch
+from flux_modules.job_manager.lifecycle import Lifecycle
+
+MAX_JOBS_PER_REQUEST = 1024
+_FLAGS = constants.FLUX_JOB_DEBUG | constants.FLUX_JOB_WAITABLE | constants.FLUX_JOB_NOVALIDATE
+
+cached_spec = lru_cache(maxsize=32)(parse_spec)
+
+
+@lru_cache(maxsize=32)
+def cached_environment(text: str) -> Environment:
+    check_environment(load_json(text, "the environment"))
+    return Environment(hashlib.blake2b(text.encode(), digest_size=16).hexdigest(), text)
+
+
+def check_urgency(urgency: int) -> None:
+    if not constants.FLUX_JOB_URGENCY_MIN <= urgency <= constants.FLUX_JOB_URGENCY_MAX:
+        raise invalid("urgency range is [0:31]")
+
+
+@dataclass(slots=True)
+class _Candidate:
+    spec: Spec
+    environment: Environment | None
+    overrides: dict[str, str | None]
+    urgency: int
+    flags: int
+
+
+@dataclass(slots=True, eq=False)
+class _Follower:
+    request: Request
+    names: frozenset[str] | None
+    unfinished: int = 0
+    unsent: list[tuple[Any, ...]] = field(default_factory=list)
+
+
+class Ingest:
+    def __init__(self, module: Module, jobs: Lifecycle, ids: Ids) -> None:
+        self._module = module
+        self._jobs = jobs
+        self._ids = ids
+        self._userid = int(module.host.attrs["security.owner"])
+        self._waiting: deque[tuple[Request, _Follower | None]] = deque()
+        self._checking = False
+        self._followers: dict[Job, _Follower] = {}
+        jobs.ledger.listeners.append(self._on_commit)
+
+    @request("job-manager.submit")
+    def _submit(self, request: Request) -> Any:
+        self._waiting.append((request, None))
+        self._module.later(self._take_next)
+        return LATER
+
+    @stream("job-manager.submit-follow")
+    def _submit_and_follow(self, request: Request) -> None:
+        names = request.get("events", list, None)
+        follower = _Follower(request, None if names is None else frozenset(map(str, names)))
+        self._waiting.append((request, follower))
+        self._module.later(self._take_next)
+
+    def _take_next(self) -> None:
+        """Take waiting requests, in order, but no more jobs than one turn can bear."""
+        if self._checking or not self._waiting:
+            return
+        taken, count = [], 0
+        while self._waiting and count < MAX_JOBS_PER_REQUEST:
+            request, follower = self._waiting.popleft()
+            try:
+                taken.append((request, follower, _candidates(request)))
+                count += len(taken[-1][2])
+            except OSError as error:
+                request.fail(error)
+        demands = list(
+            {c.spec.demand: None for *_, some in taken for c in some if isinstance(c, _Candidate)}
+        )
+
+        def checked(reasons: list[str | None]) -> None:
+            if self._jobs.closed:
+                return
+            refusals = {d: invalid(why) for d, why in zip(demands, reasons, strict=False) if why}
+            for request, follower, candidates in taken:
+                self._admit(request, follower, candidates, refusals)
+            self._checking = False
+            if self._waiting:
+                self._module.after(0, self._take_next)
+
+        # With no scheduler to ask, jobs are taken on trust, and it denies them when it comes.
+        self._checking = True
+        self._module.call("sched.check", {"demands": demands}, checked, lambda _: checked([]))
+
+    def _admit(
+        self,
+        request: Request,
+        follower: _Follower | None,
+        candidates: list[_Candidate | OSError],
+        refusals: dict[Demand, OSError],
+    ) -> None:
+        answers: list[Any] = []
+        jobs = []
+        for candidate in candidates:
+            if isinstance(candidate, _Candidate):
+                candidate = refusals.get(candidate.spec.demand, candidate)
+            if isinstance(candidate, OSError):
+                answers.append((candidate.errno, describe(candidate)))
+            else:
+                jobs.append(self._create(candidate))
+                answers.append(jobs[-1].id)
+        self._jobs.ledger.when_committed(
+            partial(self._accepted, request, follower, jobs, answers),
+            partial(self._not_stored, request, jobs),
+        )
+
+    def _create(self, candidate: _Candidate) -> Job:
+        job = Job(self._ids.next(), candidate.spec, candidate.environment, candidate.overrides)
+        digest = job.environment.digest if job.environment else None
+        stored = StoredJobspec(job.spec.text, digest, job.overrides)
+        ledger = self._jobs.ledger
+        ledger.write(job, "jobspec", Change.JOBSPEC.value, stored.encode())
+        context = {"userid": self._userid, "urgency": candidate.urgency, "flags": candidate.flags}
+        ledger.post(job, "submit", context | {"version": 1})
+        self._jobs.post(job, "validate")
+        return job
+
+    def _accepted(
+        self, request: Request, follower: _Follower | None, jobs: list[Job], answers: list[Any]
+    ) -> None:
+        request.reply({"ids": answers})
+        if follower:
+            follower.unfinished = len(jobs)
+            self._followers |= dict.fromkeys(jobs, follower)
+            if not jobs:
+                request.end()
+
+    def _not_stored(self, request: Request, jobs: list[Job], error: OSError) -> None:
+        for job in jobs:
+            self._jobs.ledger.discard(job)
+        request.fail(error)
+
+    def _on_commit(self, batch: Batch) -> None:
+        touched: dict[_Follower, None] = {}
+        for job, entry in batch.items():
+            if not (follower := self._followers.get(job)):
+                continue
+            for event in entry.events:
+                if follower.names is None or event.name in follower.names:
+                    follower.unsent.append((job.id, *event))
+            if job.stored_state == INACTIVE:
+                del self._followers[job]
+                follower.unfinished -= 1
+            touched[follower] = None
+        for follower in touched:
+            if follower.unsent:
+                follower.request.reply({"events": follower.unsent})
+                follower.unsent = []
+            if not follower.unfinished:
+                follower.request.end()
+
+
+def _candidates(request: Request) -> list[_Candidate | OSError]:
+    specs, environments = request.get("specs", list), request.get("environments", list)
+    entries = request.get("jobs", list)
+    if len(entries) > MAX_JOBS_PER_REQUEST:
+        raise invalid(f"one request may submit at most {MAX_JOBS_PER_REQUEST} jobs")
+    candidates: list[_Candidate | OSError] = []
+    for entry in entries:
+        try:
+            candidates.append(_candidate(entry, specs, environments))
+        except OSError as error:
+            candidates.append(error)
+        except (IndexError, TypeError, ValueError) as error:
+            raise OSError(errno.EPROTO, f"the submission is malformed: {error}") from None
+    return candidates
+
+
+def _candidate(entry: Any, specs: list[Any], environments: list[Any]) -> _Candidate:
+    match entry:
+        case [int(spec), int() | None as base, dict(overrides), int(urgency), int(flags)]:
+            check_urgency(urgency)
+            if flags & ~_FLAGS:
+                raise invalid(f"the submission flags {flags & ~_FLAGS:#x} are not supported")
+            check_environment(overrides)
+            environment = None if base is None else cached_environment(environments[base])
+            return _Candidate(cached_spec(specs[spec]), environment, overrides, urgency, flags)
+    raise TypeError("a job must be [spec, environment, overrides, urgency, flags]")

@@ -1,0 +1,168 @@
+"""One active job. All that must outlast the job manager follows from its events, by ``apply``."""
+
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any, NamedTuple
+
+from flux import constants
+from flux._jobs.allocation import Shares, describe
+from flux._jobs.spec import Spec
+from flux._jobs.stored import Overrides, Phase, job_key
+from flux._jobs.taskmap import task_counts
+
+# Plain integers, which go into messages and SQL as they are.
+NEW = constants.FLUX_JOB_STATE_NEW
+DEPEND = constants.FLUX_JOB_STATE_DEPEND
+PRIORITY = constants.FLUX_JOB_STATE_PRIORITY
+SCHED = constants.FLUX_JOB_STATE_SCHED
+RUN = constants.FLUX_JOB_STATE_RUN
+CLEANUP = constants.FLUX_JOB_STATE_CLEANUP
+INACTIVE = constants.FLUX_JOB_STATE_INACTIVE
+
+Context = dict[str, Any]
+
+_TRANSITIONS = {
+    "validate": (DEPEND, "t_depend"),
+    "depend": (PRIORITY, "t_priority"),
+    "alloc": (RUN, "t_run"),
+    "clean": (INACTIVE, "t_inactive"),
+}
+_RESULT_OF_EXCEPTION = {
+    "cancel": constants.FLUX_JOB_RESULT_CANCELED,
+    "timeout": constants.FLUX_JOB_RESULT_TIMEOUT,
+}
+
+
+class Environment(NamedTuple):
+    digest: str
+    text: str
+
+
+class Execution(Enum):
+    """How far job-exec has got with the present attempt."""
+
+    NONE = 0
+    ORDERED = 1
+    TERMINATING = 2
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    id: int
+    spec: Spec
+    environment: Environment | None
+    overrides: Overrides
+
+    state: int = NEW
+    userid: int = 0
+    flags: int = 0
+    urgency: int = constants.FLUX_JOB_URGENCY_DEFAULT
+    priority: int | None = None
+    attempt: int = 0
+    #: The ``t_*`` of listings.
+    times: dict[str, float] = field(default_factory=dict)
+    #: The first of the most severe exceptions.
+    exception: Context | None = None
+    status: int | None = None
+    holds_resources: bool = False
+    #: Recorded as R, beside the ``alloc`` event.
+    shares: Shares = ()
+
+    # What follows is not in the log.
+    #: The state as far as it is committed, and so may be shown.
+    stored_state: int = NEW
+    #: The priority that the scheduler has it queued with, or zero.
+    queued_priority: int = 0
+    execution: Execution = Execution.NONE
+
+    @property
+    def key(self) -> str:
+        return job_key(self.id)
+
+    @property
+    def expiration(self) -> float:
+        duration = self.spec.demand.duration
+        return self.times["t_run"] + duration if duration else 0.0
+
+    @property
+    def fatal_exception(self) -> Context | None:
+        return self.exception if self.exception and self.exception["severity"] == 0 else None
+
+    @property
+    def result(self) -> int:
+        if self.state != INACTIVE:
+            return 0
+        if fatal := self.fatal_exception:
+            return _RESULT_OF_EXCEPTION.get(fatal["type"], constants.FLUX_JOB_RESULT_FAILED)
+        failed = self.status != 0
+        return constants.FLUX_JOB_RESULT_FAILED if failed else constants.FLUX_JOB_RESULT_COMPLETED
+
+    def apply(self, timestamp: float, name: str, context: Context) -> None:
+        if name in _TRANSITIONS:
+            self.state, time_name = _TRANSITIONS[name]
+            self.times[time_name] = timestamp
+            self.holds_resources |= name == "alloc"
+        elif name == "submit":
+            self.userid, self.flags = context["userid"], context["flags"]
+            self.urgency = context["urgency"]
+            self.times["t_submit"] = timestamp
+        elif name == "priority":
+            self.priority = context["priority"]
+            if self.state == PRIORITY:
+                self.state = SCHED
+                self.times["t_sched"] = timestamp
+        elif name == "finish":
+            self.status = context["status"]
+            self._enter_cleanup(timestamp)
+        elif name == "free":
+            self.holds_resources = False
+        elif name == "urgency":
+            self.urgency = context["urgency"]
+        elif name == "exception":
+            if not self.exception or context["severity"] < self.exception["severity"]:
+                self.exception = context
+            if context["severity"] == 0:
+                self._enter_cleanup(timestamp)
+
+    def _enter_cleanup(self, timestamp: float) -> None:
+        if self.state < CLEANUP:
+            self.state = CLEANUP
+            self.times["t_cleanup"] = timestamp
+
+    def place_in_listing(self) -> tuple[int, float]:
+        """Pending jobs by priority, then the others with the latest first."""
+        if self.state < RUN:
+            return Phase.PENDING.value, -(self.priority or 0)
+        if self.state < INACTIVE:
+            return Phase.RUNNING.value, -self.times.get("t_run", 0.0)
+        return Phase.INACTIVE.value, -self.times["t_inactive"]
+
+    def summary(self) -> Context:
+        """The attributes of RFC 43."""
+        summary = {
+            "id": self.id,
+            "userid": self.userid,
+            "urgency": self.urgency,
+            "state": self.state,
+            "exception_occurred": self.exception is not None,
+            **self.times,
+            **self.spec.listed,
+        }
+        if self.priority is not None:
+            summary["priority"] = self.priority
+        if self.shares:
+            description = describe(self.shares)
+            summary |= description.listed
+            summary["expiration"] = self.expiration
+            summary["annotations"] = {"sched": {"resource_summary": description.summary}}
+            if self.spec.conduct.tasks_per[0] in ("node", "core"):
+                summary["ntasks"] = sum(task_counts(self.shares, self.spec.conduct.tasks_per))
+        if self.exception:
+            for name in ("type", "severity", "note"):
+                summary[f"exception_{name}"] = self.exception[name]
+        if self.status is not None:
+            summary["waitstatus"] = self.status
+        if self.state == INACTIVE:
+            summary["result"] = result = self.result
+            summary["success"] = result == constants.FLUX_JOB_RESULT_COMPLETED
+        return summary

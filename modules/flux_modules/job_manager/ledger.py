@@ -1,0 +1,169 @@
+"""Commits all that happens to jobs, and only then lets it be known.
+
+One commit is under way at a time, and what happens meanwhile forms the next. A commit that fails
+is tried again with all that has come since, so a log never has a gap; the requests that waited
+for it are failed, and jobs that were being submitted are taken out of it.
+"""
+
+import syslog
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from flux._errors import describe
+from flux._jobs import eventlog
+from flux._kvs_protocol import Change
+from flux._module import Module, Stage
+from flux._wire import dumps
+from flux_modules.job_manager.job import Context, Job
+
+_RETRY_SECONDS = 1.0
+_APPEND = Change.APPEND.value
+_NO_CONTEXT: Context = {}
+
+
+class Event(NamedTuple):
+    timestamp: float
+    name: str
+    context: Context | None
+
+
+@dataclass(slots=True)
+class Entry:
+    """What one commit holds for one job."""
+
+    events: list[Event] = field(default_factory=list)
+    #: Each a key inside the job's directory, a ``Change``, and data.
+    rows: list[tuple[str, int, bytes]] = field(default_factory=list)
+    #: The job's summary as of these events. Filled in when the commit is made.
+    summary: Context = field(default_factory=dict)
+
+
+Batch = dict[Job, Entry]
+
+
+class _Waiter(NamedTuple):
+    on_commit: Callable[[], None]
+    on_failure: Callable[[OSError], None] | None
+
+
+class Ledger:
+    def __init__(self, module: Module) -> None:
+        #: Each is told of every batch once it is committed, after that batch's waiters.
+        self.listeners: list[Callable[[Batch], None]] = []
+        self.commits = 0
+        self._module = module
+        self._batch: Batch = {}
+        self._waiters: list[_Waiter] = []
+        self._busy = False
+        self._failing = False
+
+    def post(self, job: Job, name: str, context: Context | None = None) -> None:
+        """Apply an event to a job now, and log it with the next commit."""
+        # Rounded as the log rounds it, so that a replay gives the very same job.
+        timestamp = int(self._module.now() * 1e6) / 1e6
+        job.apply(timestamp, name, context or _NO_CONTEXT)
+        self._entry(job).events.append(Event(timestamp, name, context))
+
+    def write(self, job: Job, key: str, kind: int, data: bytes) -> None:
+        self._entry(job).rows.append((key, kind, data))
+
+    def when_committed(
+        self, on_commit: Callable[[], None], on_failure: Callable[[OSError], None] | None = None
+    ) -> None:
+        """Wait for all that has been posted. Without ``on_failure``, wait through failures."""
+        self._waiters.append(_Waiter(on_commit, on_failure))
+        self._module.later(self._commit, Stage.COMMIT)
+
+    async def committed(self) -> None:
+        done = self._module.host.loop.create_future()
+        self.when_committed(
+            lambda: None if done.done() else done.set_result(None),
+            lambda error: None if done.done() else done.set_exception(error),
+        )
+        await done
+
+    def discard(self, job: Job) -> None:
+        """Forget a job of which nothing is committed."""
+        self._batch.pop(job, None)
+
+    def _entry(self, job: Job) -> Entry:
+        entry = self._batch.get(job)
+        if entry is None:
+            entry = self._batch[job] = Entry()
+            self._module.later(self._commit, Stage.COMMIT)
+        return entry
+
+    def _commit(self) -> None:
+        if self._busy or not (self._batch or self._waiters):
+            return
+        batch, waiters, self._batch, self._waiters = self._batch, self._waiters, {}, []
+        self._busy = True
+        if not batch:
+            self._committed(batch, waiters)
+            return
+        self._module.call(
+            "kvs.record",
+            _record(batch),
+            lambda _: self._committed(batch, waiters),
+            lambda error: self._failed(batch, waiters, error),
+        )
+
+    def _committed(self, batch: Batch, waiters: list[_Waiter]) -> None:
+        self._failing = False
+        self.commits += bool(batch)
+        self._resume()
+        for job, entry in batch.items():
+            if entry.events:
+                job.stored_state = entry.summary["state"]
+        for waiter in waiters:
+            waiter.on_commit()
+        for listener in self.listeners:
+            listener(batch)
+
+    def _failed(self, batch: Batch, waiters: list[_Waiter], error: OSError) -> None:
+        if not self._failing:
+            self._failing = True
+            self._module.log(syslog.LOG_ERR, f"jobs wait for the KVS: {describe(error)}")
+        for job, later in self._batch.items():
+            entry = batch.setdefault(job, Entry())
+            entry.events += later.events
+            entry.rows += later.rows
+        waiters += self._waiters
+        self._batch, self._waiters = batch, [w for w in waiters if not w.on_failure]
+        for waiter in waiters:
+            if waiter.on_failure:
+                waiter.on_failure(error)
+        self._module.after(_RETRY_SECONDS, self._resume)
+
+    def _resume(self) -> None:
+        self._busy = False
+        if self._batch or self._waiters:
+            self._module.later(self._commit, Stage.COMMIT)
+
+
+def _record(batch: Batch) -> dict[str, Any]:
+    rows, jobs, environments = [], [], set()
+    for job, entry in batch.items():
+        directory = job.key
+        for key, kind, data in entry.rows:
+            rows.append((f"{directory}.{key}", kind, data))
+        if not entry.events:
+            continue
+        lines = "".join([eventlog.line(*event) for event in entry.events])
+        rows.append((f"{directory}.eventlog", _APPEND, lines.encode()))
+        entry.summary = job.summary()
+        if job.environment and entry.events[0].name == "submit":
+            environments.add(job.environment)
+        jobs.append(
+            (
+                job.id,
+                *job.place_in_listing(),
+                job.state,
+                job.result,
+                job.spec.demand.queue.encode(errors="surrogateescape"),
+                job.environment.digest if job.environment else None,
+                dumps(entry.summary),
+            )
+        )
+    return {"rows": rows, "jobs": jobs, "environments": sorted(environments)}

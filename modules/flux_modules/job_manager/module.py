@@ -1,0 +1,49 @@
+"""Puts the job manager together."""
+
+import errno
+from typing import Any
+
+from flux._module import Module
+from flux_modules.job_manager.control import Control
+from flux_modules.job_manager.execution import Executing
+from flux_modules.job_manager.ids import Ids
+from flux_modules.job_manager.ingest import Ingest
+from flux_modules.job_manager.ledger import Ledger
+from flux_modules.job_manager.lifecycle import Lifecycle
+from flux_modules.job_manager.listing import Listing
+from flux_modules.job_manager.queue import Queue
+from flux_modules.job_manager.reaping import Reaping
+from flux_modules.job_manager.recovery import active_jobs
+from flux_modules.job_manager.scheduling import Scheduling
+
+
+class JobManager(Module):
+    async def start(self, args: list[str]) -> None:
+        self._ledger = Ledger(self)
+        self._jobs = jobs = Lifecycle(self, self._ledger)
+        await super().start(args)
+        try:
+            latest = await self.rpc("kvs.jobs-latest", {"count": 1})
+        except OSError as error:
+            if error.errno == errno.ENOSYS:
+                raise OSError(errno.ENOSYS, "job-manager needs the kvs module") from None
+            raise
+        jobs.active = {job.id: job async for job in active_jobs(self)}
+        for job in jobs.active.values():
+            jobs.advance(job)
+        ingest = Ingest(self, jobs, Ids(self.host.loop.time, max(latest, default=0)))
+        for part in (
+            *(ingest, Scheduling(jobs), Executing(jobs), Control(self, jobs)),
+            *(Reaping(jobs), Queue(jobs), Listing(self, jobs)),
+        ):
+            self.serve(part)
+
+    async def stop(self) -> None:
+        # From here on nothing starts or is taken in, so one more commit holds everything.
+        self._jobs.closed = True
+        self._jobs.to_scheduler.connect(None)
+        self._jobs.to_exec.connect(None)
+        await self._ledger.committed()
+
+    def stats(self) -> dict[str, Any]:
+        return {"active_jobs": len(self._jobs.active), "commits": self._ledger.commits}

@@ -1,0 +1,85 @@
+"""Waitable jobs, whose results are each collected once, as with wait(2).
+
+``job-manager.wait {id}`` gives ``{id, success, errstr}``; without an id, that of any such job.
+"""
+
+import errno
+import os
+import signal
+from functools import partial
+from typing import Any
+
+from flux import constants
+from flux._module import LATER, Request, request
+from flux_modules.job_manager.job import INACTIVE, Job
+from flux_modules.job_manager.ledger import Batch
+from flux_modules.job_manager.lifecycle import Lifecycle
+
+
+def _outcome(job: Job) -> dict[str, Any]:
+    status, text = job.status or 0, ""
+    if fatal := job.fatal_exception:
+        text = f"Fatal exception type={fatal['type']} {fatal['note']}"
+    elif os.WIFSIGNALED(status):
+        text = f"task(s) {signal.strsignal(min(os.WTERMSIG(status), signal.NSIG - 1))}"
+    elif status:
+        text = f"task(s) exited with exit code {os.WEXITSTATUS(status)}"
+    return {"id": job.id, "success": not text, "errstr": text}
+
+
+class Reaping:
+    def __init__(self, jobs: Lifecycle) -> None:
+        #: Active waitable jobs, and who waits for each by name.
+        self._running: dict[int, Request | None] = {
+            job.id: None for job in jobs.active.values() if job.flags & constants.FLUX_JOB_WAITABLE
+        }
+        self._claimed = 0
+        self._ended: dict[int, dict[str, Any]] = {}
+        self._waiting_for_any: dict[Request, None] = {}
+        jobs.ledger.listeners.append(self._on_commit)
+
+    @request("job-manager.wait")
+    def _wait(self, request: Request) -> Any:
+        jobid = request.get("id", int, constants.FLUX_JOBID_ANY)
+        if jobid == constants.FLUX_JOBID_ANY:
+            if self._ended:
+                return self._ended.pop(next(iter(self._ended)))
+            self._waiting_for_any[request] = None
+            request.on_cancel = partial(self._waiting_for_any.pop, request)
+        elif jobid in self._ended:
+            return self._ended.pop(jobid)
+        elif jobid not in self._running:
+            raise OSError(errno.ECHILD, "invalid job id, or job may be inactive and not waitable")
+        elif self._running[jobid]:
+            raise OSError(errno.EEXIST, "job id already has a waiter")
+        else:
+            self._running[jobid] = request
+            self._claimed += 1
+            request.on_cancel = partial(self._give_up, jobid)
+        self._refuse_surplus()
+        return LATER
+
+    def _give_up(self, jobid: int) -> None:
+        self._running[jobid] = None
+        self._claimed -= 1
+
+    def _refuse_surplus(self) -> None:
+        while len(self._waiting_for_any) > len(self._running) - self._claimed:
+            surplus, _ = self._waiting_for_any.popitem()
+            surplus.fail(OSError(errno.ECHILD, "there are no more waitable jobs"))
+
+    def _on_commit(self, batch: Batch) -> None:
+        for job in batch:
+            if not job.flags & constants.FLUX_JOB_WAITABLE:
+                continue
+            if job.stored_state != INACTIVE:
+                self._running.setdefault(job.id, None)
+            elif waiter := self._running.pop(job.id, None):
+                self._claimed -= 1
+                waiter.reply(_outcome(job))
+            elif self._waiting_for_any:
+                waiter = next(iter(self._waiting_for_any))
+                del self._waiting_for_any[waiter]
+                waiter.reply(_outcome(job))
+            else:
+                self._ended[job.id] = _outcome(job)

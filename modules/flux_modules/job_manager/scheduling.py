@@ -1,0 +1,64 @@
+"""The job manager's side of its protocol with the scheduler.
+
+The scheduler opens the stream ``job-manager.sched``. Each item is a list of updates, in order:
+
+    ("held", id, demand, shares, expiration)   only at first: what running jobs have
+    ("enqueue", id, priority, demand)          also for a change of priority
+    ("dequeue", id)
+    ("free", id)
+
+It answers with ``job-manager.alloc {granted: [(id, shares)], denied: [(id, reason)]}``. A grant
+may cross a dequeue; it is then handed straight back. The scheduler keeps nothing that a new one
+cannot learn from the stream, so it can be replaced under running jobs.
+"""
+
+import errno
+
+from flux._jobs.allocation import Shares, describe, encode_r
+from flux._kvs_protocol import Change
+from flux._module import Request, request, stream
+from flux_modules.job_manager.lifecycle import Lifecycle
+
+
+class Scheduling:
+    def __init__(self, jobs: Lifecycle) -> None:
+        self._jobs = jobs
+
+    @stream("job-manager.sched")
+    def _connect(self, request: Request) -> None:
+        jobs = self._jobs
+        if jobs.to_scheduler.connected:
+            raise OSError(errno.EEXIST, "a scheduler is loaded already")
+        jobs.to_scheduler.connect(request)
+        request.on_cancel = self._disconnect
+        for job in jobs.active.values():
+            if job.holds_resources:
+                jobs.to_scheduler.put("held", job.id, job.spec.demand, job.shares, job.expiration)
+        for job in jobs.active.values():
+            jobs.advance(job)
+
+    def _disconnect(self) -> None:
+        self._jobs.to_scheduler.connect(None)
+        for job in self._jobs.active.values():
+            job.queued_priority = 0
+
+    @request("job-manager.alloc")
+    def _decided(self, request: Request) -> None:
+        for jobid, shares in request.get("granted", list):
+            self._grant(jobid, shares)
+        for jobid, reason in request.get("denied", list):
+            if (job := self._jobs.active.get(jobid)) and job.queued_priority:
+                self._jobs.raise_exception(job, "alloc", reason)
+
+    def _grant(self, jobid: int, shares: Shares) -> None:
+        jobs = self._jobs
+        job = jobs.active.get(jobid)
+        if not job or not job.queued_priority:
+            jobs.to_scheduler.put("free", jobid)
+            return
+        job.queued_priority = 0
+        job.shares = shares
+        annotations = {"sched": {"resource_summary": describe(shares).summary}}
+        jobs.ledger.post(job, "alloc", {"annotations": annotations})
+        resources = encode_r(shares, job.times["t_run"], job.expiration)
+        jobs.ledger.write(job, "R", Change.PUT.value, resources.encode())

@@ -1,0 +1,1 @@
+"""Owns the inventory, and knows which of it is up."""

@@ -1,0 +1,1 @@
+"""Runs commands on a rank for ``flux exec``, outside any job."""

@@ -1,0 +1,1 @@
+"""Decides which jobs get which resources."""
