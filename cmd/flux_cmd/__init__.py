@@ -1,0 +1,1 @@
+"""The ``flux`` command. Private: the command line is the interface."""

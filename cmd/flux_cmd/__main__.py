@@ -1,0 +1,3 @@
+from flux_cmd.main import main
+
+main()

@@ -1,0 +1,51 @@
+import sys
+from typing import Annotated
+
+from typer import Argument
+
+import flux
+from flux.idset import IDset
+from flux.job._submission import requests
+from flux.job._submit import SubmitFuture
+from flux_cmd.attachment import Attachment
+from flux_cmd.submission.options import CommandOptions, whole_jobspec
+
+
+def main(
+    options: CommandOptions,
+    command: Annotated[list[str] | None, Argument(metavar="COMMAND...")] = None,
+) -> int:
+    """Run a job, with its input and output here, and exit with its code.
+
+    --input may also name the task ranks that get our standard input.
+
+    Example: flux run -N2 -n4 hostname
+    """
+    stdin_ranks = _as_ranks(options.input)
+    if stdin_ranks or options.input == "all":
+        options.input = None
+    submission = options.submission_of(command)
+    if options.dry_run:
+        print(whole_jobspec(submission))
+        return 0
+    handle = flux.Flux()
+    jobid = SubmitFuture(handle, "job-manager.submit", next(requests([submission]))).get_id()
+    if options.verbose:
+        print(f"jobid: {jobid}", file=sys.stderr)
+    return Attachment(
+        handle,
+        jobid,
+        options.label_io,
+        show_events=options.verbose > 1,
+        show_exec=options.verbose > 2,
+        quiet=options.quiet,
+        read_only=False,
+        stdin_ranks=stdin_ranks,
+    ).run()
+
+
+def _as_ranks(text: str | None) -> str | None:
+    try:
+        return str(IDset(text or "")) or None
+    except ValueError:
+        return None

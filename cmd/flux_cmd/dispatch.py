@@ -1,0 +1,68 @@
+"""Finds the command that the first words name, importing only that one."""
+
+import errno
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+import flux_cmd.commands
+
+
+def child(group: Any, word: str) -> Any:
+    """The command or group called ``word`` in a group, or None."""
+    if isinstance(group, dict) or hasattr(group, "COMMANDS"):
+        return getattr(group, "COMMANDS", group).get(word)
+    name = f"{group.__name__}.{word.replace('-', '_')}"
+    if not word.replace("-", "").isalnum():
+        return None
+    try:
+        module = import_module(name)
+    except ModuleNotFoundError as error:
+        if error.name == name:
+            return None
+        raise
+    return getattr(module, "main", module)
+
+
+def names(group: Any) -> list[str]:
+    if isinstance(group, dict) or hasattr(group, "COMMANDS"):
+        return list(getattr(group, "COMMANDS", group))
+    import pkgutil
+
+    found = (module.name for module in pkgutil.iter_modules(group.__path__))
+    return [name.replace("_", "-") for name in found if not name.startswith("_")]
+
+
+def resolve(words: list[str]) -> tuple[Any, list[str]]:
+    """The command, or the group where the words ran out, and the words that led to it."""
+    target: Any = flux_cmd.commands
+    path: list[str] = []
+    for word in words:
+        if callable(target) or word.startswith("-"):
+            break
+        if (found := child(target, word)) is None:
+            raise OSError(errno.ENOENT, _unknown(word, path, target))
+        target = found
+        path.append(word)
+    return target, path
+
+
+def _unknown(word: str, path: list[str], group: Any) -> str:
+    from difflib import get_close_matches
+
+    parent = " ".join(["flux", *path])
+    similar = get_close_matches(word, names(group), n=2)
+    advice = f"Did you mean {' or '.join(similar)}?" if similar else f"See '{parent} --help'"
+    return f"`{word}' is not a {parent} command.  {advice}"
+
+
+def summary(target: Any) -> str:
+    if isinstance(target, dict):
+        return ", ".join(target)
+    return (target.__doc__ or "").strip().partition("\n")[0]
+
+
+def usage(group: ModuleType | dict[str, Any], path: list[str]) -> str:
+    lines = [f"  {name:<14}{summary(child(group, name))}" for name in names(group)]
+    about = [] if isinstance(group, dict) else [summary(group), ""]
+    return "\n".join([f"Usage: {' '.join(['flux', *path])} COMMAND [OPTIONS]", "", *about, *lines])

@@ -1,0 +1,65 @@
+"""Sends our standard input on, no faster than it is taken."""
+
+import os
+from collections.abc import Callable
+
+from flux.core.handle import Flux
+from flux.future import Future
+
+_CHUNK = 1 << 18
+_CHUNKS_IN_FLIGHT = 16
+_BACKGROUND_POLL_SECONDS = 0.25
+
+
+class StdinPump:
+    """``send(data, end)`` returns the futures of the requests that carry one chunk."""
+
+    def __init__(self, handle: Flux, send: Callable[[bytes, bool], list[Future]]) -> None:
+        self._reactor = handle._reactor
+        self._send = send
+        self._in_flight = 0
+        self._stopped = False
+        self._resume()
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._reactor.unwatch(0)
+
+    def _resume(self) -> None:
+        if not self._stopped and self._in_flight < _CHUNKS_IN_FLIGHT:
+            self._reactor.watch(0, self._read)
+
+    def _read(self) -> None:
+        if _in_background():
+            # Reading would stop this process, and the input is for the foreground anyway.
+            self._reactor.unwatch(0)
+            self._reactor.after(_BACKGROUND_POLL_SECONDS, self._resume)
+            return
+        try:
+            data = os.read(0, _CHUNK)
+        except BlockingIOError:
+            return
+        except OSError:
+            data = b""
+        waiting = set(self._send(data, not data))
+        self._in_flight += 1
+        for future in list(waiting):
+            future.then(self._taken, waiting)
+        if not data or not waiting:
+            self.stop()
+        elif self._in_flight >= _CHUNKS_IN_FLIGHT:
+            self._reactor.unwatch(0)
+
+    def _taken(self, future: Future, waiting: set[Future]) -> None:
+        # An error means that the receiver has ended, which its own stream will tell.
+        waiting.discard(future)
+        if not waiting:
+            self._in_flight -= 1
+            self._resume()
+
+
+def _in_background() -> bool:
+    try:
+        return os.tcgetpgrp(0) != os.getpgrp()
+    except OSError:
+        return False

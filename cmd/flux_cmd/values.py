@@ -1,0 +1,45 @@
+"""Values that are typed on the command line."""
+
+import json
+import signal
+from typing import Any
+
+from flux import constants
+
+_URGENCIES = {
+    "hold": constants.FLUX_JOB_URGENCY_HOLD,
+    "default": constants.FLUX_JOB_URGENCY_DEFAULT,
+    "expedite": constants.FLUX_JOB_URGENCY_EXPEDITE,
+}
+
+
+def parse_count(option: str, text: str | None) -> int | None:
+    if text is not None and not text.isdecimal():
+        raise ValueError(f"{option}: {text!r} is not a whole number")
+    return None if text is None else int(text)
+
+
+def parse_urgency(text: str) -> int:
+    if text.isdecimal() and int(text) <= constants.FLUX_JOB_URGENCY_MAX:
+        return int(text)
+    if text.lower() not in _URGENCIES:
+        raise ValueError(f"urgency {text!r} is not from 0 to 31, hold, default or expedite")
+    return _URGENCIES[text.lower()]
+
+
+def parse_signal(text: str) -> int:
+    if text.isdecimal() and 0 < int(text) < signal.NSIG:
+        return int(text)
+    name = f"SIG{text.upper().removeprefix('SIG')}"
+    if name not in signal.Signals.__members__:
+        raise ValueError(f"{text!r} is not a signal")
+    return signal.Signals[name].value
+
+
+def parse_setting(text: str) -> tuple[str, Any]:
+    """KEY=VALUE, where the value is JSON or else a string, and 1 when it is left out."""
+    key, equals, value = text.partition("=")
+    try:
+        return key, json.loads(value) if equals else 1
+    except (ValueError, RecursionError):
+        return key, value
