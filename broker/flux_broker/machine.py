@@ -145,7 +145,8 @@ def _kill_session(session: int) -> None:
 class RealMachine:
     log: Callable[[str, int, str], None]
 
-    def __init__(self, loop: asyncio.AbstractEventLoop, turn: Turn) -> None:
+    def __init__(self, loop: asyncio.AbstractEventLoop, turn: Turn, attrs: dict[str, str]) -> None:
+        self.attrs = attrs
         self.loop = loop
         self.turn = turn
         self._random = random.SystemRandom()

@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any, TextIO
 
 from flux._module import Turn
-from flux_broker import bootstrap, program, signals
+from flux_broker import bootstrap, nesting, program, signals
 from flux_broker.broker import Broker
 from flux_broker.local import Listener
 from flux_broker.machine import RealMachine, call_from_thread
@@ -39,14 +39,14 @@ def run_broker(launch: Launch) -> int:
         cleanup.callback(loop.close)
         attrs["rundir"] = cleanup.enter_context(rundir(attrs.get("rundir")))
         place, transport = _bootstrap(loop, attrs, cleanup)
-        program.forget_launcher()
+        nesting.enter(attrs, place.rank)
         if place.rank == 0:
             program.check(launch.command)
         socket_path = f"{attrs['rundir']}/local-{place.rank}"
         os.environ["FLUX_URI"] = attrs["local-uri"] = f"local://{socket_path}"
 
         turn = Turn(loop)
-        machine = RealMachine(loop, turn)
+        machine = RealMachine(loop, turn, attrs)
         show_log = partial(_show, [sys.stderr, *_log_file(place, attrs, cleanup)])
         broker = Broker(loop, turn, machine, transport, place, attrs, launch.config, show_log)
         machine.log = broker.log

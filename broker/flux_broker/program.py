@@ -14,19 +14,6 @@ from flux_broker.machine import call_from_thread
 # How long the program may take to end after it was told to, before it is killed.
 _GRACE_SECONDS = 20.0
 
-_OUTER_JOB_VARIABLES = (
-    *("FLUX_JOB_ID", "FLUX_JOB_SIZE", "FLUX_JOB_NNODES", "FLUX_JOB_TMPDIR", "FLUX_TASK_RANK"),
-    *("FLUX_TASK_LOCAL_ID", "FLUX_KVS_NAMESPACE", "FLUX_PMI_LIBRARY_PATH", "I_MPI_PMI_LIBRARY"),
-)
-_LAUNCHER_PREFIXES = ("PMI_", "PMIX_", "SLURM_", "PALS_")
-
-
-def forget_launcher() -> None:
-    """Keep what the launcher told this process from what this process starts."""
-    for name in list(os.environ):
-        if name in _OUTER_JOB_VARIABLES or name.startswith(_LAUNCHER_PREFIXES):
-            del os.environ[name]
-
 
 def check(command: list[str]) -> None:
     if not command and not os.isatty(0):

@@ -1,11 +1,9 @@
 """A client's side of the protocol, with no I/O, so that any kind of connection can use it."""
 
 import errno
-import os
 from collections.abc import Callable
 from typing import Any
 
-from flux._errors import invalid
 from flux._wire import (
     CONTROL,
     REQUEST,
@@ -17,25 +15,6 @@ from flux._wire import (
 )
 
 Receiver = Callable[[Message], None]
-
-
-def socket_path(url: str | bytes | None) -> str:
-    """The socket that a URI names. With no URI, that of the instance that we run in."""
-    text = os.fsdecode(url or os.environ.get("FLUX_URI", ""))
-    if not text:
-        sentence = "no Flux instance is running here (FLUX_URI is not set); try 'flux start'"
-        raise FileNotFoundError(errno.ENOENT, f"Unable to connect to Flux: {sentence}")
-    if not text.startswith("local://"):
-        raise invalid(f"{text} is not a Flux URI, such as local:///tmp/flux-x/local-0")
-    return text.removeprefix("local://")
-
-
-def connect_error(path: str, error: OSError) -> OSError:
-    problem = (
-        "was not found" if error.errno == errno.ENOENT else f"failed: {error.strerror or error}"
-    )
-    number = error.errno or errno.ENAMETOOLONG
-    return OSError(number, f"Unable to connect to Flux: broker socket {path} {problem}")
 
 
 class Session:

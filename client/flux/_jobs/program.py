@@ -2,9 +2,11 @@
 
 import resource
 import signal
-from typing import Any, NamedTuple
+from functools import lru_cache
+from typing import NamedTuple
 
 from flux._jobs.fields import Fields, os_text
+from flux._wire import dumps, loads
 
 # Options of flux-core's own shell that we lack. Any other unknown name may be for a site's
 # plugin, which flux-core too would run the job without, so that earns only a warning.
@@ -49,10 +51,18 @@ class Program(NamedTuple):
     #: Pairs of a variable and its template.
     env_templates: tuple[tuple[str, str], ...] = ()
 
-    @classmethod
-    def from_wire(cls, values: list[Any]) -> "Program":
-        values[4:6] = Destination(*values[4]), Destination(*values[5])
-        return cls(*values)
+    def encode(self) -> bytes:
+        return dumps(self)
+
+
+@lru_cache(maxsize=16)
+def decode_program(data: bytes) -> Program:
+    program = Program(*loads(data))
+    return program._replace(
+        stdout=Destination(*program.stdout),
+        stderr=Destination(*program.stderr),
+        rlimits=tuple((kind, limit) for kind, limit in program.rlimits),
+    )
 
 
 class Conduct(NamedTuple):
@@ -71,7 +81,9 @@ class Conduct(NamedTuple):
     ignored_options: tuple[str, ...]
 
 
-def parse_program(command: list[str], name: str, cwd: str, options: Fields) -> Program:
+def parse_program(command: list[str], name: str, system: Fields, options: Fields) -> Program:
+    if system.flag("files"):
+        raise system.bad("files", "is not supported")
     for option in _REFUSED:
         if option in options.table:
             raise options.bad(option, "is not supported")
@@ -83,7 +95,7 @@ def parse_program(command: list[str], name: str, cwd: str, options: Fields) -> P
     return Program(
         command,
         name,
-        cwd,
+        system.text("cwd"),
         stdin_path=os_text(stdin.get("path", str), "the input path") if from_file else "",
         stdout=stdout,
         stderr=_destination(output.within("stderr"), stdout._replace(by_line=False)),

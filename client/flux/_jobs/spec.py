@@ -32,6 +32,8 @@ class Spec(NamedTuple):
     text: str
     demand: Demand
     program: Program
+    #: Encoded once, for all the launches of all those jobs.
+    program_data: bytes
     conduct: Conduct
     #: What a listing shows of the jobspec (RFC 43).
     listed: dict[str, Any]
@@ -57,7 +59,7 @@ def parse_spec(text: str) -> Spec:
     system = top.within("attributes").within("system")
     if type(system.table.get("duration")) not in (int, float):
         raise system.bad("duration", "must be a number of seconds, or 0 for no limit")
-    for unsupported in ("constraints", "dependencies", "files"):
+    for unsupported in ("constraints", "dependencies"):
         if system.flag(unsupported):
             raise system.bad(unsupported, "is not supported")
     demand = _demand(top.single("resources"), system)
@@ -67,9 +69,10 @@ def parse_spec(text: str) -> Spec:
     command = _command(task)
     name = system.within("job").text("name") or os.path.basename(command[0])
     options = system.within("shell").within("options")
-    program = parse_program(command, name, system.text("cwd"), options)
+    program = parse_program(command, name, system, options)
     conduct = parse_conduct(_tasks_per(task.within("count"), demand), system, options)
-    return Spec(text, demand, program, conduct, _listed(demand, program, conduct, system))
+    listed = _listed(demand, program, conduct, system)
+    return Spec(text, demand, program, program.encode(), conduct, listed)
 
 
 def check_environment(variables: Any) -> None:

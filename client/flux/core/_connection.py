@@ -4,22 +4,17 @@ import errno
 import select
 import socket
 
-from flux._session import Receiver, Session, connect_error, socket_path
+from flux._session import Receiver, Session
+from flux._uri import open_socket
 
 _READ_SIZE = 1 << 18
 
 
 class Connection:
     def __init__(self, url: str | bytes | None, on_message: Receiver) -> None:
-        path = socket_path(url)
         self.session = Session(self._write, on_message)
         self._unsent = memoryview(b"")
-        self._socket = socket.socket(socket.AF_UNIX)
-        try:
-            self._socket.connect(path)
-        except OSError as error:
-            self._socket.close()
-            raise connect_error(path, error) from None
+        self._socket = open_socket(url)
 
     def fileno(self) -> int:
         return self._socket.fileno()

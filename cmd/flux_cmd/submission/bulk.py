@@ -56,30 +56,34 @@ class Bulk:
             return
         self._unanswered += 1
         if not self.wait_event:
-            self.handle.rpc("job-manager.submit", payload).then(self._on_response)
+            self.handle.rpc("job-manager.submit", payload).then(self._on_response, [])
             return
         if self.verbose < 2:
-            names = ["exception", "finish", "clean", self.wait_event]
-            payload["events"] = names + ["alloc"] * bool(self.progress or self._has_logs)
+            payload["events"] = ["exception", "failure"]
+            # Otherwise the end of the stream says enough, and jobs that succeed cost no message.
+            if self.progress or self._has_logs or self.wait_event != "clean":
+                payload["events"] += ["alloc", "clean", self.wait_event]
         stream = self.handle.rpc("job-manager.submit-follow", payload, flags=FLUX_RPC_STREAMING)
-        stream.then(self._on_response)
+        stream.then(self._on_response, [])
 
     @property
     def _has_logs(self) -> bool:
         return self.watch or (self.wait_event or "").startswith("exec.")
 
-    def _on_response(self, future: RPC) -> None:
+    def _on_response(self, future: RPC, ids: list[int]) -> None:
         response = future._next() if self.wait_event else future.get()
         if response is None:
-            return
-        if "ids" in response:
-            self._on_ids(response["ids"])
-        for event in response.get("events", ()):
-            self._on_event(*event)
+            for jobid in ids:
+                self._done(jobid)
+        elif "ids" in response:
+            ids += [answer for answer in response["ids"] if isinstance(answer, int)]
+            self._on_ids(ids, response["ids"])
+        else:
+            for event in response["events"]:
+                self._on_event(*event)
         self._after_news()
 
-    def _on_ids(self, answers: list[Any]) -> None:
-        ids = [answer for answer in answers if isinstance(answer, int)]
+    def _on_ids(self, ids: list[int], answers: list[Any]) -> None:
         self._submitted += len(answers)
         self._failed += len(answers) - len(ids)
         if self.wait_event:

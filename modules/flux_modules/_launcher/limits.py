@@ -3,7 +3,8 @@
 import errno
 import resource
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from functools import lru_cache
 from typing import TypeVar
 
 from flux_modules._launcher.spawn import Limits
@@ -26,8 +27,9 @@ class ResourceLimits:
         self._original_nofile = self._ours[_NOFILE]
         self._freed = threading.Condition()
         self._waiting = 0
+        self.changes = lru_cache(maxsize=8)(self._changes)
 
-    def changes(self, wanted: Iterable[tuple[int, int]]) -> Limits:
+    def _changes(self, wanted: tuple[tuple[int, int], ...]) -> Limits:
         changes = []
         for kind, soft in {_NOFILE: self._original_nofile[0], **dict(wanted)}.items():
             ours, hard = self._ours[kind]
@@ -62,6 +64,7 @@ class ResourceLimits:
 
     def _set_nofile(self, limit: tuple[int, int]) -> None:
         self._ours[_NOFILE] = limit
+        self.changes.cache_clear()
         resource.setrlimit(_NOFILE, limit)
 
     def _wait_for_descriptors(self) -> bool:

@@ -1,31 +1,54 @@
-"""The launcher's event loop, and its threads for whatever may block."""
+"""The launcher's event loop, which survives the calls that hang it.
 
+Spawning and writing files may block for good on a hung file system, but nearly always take well
+under a millisecond, which is less than it costs to hand them to another thread and back. So the
+loop's own thread runs them, between turns, while a deputy watches. If one of them lasts, the
+deputy takes the loop over, and the old thread ends whenever its call returns.
+"""
+
+import ctypes
 import os
-import queue
 import select
 import signal
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
-from functools import partial
 
 Callback = Callable[[], object]
 
-_MAX_IDLE_THREADS = 16
+_TAKE_OVER_SECONDS = 0.01
+
+
+def _child_exits() -> int:
+    """A descriptor that is readable after SIGCHLD. Call before any thread starts."""
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGCHLD})
+    libc, mask = ctypes.CDLL(None), ctypes.create_string_buffer(128)
+    libc.sigaddset(mask, int(signal.SIGCHLD))
+    return int(libc.signalfd(-1, mask, os.O_NONBLOCK | os.O_CLOEXEC))
 
 
 class Loop:
-    def __init__(self, on_child: Callback) -> None:
+    """``end_turn`` runs before each wait, and returns the longest that the wait may be."""
+
+    def __init__(self, on_child: Callback, end_turn: Callable[[], float | None]) -> None:
         self._on_child = on_child
+        self._end_turn = end_turn
         self._epoll = select.epoll()
         self._callbacks: dict[int, Callback] = {}
         self._posted: deque[Callback] = deque()
-        self._awake = False
-        self._idle: list[queue.SimpleQueue[Callback]] = []
-        self._wake_reader, self._wake_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        self.watch(self._wake_reader, self._woken)
-        signal.signal(signal.SIGCHLD, lambda *_: None)
-        signal.set_wakeup_fd(self._wake_writer, warn_on_full_buffer=False)
+        self._blocking: deque[Callback] = deque()
+        self._handover = threading.Lock()
+        self._deputy_needed = threading.Event()
+        self._leader = 0
+        #: The call that the leader is in, and how many it has begun.
+        self._in_call: Callback | None = None
+        self._calls = 0
+        self._signals = _child_exits()
+        self._wakeups = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self.watch(self._signals, self._signalled)
+        self.watch(self._wakeups, lambda: os.eventfd_read(self._wakeups))
 
     def watch(self, descriptor: int, callback: Callback, events: int = select.EPOLLIN) -> None:
         self._epoll.register(descriptor, events)
@@ -36,40 +59,66 @@ class Loop:
         if self._callbacks.pop(descriptor, None):
             self._epoll.unregister(descriptor)
 
+    def blocking(self, work: Callback) -> None:
+        """Run something that may block. It may touch the loop's state only through ``post``."""
+        self._blocking.append(work)
+
     def post(self, callback: Callback) -> None:
-        """From any thread: run ``callback`` on the loop."""
         self._posted.append(callback)
-        if not self._awake:
-            self._awake = True
-            os.write(self._wake_writer, b"\0")
+        if threading.get_ident() != self._leader:
+            os.eventfd_write(self._wakeups, 1)
 
-    def in_thread(self, work: Callback) -> None:
-        """Never queues behind other work, which may be stuck for good on a hung file system."""
-        if self._idle:
-            self._idle.pop().put(work)
-        else:
-            threading.Thread(target=partial(self._serve, work), daemon=True).start()
+    def run(self, on_end: Callable[[BaseException], None]) -> None:
+        """Run until a callback raises. ``on_end`` gets that, on whichever thread leads by then."""
+        self._on_end = on_end
+        self._leader = threading.get_ident()
+        self._lead()
+        threading.Event().wait()
 
-    def turn(self) -> None:
+    def _lead(self) -> None:
+        threading.Thread(target=self._deputise, daemon=True).start()
         callbacks = self._callbacks
-        # Looked up first: a callback may close a descriptor, whose number another then gets.
-        for descriptor, callback in [(d, callbacks[d]) for d, _ in self._epoll.poll()]:
-            if callbacks.get(descriptor) is callback:
-                callback()
+        try:
+            while self._catch_up():
+                timeout = self._end_turn()
+                # Looked up first: a callback may close a descriptor, whose number is then reused.
+                ready = [(d, callbacks[d]) for d, _ in self._epoll.poll(timeout, 64)]
+                for descriptor, callback in ready:
+                    if callbacks.get(descriptor) is callback:
+                        callback()
+        except BaseException as error:
+            self._on_end(error)
 
-    def _woken(self) -> None:
-        reasons = os.read(self._wake_reader, 65536)
-        self._awake = False
-        while self._posted:
-            self._posted.popleft()()
-        if signal.SIGCHLD in reasons:
-            self._on_child()
-
-    def _serve(self, work: Callback) -> None:
-        inbox: queue.SimpleQueue[Callback] = queue.SimpleQueue()
+    def _catch_up(self) -> bool:
+        """Run what was posted, and what may block. False if that has cost us the lead."""
         while True:
+            while self._posted:
+                self._posted.popleft()()
+            if not self._blocking:
+                return True
+            self._calls += 1
+            self._in_call = work = self._blocking.popleft()
+            if not self._deputy_needed.is_set():
+                self._deputy_needed.set()
             work()
-            if len(self._idle) >= _MAX_IDLE_THREADS:
-                return
-            self._idle.append(inbox)
-            work = inbox.get()
+            with self._handover:
+                if self._leader != threading.get_ident():
+                    return False
+                self._in_call = None
+
+    def _deputise(self) -> None:
+        while self._deputy_needed.wait():
+            calls = self._calls
+            time.sleep(_TAKE_OVER_SECONDS)
+            if calls != self._calls:
+                continue
+            self._deputy_needed.clear()
+            with self._handover:
+                if self._in_call:
+                    self._leader, self._in_call = threading.get_ident(), None
+                    break
+        self._lead()
+
+    def _signalled(self) -> None:
+        os.read(self._signals, 1024)
+        self._on_child()

@@ -6,17 +6,23 @@ It lives as long as its socket. When that closes, for whatever reason, it kills 
 import gc
 import os
 import socket
-from typing import Any
+import time
+import traceback
+from typing import Any, NoReturn
 
 from flux._wire import FrameReader, frame, loads
 from flux_modules._launcher.children import Children
 from flux_modules._launcher.loop import Loop
 from flux_modules._launcher.node import Node
 from flux_modules._launcher.protocol import Launch
-from flux_modules._launcher.shell import Shell, remove_tree
+from flux_modules._launcher.shell import Shell
 
 # A report holds at most one read of a pipe, which escaping can make six times as long.
 _REPORTS_PER_FRAME = 32
+# In a stream of short jobs, the news that one has started waits this long for the news that it
+# has finished, which saves a third of all messages. A node that is not so busy reports at once.
+_PATIENCE_SECONDS = 0.01
+_CAN_WAIT = ("started", "exited")
 
 
 class Launcher:
@@ -24,33 +30,43 @@ class Launcher:
         self._connection = connection
         self._reader = FrameReader()
         self._children = Children()
-        self._loop = Loop(self._reap)
+        self._loop = Loop(self._children.reap, self._send_reports)
         self._loop.watch(connection.fileno(), self._read)
         self._node: Node | None = None
+        self._patient_until = 0.0
 
     def run(self) -> None:
+        self._loop.run(self._exit)
+
+    def _exit(self, reason: BaseException) -> NoReturn:
+        hung_up = isinstance(reason, (EOFError, ConnectionError))
         try:
-            while True:
-                self._loop.turn()
-                if self._node and self._node.reports:
-                    self._send_reports(self._node)
-        except (EOFError, ConnectionError):
-            pass
-        finally:
+            if not hung_up:
+                traceback.print_exception(reason)
             self._children.kill_all()
-            for shell in self._node.launches.values() if self._node else ():
-                remove_tree(shell.setting.tmpdir)
+            if node := self._node:
+                for shell in node.launches.values():
+                    node.tmpdirs.remove(shell.setting.tmpdir)
+                node.tmpdirs.close()
+        finally:
+            os._exit(0 if hung_up else 1)  # Threads may be stuck for good.
 
-    def _reap(self) -> None:
-        self._children.reap()
-
-    def _send_reports(self, node: Node) -> None:
+    def _send_reports(self) -> float | None:
+        node = self._node
+        if not node or not node.reports:
+            return None
+        now, names = time.monotonic(), {report[0] for report in node.reports}
+        if now < self._patient_until and names.issubset(_CAN_WAIT):
+            return self._patient_until - now
+        if "finished" in names:
+            self._patient_until = now + _PATIENCE_SECONDS
         reports, node.reports = node.reports, []
         # This may block, which is how a broker that is slow holds the tasks' output back.
         for start in range(0, len(reports), _REPORTS_PER_FRAME):
             self._connection.sendall(frame(reports[start : start + _REPORTS_PER_FRAME]))
         if not node.launches:
             node.limits.idle()
+        return None
 
     def _read(self) -> None:
         if not (data := self._connection.recv(1 << 18)):
@@ -84,4 +100,3 @@ def main(descriptor: int) -> None:
     os.set_inheritable(descriptor, False)
     gc.freeze()
     Launcher(socket.socket(fileno=descriptor)).run()
-    os._exit(0)  # Threads may be stuck for good.

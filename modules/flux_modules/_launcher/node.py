@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from typing import Any
 
 from flux import _hardware
@@ -10,18 +11,21 @@ from flux_modules._launcher.children import Children
 from flux_modules._launcher.limits import ResourceLimits
 from flux_modules._launcher.loop import Loop
 from flux_modules._launcher.protocol import CREDIT_STEP
+from flux_modules._launcher.tmpdirs import Tmpdirs
 
 # Output that has been reported but not yet stored, for the whole node and for one job.
 _NODE_WINDOW = 8 << 20
 _MAX_JOB_WINDOW = 2 << 20
 _MIN_JOB_WINDOW = 2 * CREDIT_STEP
 
+_ENCODING = sys.getfilesystemencoding()
+
 #: A variable's name, and its ``name=value`` as exec wants it.
 Entries = dict[str, bytes]
 
 
 def entry(name: str, value: object) -> bytes:
-    return os.fsencode(f"{name}={value}")
+    return f"{name}={value}".encode(_ENCODING, "surrogateescape")
 
 
 class Node:
@@ -30,6 +34,7 @@ class Node:
         self.children = children
         self.loop = loop
         self.limits = ResourceLimits()
+        self.tmpdirs = Tmpdirs(attrs["rundir"])
         self.cores = _hardware.cores()
         self.all_cpus = [cpu for core in self.cores for cpu in core]
         self.ascii_ids = ascii_only(os.environ)

@@ -155,4 +155,4 @@ class Output:
                 self._write_waiting()
             self._on_progress()
 
-        self._node.loop.in_thread(write_all)
+        self._node.loop.blocking(write_all)

@@ -1,6 +1,6 @@
 """Serves PMI-1 to a launch's tasks. Barriers across nodes go through rank 0."""
 
-import socket
+import os
 from collections.abc import Callable
 from functools import cached_property, partial
 
@@ -21,12 +21,13 @@ class Pmi:
         self._launch = launch
         self._name = name
         self._fail = fail
-        self._sockets: dict[int, socket.socket] = {}
+        self._sockets: dict[int, int] = {}
         self._task_exited = False
 
-    def add(self, task_rank: int, connection: socket.socket) -> None:
+    def add(self, task_rank: int, connection: int) -> None:
         self._sockets[task_rank] = connection
-        self._node.loop.watch(connection.fileno(), partial(self._read, task_rank))
+        os.set_blocking(connection, False)
+        self._node.loop.watch(connection, partial(self._read, task_rank))
 
     def task_exited(self, task_rank: int) -> None:
         # Its last words may be an abort.
@@ -74,7 +75,7 @@ class Pmi:
 
     def _read(self, task_rank: int) -> bool:
         try:
-            data = self._sockets[task_rank].recv(65536, socket.MSG_DONTWAIT)
+            data = os.read(self._sockets[task_rank], 8192)
         except BlockingIOError:
             return False
         except OSError:
@@ -91,11 +92,11 @@ class Pmi:
     def _send(self, task_rank: int, line: bytes) -> None:
         # PMI goes in lock step, so a full socket means a task that does not read its replies.
         try:
-            self._sockets[task_rank].send(line, socket.MSG_DONTWAIT)
+            os.write(self._sockets[task_rank], line)
         except (KeyError, OSError):
             self._close(task_rank)
 
     def _close(self, task_rank: int) -> None:
         if connection := self._sockets.pop(task_rank, None):
-            self._node.loop.unwatch(connection.fileno())
-            connection.close()
+            self._node.loop.unwatch(connection)
+            os.close(connection)

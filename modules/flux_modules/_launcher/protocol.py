@@ -28,7 +28,7 @@ Reports:
 
 from typing import Any, NamedTuple
 
-from flux._jobs.program import Program
+from flux._jobs.program import Program, decode_program
 
 ENTRY = "flux_modules._launcher.main"
 
@@ -55,5 +55,7 @@ class Launch(NamedTuple):
 
     @classmethod
     def from_wire(cls, values: list[Any]) -> "Launch":
-        values[0] = Program.from_wire(values[0])
-        return cls(*values)
+        return cls(decode_program(values[0]), *values[1:])
+
+    def to_wire(self, program_data: bytes) -> tuple[Any, ...]:
+        return (program_data, *self[1:])

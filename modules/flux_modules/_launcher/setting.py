@@ -56,7 +56,7 @@ class Setting:
     def cpus(self, local_id: int) -> list[int]:
         launch, real = self._launch, self._node.cores
         # An inventory may claim cores that are not there, for oversubscription or for tests.
-        cores = [real[core] for core in _bits.members(launch.cores) if core < len(real)]
+        cores = [cpus for core, cpus in enumerate(real) if launch.cores >> core & 1]
         if launch.program.cpu_affinity == "off" or not cores:
             return self._node.all_cpus
         if launch.program.cpu_affinity == "per-task":

@@ -4,7 +4,6 @@ A launch is finished when its tasks have exited and their output has ended and b
 whatever they left running in their process groups is killed, since the cores go to another job.
 """
 
-import errno
 import os
 import signal
 import syslog
@@ -52,7 +51,7 @@ class Shell:
         self._killed = False
         self._tidying = False
         self._finished = False
-        node.loop.in_thread(self._start)
+        node.loop.blocking(self._start)
 
     # Orders
 
@@ -108,7 +107,7 @@ class Shell:
             self.input.add(task.rank, task.stdin)
         for pipe in task.pipes:
             self.output.add(pipe)
-        if task.pmi:
+        if task.pmi is not None:
             self.pmi.add(task.rank, task.pmi)
         self._node.children.claim(task.pid, task.exits_before, partial(self._exited, task))
         for number in self._signals:
@@ -182,10 +181,10 @@ class Shell:
         self._tidying = True
         for task in self._tasks:
             signal_group(task.pid, True)
-        if not self._starter.files and _remove_if_empty(self.setting.tmpdir):
+        if not self._starter.files and self._node.tmpdirs.put_away(self.setting.tmpdir):
             self._finish()
         else:
-            self._node.loop.in_thread(self._close_files)
+            self._node.loop.blocking(self._close_files)
 
     def _close_files(self) -> None:
         post = self._node.loop.post
@@ -195,7 +194,7 @@ class Shell:
             except OSError as error:
                 # NFS reports a full disk or quota only now.
                 post(partial(self._fail, f"error writing output file {path!r}: {error.strerror}"))
-        remove_tree(self.setting.tmpdir)
+        self._node.tmpdirs.remove(self.setting.tmpdir)
         post(self._finish)
 
     def _finish(self) -> None:
@@ -206,18 +205,3 @@ class Shell:
             self._signals.append(signal.SIGKILL)
             del self._node.launches[self._serial]
             self._node.limits.descriptors_freed()
-
-
-def _remove_if_empty(directory: str) -> bool:
-    try:
-        os.rmdir(directory)
-    except OSError as error:
-        return error.errno == errno.ENOENT
-    return True
-
-
-def remove_tree(directory: str) -> None:
-    if not _remove_if_empty(directory):
-        import shutil  # Slow to import, and most jobs leave nothing behind.
-
-        shutil.rmtree(directory, ignore_errors=True)

@@ -1,4 +1,4 @@
-"""Starts one process. Runs on a thread of its own, since any of its paths may hang.
+"""Starts one process. Any of its paths may hang, so this is blocking work for the loop.
 
 The quick way is libc's ``posix_spawn`` through ctypes, which releases the GIL while the child
 gets to exec. It cannot set resource limits, nor before glibc 2.29 the directory, and a limit set
@@ -12,6 +12,7 @@ import errno
 import os
 import resource
 import signal
+import socket
 from collections.abc import Iterable, Sequence
 
 from flux._errors import plain
@@ -20,12 +21,13 @@ Limits = list[tuple[int, tuple[int, int]]]
 
 _libc = ctypes.CDLL(None)
 # These only fill in a structure, which takes less time than handing the GIL over.
-_quick = ctypes.PyDLL(None)
+_quick = ctypes.PyDLL(None, use_errno=True)
 _CAN_CHDIR = hasattr(_libc, "posix_spawn_file_actions_addchdir_np")
 _CAN_CLOSE = hasattr(_libc, "posix_spawn_file_actions_addclosefrom_np")
 # Roomier than libc's opaque types on any platform.
 _Opaque = ctypes.c_uint64 * 128
 _SETPGROUP, _SETSIGDEF, _SETSIGMASK = 0x02, 0x04, 0x08
+_AF_UNIX, _STREAM_CLOEXEC = int(socket.AF_UNIX), socket.SOCK_STREAM | socket.SOCK_CLOEXEC
 
 
 def _attributes() -> "ctypes.Array[ctypes.c_uint64]":
@@ -45,6 +47,14 @@ def _ignored_signals() -> list[int]:
 
 
 _ATTRIBUTES = _attributes()
+
+
+def socket_pair() -> tuple[int, int]:
+    """Bare descriptors: the ``socket`` module's objects cost ten times as much."""
+    ends = (ctypes.c_int * 2)()
+    if _quick.socketpair(_AF_UNIX, _STREAM_CLOEXEC, 0, ends):
+        raise plain(ctypes.get_errno())
+    return ends[0], ends[1]
 
 
 def find_program(name: bytes, search_path: bytes, cwd: bytes) -> bytes:
@@ -129,6 +139,7 @@ def _fork(
         if not pid:
             try:
                 os.setpgid(0, 0)
+                signal.pthread_sigmask(signal.SIG_SETMASK, ())
                 for number in ignored:
                     signal.signal(number, signal.SIG_DFL)
                 for number, descriptor in enumerate(descriptors):

@@ -1,10 +1,8 @@
-"""The part of a launch that touches the user's paths. It runs on a thread, and may never return."""
+"""The part of a launch that touches the user's paths. It may never return, and so posts to the loop."""
 
 import errno
 import os
-import socket
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 
@@ -26,7 +24,7 @@ class Task:
     exits_before: int
     stdin: int | None
     pipes: list[Pipe]
-    pmi: socket.socket | None
+    pmi: int | None
     status: int | None = None
 
 
@@ -55,20 +53,22 @@ class Starter:
         launch, host = self._launch, self._node.attrs["hostname"]
         self._prepare_directories(host)
         for local_id, rank in enumerate(launch.task_ranks):
-            with ExitStack() as close_after:
-                files = [self.file_for(stream, local_id) for stream in STREAMS]
-                stdin = self._open_input(local_id, close_after)
+            files = [self.file_for(stream, local_id) for stream in STREAMS]
+            stdin = self._open_input(local_id)
+            try:
                 self.spawning = True
                 if self.given_up:
                     return
-                try:
-                    start = partial(self._start, local_id, rank, stdin, files)
-                    on_task(self._node.limits.with_descriptors(start, lambda: self.given_up))
-                except OSError as error:
-                    problem = f"{launch.program.command[0]}: {describe(error)}"
-                    code = {errno.ENOENT: 127, errno.EACCES: 126}.get(error.errno or 0, 1)
-                    where = "" if launch.jobid is None else f"task {rank} (host {host}): "
-                    raise StartError(f"{where}start failed: {problem}", code) from None
+                start = partial(self._start, local_id, rank, stdin, files)
+                on_task(self._node.limits.with_descriptors(start, lambda: self.given_up))
+            except OSError as error:
+                problem = f"{launch.program.command[0]}: {describe(error)}"
+                code = {errno.ENOENT: 127, errno.EACCES: 126}.get(error.errno or 0, 1)
+                where = "" if launch.jobid is None else f"task {rank} (host {host}): "
+                raise StartError(f"{where}start failed: {problem}", code) from None
+            finally:
+                if stdin is not None:
+                    os.close(stdin)
 
     def file_for(self, stream: str, local_id: int) -> int | None:
         destination = getattr(self._launch.program, stream)
@@ -85,7 +85,7 @@ class Starter:
     def _prepare_directories(self, host: str) -> None:
         try:
             if self._setting.tmpdir:
-                os.mkdir(self._setting.tmpdir, 0o700)
+                self._node.tmpdirs.make(self._setting.tmpdir)
         except OSError as error:
             raise StartError(f"cannot make a temporary directory: {describe(error)}") from None
         try:
@@ -105,12 +105,10 @@ class Starter:
         except OSError as error:
             raise StartError(f"error opening {purpose} file {path!r}: {error.strerror}") from None
 
-    def _open_input(self, local_id: int, close_after: ExitStack) -> int | None:
+    def _open_input(self, local_id: int) -> int | None:
         if not (template := self._launch.program.stdin_path):
             return None
-        descriptor = self._open(self._setting.render(template, local_id), os.O_RDONLY, "input")
-        close_after.callback(os.close, descriptor)
-        return descriptor
+        return self._open(self._setting.render(template, local_id), os.O_RDONLY, "input")
 
     def _start(self, local_id: int, rank: int, stdin: int | None, files: list[int | None]) -> Task:
         launch, program, setting = self._launch, self._launch.program, self._setting
@@ -125,7 +123,7 @@ class Starter:
             for _ in STREAMS:
                 _extend(ours, theirs, os.pipe())
             if program.pmi:
-                _extend(ours, theirs, [end.detach() for end in socket.socketpair()])
+                _extend(ours, theirs, spawn.socket_pair())
             os.sched_setaffinity(0, setting.cpus(local_id))
             exits_before = self._node.children.exits
             descriptors = theirs if stdin is None else [stdin, *theirs]
@@ -135,6 +133,7 @@ class Starter:
             theirs += ours
             raise
         finally:
+            os.sched_setaffinity(0, self._node.all_cpus)
             for descriptor in theirs:
                 os.close(descriptor)
         feed = ours.pop(0) if stdin is None else None
@@ -144,12 +143,10 @@ class Starter:
                 ours, STREAMS, (program.stdout, program.stderr), files, strict=False
             )
         ]
-        pmi = (
-            socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, ours[-1]) if program.pmi else None
-        )
+        pmi = ours[-1] if program.pmi else None
         return Task(local_id, rank, pid, exits_before, feed, pipes, pmi)
 
 
-def _extend(first: list[int], second: list[int], ends: "tuple[int, int] | list[int]") -> None:
+def _extend(first: list[int], second: list[int], ends: tuple[int, int]) -> None:
     first.append(ends[0])
     second.append(ends[1])

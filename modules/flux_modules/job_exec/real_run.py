@@ -72,7 +72,7 @@ class RealRun(Run):
                 *(order.jobid, node, len(self.parts), self._ntasks, tuple(part.task_ranks)),
                 *(share.cores, share.gpus, tuple(self._taskmap)),
             )
-            part.channel.order("start", serial, launch)
+            part.channel.order("start", serial, launch.to_wire(spec.program_data))
 
     # From the job manager, and from users
 

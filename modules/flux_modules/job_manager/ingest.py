@@ -6,8 +6,8 @@ share is sent, checked and stored once. The reply comes after the commit: ``ids`
 each job, or ``[errnum, sentence]`` where it was refused.
 
 ``job-manager.submit-follow`` is the same as a stream. After the ids come lists of ``[id,
-timestamp, name, context]``: the jobs' events, or only those named in ``events``. It ends when all
-the jobs have. Nothing can be missed, because the stream is there before the jobs are.
+timestamp, name, context]``: the jobs' events, or only those named in ``events``, where
+``failure`` stands for a ``finish`` with a status above zero. It ends when all the jobs have. Nothing can be missed, because the stream is there before the jobs are.
 """
 
 import errno
@@ -25,7 +25,7 @@ from flux._kvs_protocol import Change
 from flux._module import LATER, Module, Request, request, stream
 from flux_modules.job_manager.ids import Ids
 from flux_modules.job_manager.job import INACTIVE, Environment, Job
-from flux_modules.job_manager.ledger import Batch
+from flux_modules.job_manager.ledger import Batch, Event
 from flux_modules.job_manager.lifecycle import Lifecycle
 
 MAX_JOBS_PER_REQUEST = 1024
@@ -60,6 +60,12 @@ class _Follower:
     names: frozenset[str] | None
     unfinished: int = 0
     unsent: list[tuple[Any, ...]] = field(default_factory=list)
+
+    def wants(self, event: Event) -> bool:
+        if self.names is None or event.name in self.names:
+            return True
+        failed = event.name == "finish" and event.context != {"status": 0}
+        return failed and "failure" in self.names
 
 
 class Ingest:
@@ -170,7 +176,7 @@ class Ingest:
             if not (follower := self._followers.get(job)):
                 continue
             for event in entry.events:
-                if follower.names is None or event.name in follower.names:
+                if follower.wants(event):
                     follower.unsent.append((job.id, *event))
             if job.stored_state == INACTIVE:
                 del self._followers[job]

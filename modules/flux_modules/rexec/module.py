@@ -75,7 +75,7 @@ class Rexec(Module):
             raise OSError(errno.EEXIST, "that token is in use")
         self._launcher = self._launcher or LauncherProcess(self, self._on_reports, self._on_death)
         self._last_serial = serial = self._last_serial + 1
-        self._order("start", serial, launch)
+        self._order("start", serial, launch.to_wire(launch.program.encode()))
         command = self._by_token[token] = self._by_serial[serial] = _Command(serial)
         owed = status = 0
         try:
