@@ -1,0 +1,41 @@
+PYTHON ?= python3
+VENV := .venv
+export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
+# Without cached bytecode every command that a test runs would compile itself again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: check lint test-python test-sharness venv bench clean
+
+check: lint test-python test-sharness
+
+lint: venv
+	ruff check .
+	ruff format --check .
+	mypy
+	lint-imports
+
+test-python: venv
+	pytest -q
+
+test-sharness: venv
+	prove -j2 --exec sh t/t[0-9]*.t
+
+venv: $(VENV)/installed
+
+$(VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install -q -e '.[test]'
+	touch $@
+
+# make bench [FLUX=/path/to/another/flux] [ONLY='jobs start']
+# Ours is measured from a real install, because an editable one slows every start.
+bench:
+ifndef FLUX
+	$(PYTHON) -m venv .venv-bench
+	rm -rf build
+	.venv-bench/bin/pip install -q .
+endif
+	$(PYTHON) bench/run.py $(or $(FLUX),.venv-bench/bin/flux) $(ONLY)
+
+clean:
+	rm -rf $(VENV) .venv-bench build dist *.egg-info t/trash* t/test-results

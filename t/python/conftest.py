@@ -1,0 +1,39 @@
+import pytest
+from hypothesis import HealthCheck, settings
+from instance import Instance
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="module")
+def instance(tmp_path_factory):
+    """Four brokers in a binary tree, shared by the tests of one file."""
+    with Instance(tmp_path_factory.mktemp("instance"), "-s4", "-Stbon.topo=kary:2") as running:
+        yield running
+
+
+@pytest.fixture
+def handle(instance):
+    with instance.connect() as connected:
+        yield connected
+
+
+@pytest.fixture
+def start(tmp_path):
+    """``start(*options)`` gives a test an instance of its own."""
+    started = []
+
+    def start_instance(*options):
+        started.append(Instance(tmp_path, *options))
+        return started[-1]
+
+    yield start_instance
+    for running in started:
+        running.stop()
