@@ -1,4 +1,4 @@
-"""The part of a launch that touches the user's paths. It may never return, and so posts to the loop."""
+"""The part of a launch that touches the user's paths. It may hang, so it posts to the loop."""
 
 import errno
 import os

@@ -7,7 +7,8 @@ each job, or ``[errnum, sentence]`` where it was refused.
 
 ``job-manager.submit-follow`` is the same as a stream. After the ids come lists of ``[id,
 timestamp, name, context]``: the jobs' events, or only those named in ``events``, where
-``failure`` stands for a ``finish`` with a status above zero. It ends when all the jobs have. Nothing can be missed, because the stream is there before the jobs are.
+``failure`` stands for a ``finish`` with a status above zero. It ends when all the jobs have.
+Nothing can be missed, because the stream is there before the jobs are.
 """
 
 import errno
