@@ -1,0 +1,139 @@
+"""Load, remove and inspect the modules of a broker."""
+
+import errno
+import json
+import os
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+import flux
+from flux._errors import describe, invalid
+from flux.util import get_treedict
+
+_Module = Annotated[list[str], Argument(metavar="MODULE [ARGS]...")]
+_Name = Annotated[
+    str | None, Option("-n", "--name", metavar="NAME", help="Load a file under this name.")
+]
+_Force = Annotated[bool, Option("-f", "--force", help="Do not fail if it is not loaded.")]
+
+
+def _ask(handle: flux.Flux, action: str, subject: str, payload: dict[str, Any]) -> None:
+    try:
+        handle.rpc(f"module.{action}", payload, handle.get_rank()).get()
+    except OSError as error:
+        raise OSError(error.errno, f"{action} {subject}: {describe(error)}") from None
+
+
+def _find_file(module: str) -> str | None:
+    if "/" in module or module.endswith(".py"):
+        return os.path.abspath(module)
+    folders = filter(None, os.environ.get("FLUX_MODULE_PATH", "").split(":"))
+    paths = (os.path.abspath(f"{folder}/{module}.py") for folder in folders)
+    return next(filter(os.path.exists, paths), None)
+
+
+def _load_request(command: list[str], name: str | None) -> dict[str, Any]:
+    module, *args = command
+    if path := _find_file(module):
+        if not path.endswith(".py"):
+            raise invalid(f"load {module}: only Python files, ending in .py, can be loaded")
+        os.stat(path)
+        default = os.path.basename(path).removesuffix(".py")
+        return {"name": name or default, "path": path, "args": args}
+    if name not in (None, module):
+        raise invalid(f"load {module}: --name is only for a module that is loaded from a file")
+    return {"name": module, "args": args}
+
+
+def _remove(handle: flux.Flux, name: str, force: bool, cancel: bool = False) -> None:
+    try:
+        _ask(handle, "remove", name, {"name": name, "cancel": cancel})
+    except OSError as error:
+        if not (force and error.errno == errno.ENOENT):
+            raise
+
+
+def load(command: _Module, name: _Name = None) -> None:
+    """Load a built-in module by its name, or your own from a Python file.
+
+    A file runs in a process of its own. A bare name is also looked for, with .py added, in the
+    folders of FLUX_MODULE_PATH.
+
+    Example: flux module load ./counter.py start=5
+    """
+    _ask(flux.Flux(), "load", command[0], _load_request(command, name))
+
+
+def remove(
+    name: Annotated[str, Argument(metavar="NAME")],
+    force: _Force = False,
+    cancel: Annotated[
+        bool, Option("--cancel", help="Kill a module from a file at once, without asking it.")
+    ] = False,
+) -> None:
+    """Remove a module. The requests that it has not answered fail.
+
+    Example: flux module remove sched
+    """
+    _remove(flux.Flux(), name, force, cancel)
+
+
+def reload(command: _Module, name: _Name = None, force: _Force = False) -> None:
+    """Remove a module, and load it again.
+
+    Example: flux module reload sched
+    """
+    handle, request = flux.Flux(), _load_request(command, name)
+    _remove(handle, request["name"], force)
+    _ask(handle, "load", command[0], request)
+
+
+def list_modules(
+    long: Annotated[bool, Option("-l", "--long", help="Show where each comes from.")] = False,
+) -> None:
+    """List the modules of this broker.
+
+    Example: flux module list
+    """
+    rows: list[tuple[Any, ...]] = [("Module", "Idle", "S", "Sendq", "Recvq", "Service", "Path")]
+    for module in flux.Flux().rpc("module.list").get()["mods"]:
+        idle = module["idle"] if module["idle"] < 100 else "idle"
+        services = ",".join(module["services"])
+        rows.append((module["name"], idle, "R", 0, 0, services, module["path"]))
+    for name, idle, state, sending, receiving, services, path in rows:
+        rest = f"{services:<8} {path}" if long else services
+        print(f"{name:<24} {idle:>5} {state:>2} {sending:>5} {receiving:>5} {rest}")
+
+
+def stats(
+    name: Annotated[str, Argument(metavar="NAME")],
+    parse: Annotated[
+        str | None, Option("-p", "--parse", metavar="KEY", help="Show only this dotted key.")
+    ] = None,
+    kind: Annotated[
+        str | None, Option("-t", "--type", metavar="int|double", help="Show a number this way.")
+    ] = None,
+    scale: Annotated[
+        float | None, Option("-s", "--scale", metavar="N", help="Multiply a number by N.")
+    ] = None,
+) -> None:
+    """Show a module's counters, as JSON.
+
+    Example: flux module stats -p active_jobs job-manager
+    """
+    if kind not in (None, "int", "double"):
+        raise invalid("--type must be int or double")
+    value = flux.Flux().rpc(f"{name}.stats-get").get()
+    if parse and (value := get_treedict(value, parse)) is None:
+        raise invalid(f"`{parse}' not found in response")
+    if kind is None and scale is None:
+        print(value if isinstance(value, str) else json.dumps(value, indent=1))
+    elif not isinstance(value, (int, float)):
+        raise invalid("--type and --scale need a number: choose one with --parse")
+    else:
+        value *= 1 if scale is None else scale
+        print(int(value) if kind == "int" else f"{value:f}")
+
+
+COMMANDS = {"list": list_modules, "load": load, "remove": remove, "reload": reload, "stats": stats}
