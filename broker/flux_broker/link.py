@@ -25,8 +25,10 @@ class Kind(IntEnum):
     DATA = 0
     PULSE = 1
     RESEND = 2
-    #: The parent does not know this life of the link, or has given it up.
+    #: The parent has given this life of the link up.
     RESET = 3
+    #: The parent has never known this life of the link: it has been started again.
+    UNKNOWN = 4
 
 
 class Header(NamedTuple):

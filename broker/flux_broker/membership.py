@@ -4,58 +4,67 @@ A rank is *up* while there is a path to it. When a broker above it is lost it is
 has a while to attach to a surviving ancestor. Otherwise it is *lost*, for good: if that same
 process turns up again it is told to exit, because its jobs have been failed.
 
-Listeners get ``{"up": {rank: node}, "detached": [rank], "lost": [rank]}``, to be applied in the
-order lost, detached, up. A rank is reported up again whenever its path has changed.
+Listeners get ``{"up": {rank: node}, "detached": [rank], "lost": [rank], "why": {rank: sentence}}``,
+to be applied in the order lost, detached, up. A rank is reported up again whenever its path has
+changed. ``why`` has the reason for each loss.
 """
 
-import asyncio
 from collections.abc import Callable
 from typing import Any
 
-#: What a broker says of itself: its ``host``, its process's ``life``, and what it offers to jobs.
+#: What a broker says of itself: its ``host``, its process's ``life``, when that ``started``, and
+#: what it offers to jobs. On the way up it gains the ``parent`` that it is attached to, and the
+#: ``path`` (see ``routes``).
 Node = dict[str, Any]
 Change = dict[str, Any]
 
 
 class Membership:
-    def __init__(
-        self, loop: asyncio.AbstractEventLoop, grace: float, evict: Callable[[int], None]
-    ) -> None:
+    def __init__(self, grace_ticks: int, evict: Callable[[int], None]) -> None:
         self.up: dict[int, Node] = {}
         self.listeners: list[Callable[[Change], None]] = []
-        self._loop = loop
-        self._grace = grace
+        self._grace_ticks = grace_ticks
         self._evict = evict
-        self._detached: dict[int, tuple[Node, asyncio.TimerHandle]] = {}
+        self._ticks = 0
+        #: Each with the tick at which it is given up.
+        self._detached: dict[int, tuple[Node, int]] = {}
         self._lost_lives: dict[int, int] = {}
+        self._why: dict[int, str] = {}
 
     def snapshot(self) -> Change:
         return {
             "up": dict(self.up),
             "detached": list(self._detached),
             "lost": list(self._lost_lives),
+            "why": dict(self._why),
         }
 
     def joined(self, nodes: dict[int, Node]) -> None:
-        up, restarted = {}, []
+        up, restarted = {}, {}
         for rank, node in nodes.items():
             if self._lost_lives.get(rank) == node["life"]:
                 self._evict(rank)
                 continue
             known = self._take(rank)
             if known and known["life"] != node["life"]:
-                restarted.append(rank)
+                restarted[rank] = "it was started again"
             self._lost_lives.pop(rank, None)
+            self._why.pop(rank, None)
             self.up[rank] = up[rank] = node
         self._tell(up, [], restarted)
 
-    def gone(self, lost: list[int], detached: list[int]) -> None:
-        lost = [rank for rank in lost if self._lose(rank)]
+    def gone(self, lost: dict[int, str], detached: list[int]) -> None:
+        lost = {rank: why for rank, why in lost.items() if self._lose(rank)}
+        self._why |= lost
         detached = [rank for rank in detached if rank in self.up]
         for rank in detached:
-            deadline = self._loop.call_later(self._grace, self.gone, [rank], [])
-            self._detached[rank] = (self.up.pop(rank), deadline)
+            self._detached[rank] = (self.up.pop(rank), self._ticks + self._grace_ticks)
         self._tell({}, detached, lost)
+
+    def tick(self) -> None:
+        self._ticks += 1
+        overdue = [rank for rank, (_, last) in self._detached.items() if last < self._ticks]
+        self.gone(dict.fromkeys(overdue, "it was not heard of after its parent was lost"), [])
 
     def _lose(self, rank: int) -> bool:
         if node := self._take(rank):
@@ -64,12 +73,10 @@ class Membership:
 
     def _take(self, rank: int) -> Node | None:
         if rank in self._detached:
-            node, deadline = self._detached.pop(rank)
-            deadline.cancel()
-            return node
+            return self._detached.pop(rank)[0]
         return self.up.pop(rank, None)
 
-    def _tell(self, up: dict[int, Node], detached: list[int], lost: list[int]) -> None:
+    def _tell(self, up: dict[int, Node], detached: list[int], lost: dict[int, str]) -> None:
         if up or detached or lost:
             for listener in list(self.listeners):
-                listener({"up": up, "detached": detached, "lost": lost})
+                listener({"up": up, "detached": detached, "lost": list(lost), "why": lost})

@@ -5,13 +5,12 @@ Controls on a link:
     hello     up    the child's subtree, and the last event that it saw (None on a first join)
     welcome   down  the last event, and the hostlist; any missed events follow
     joined    up    ranks that are now reached through this link
-    gone      up    ranks that were lost, and ranks that were detached by that
+    gone      up    ranks that were lost and why, and ranks that were detached by that
     goodbye   up    the child is leaving
     shutdown  down  the instance is ending
 
 Routes are what links report, not what the topology says: a broker that loses its parent says
-hello to the next ancestor, and keeps its subtree. A report about a rank counts only when it comes
-through the link that the rank is routed by, so news from a path that it has left is ignored.
+hello to the next ancestor, and keeps its subtree. News from a path that a rank has left is ignored.
 """
 
 import errno
@@ -26,6 +25,7 @@ from flux_broker.events import Events
 from flux_broker.link import Header, Kind, Link
 from flux_broker.membership import Membership, Node
 from flux_broker.router import Port, Router
+from flux_broker.routes import Routes
 from flux_broker.topology import Place
 from flux_broker.transport import Transport
 
@@ -36,6 +36,8 @@ _TICKS_TO_ADOPT = 3
 _RECONNECT_SECONDS = 0.5
 # ZeroMQ reports a hangup a moment before sends to that child begin to fail.
 _PROBE_SECONDS = 0.02
+
+_SILENT = "it stopped answering"
 
 
 class Owner(Protocol):
@@ -58,7 +60,7 @@ class Overlay:
         timeout = parse_fsd(host.attrs["tbon.peer-timeout"])
         self.children: dict[int, Link] = {}
         self.events = Events(len(place.topology.levels_below(place.rank)) > 1, self._pass_event)
-        self.membership = Membership(host.loop, timeout, self._evict)
+        self.membership = Membership(_TICKS_TO_TIMEOUT, self._evict)
         self._host = host
         self._router = router
         self._place = place
@@ -67,9 +69,9 @@ class Overlay:
         self._tick_seconds = timeout / _TICKS_TO_TIMEOUT
         self._untried = list(place.ancestors)
         self._parent: Link | None = None
-        self._routes: dict[int, Link] = {}
-        self._nodes: dict[int, Node] = {}
-        self._retired_lives: dict[int, int] = {}
+        self._routes = Routes(len(place.ancestors))
+        self._me: Node = {}
+        self._retired_lives: set[int] = set()
         self._early_hellos: dict[Link, dict[str, Any]] = {}
         self._joined = place.rank == 0
         self.shutting_down = False
@@ -77,13 +79,19 @@ class Overlay:
 
     def start(self) -> None:
         host = self._host
-        me = {**host.machine.describe(), "host": host.attrs["hostname"]}
-        self._nodes[host.rank] = me | {"life": host.machine.token()}
+        self._me = {
+            **host.machine.describe(),
+            "host": host.attrs["hostname"],
+            "life": host.machine.token(),
+            "started": host.machine.now(),
+            "parent": None,
+            "path": 1 << len(self._place.ancestors),
+        }
         if self._transport:
             self._transport.start(self)
             self._after(self._tick_seconds, self._tick)
         if host.rank == 0:
-            self.membership.joined(self._nodes)
+            self.membership.joined({0: self._me})
         else:
             self._try_next_ancestor()
 
@@ -91,6 +99,12 @@ class Overlay:
         self.shutting_down = True
         for link in self.children.values():
             link.deliver(Message(CONTROL, "shutdown"))
+
+    def disconnect(self, rank: int) -> None:
+        """Declare a child lost. It exits, and its own children attach to this broker."""
+        if rank not in self.children:
+            raise OSError(errno.ENOENT, f"rank {rank} is not attached to rank {self._host.rank}")
+        self._lose(self.children[rank], "it was disconnected on request")
 
     def close(self) -> None:
         if self._parent:
@@ -103,12 +117,14 @@ class Overlay:
     # Paths, for the router
 
     def toward(self, rank: int, origin: Port) -> Port:
-        link = self._routes.get(rank) or self._parent
+        link = self._routes.links.get(rank) or self._parent
         if link is None or link is origin or not 0 <= rank < self._host.size:
             raise OSError(errno.EHOSTUNREACH, f"No route to host: rank {rank} is not online")
         return link
 
     def upstream(self) -> Port | None:
+        if self._host.rank and not self._parent:
+            raise OSError(errno.EHOSTUNREACH, "No route to host: this broker has no parent")
         return self._parent
 
     # Packets, from the transport
@@ -117,7 +133,9 @@ class Overlay:
         link, header = self._parent, Header.of(packet)
         if not link or not header or header.life != link.life:
             return
-        if header.kind != Kind.RESET:
+        if header.kind == Kind.UNKNOWN:
+            self._lose(link, "it was started again")
+        elif header.kind != Kind.RESET:
             self._receive(link, header, packet)
         elif link.welcomed:
             self._expel(f"rank {link.peer} has declared this broker lost")
@@ -130,14 +148,19 @@ class Overlay:
             return
         link = self.children.get(header.sender)
         if not link or link.life != header.life:
-            if self._retired_lives.get(header.sender) == header.life:
-                self._reset(address, header.life)
+            if header.life in self._retired_lives:
+                self._refuse(Kind.RESET, address, header.life)
+                return
+            if header.ack:
+                self._refuse(Kind.UNKNOWN, address, header.life)
                 return
             if link:
                 self._lose(link, "it was started again")
             link = self.children[header.sender] = self._new_link(header.sender, header.life)
-        link.address = address
+        former_address, link.address = link.address, address
         self._receive(link, header, packet)
+        if former_address not in (address, b"") and not link.closed:
+            link.pulse()  # The child has reconnected, and needs a sign that we are alive.
 
     def parent_hung_up(self) -> None:
         if self._parent and self._parent.welcomed:
@@ -164,9 +187,9 @@ class Overlay:
         elif not self._transport.send_down(link.address, packet):
             self._suspect(link)
 
-    def _reset(self, address: bytes, life: int) -> None:
+    def _refuse(self, kind: Kind, address: bytes, life: int) -> None:
         assert self._transport
-        self._transport.send_down(address, Header(Kind.RESET, self._host.rank, life).pack())
+        self._transport.send_down(address, Header(kind, self._host.rank, life).pack())
 
     def _receive(self, link: Link, header: Header, packet: bytes) -> None:
         for message in link.receive(header, packet):
@@ -184,6 +207,7 @@ class Overlay:
 
     def _tick(self) -> None:
         self._after(self._tick_seconds, self._tick)
+        self.membership.tick()
         for link in self._links():
             link.silent_ticks += 1
             adopting = link is self._parent and not link.welcomed
@@ -192,7 +216,7 @@ class Overlay:
             elif link.silent_ticks > (
                 _TICKS_TO_ADOPT if adopting and self._untried else _TICKS_TO_TIMEOUT
             ):
-                self._lose(link, "it stopped answering")
+                self._lose(link, _SILENT)
             else:
                 link.pulse()
 
@@ -215,16 +239,18 @@ class Overlay:
     def _lose(self, link: Link, reason: str, level: int = syslog.LOG_ERR) -> None:
         if link.closed:
             return
-        host = self._nodes.get(link.peer, {}).get("host")
+        host = self._routes.nodes.get(link.peer, {}).get("host")
         name = f"{host} (rank {link.peer})" if host else f"rank {link.peer}"
         self._host.log("overlay", level, f"lost {name}: {reason}")
         self._close_link(link, f"No route to host: lost {name}: {reason}")
         if link is not self._parent:
-            self._forget_child(link)
+            self._forget_child(link, reason)
         elif self._untried and not self.shutting_down:
             self._try_next_ancestor()
         else:
-            self.shut_down_children()
+            # If only our own link is cut, the children can still reach rank 0 without us.
+            if not (link.welcomed and reason == _SILENT):
+                self.shut_down_children()
             self._expel(f"lost {name}: {reason}")
 
     def _close_link(self, link: Link, sentence: str) -> None:
@@ -239,7 +265,9 @@ class Overlay:
         self._transport.connect(card)
         self._parent = self._new_link(card.rank, self._host.machine.token())
         seen = self.events.latest if self._joined else None
-        self._parent.deliver(Message(CONTROL, "hello", {"nodes": self._nodes, "seen": seen}))
+        self._me["parent"] = card.rank
+        nodes = {self._host.rank: self._me, **self._routes.nodes}
+        self._parent.deliver(Message(CONTROL, "hello", {"nodes": nodes, "seen": seen}))
 
     def _expel(self, reason: str) -> None:
         if self._parent:
@@ -261,8 +289,10 @@ class Overlay:
 
     def _on_control(self, link: Link, topic: str, payload: Any) -> None:
         match topic:
-            case "hello" if not self._joined:
+            case "hello" if not self._joined and payload["seen"] is None:
                 self._early_hellos[link] = payload
+            case "hello" if not self._joined:
+                self._lose(link, "this broker cannot adopt it before it has joined")
             case "hello":
                 self._on_hello(link, payload)
             case "welcome":
@@ -292,33 +322,30 @@ class Overlay:
         self._on_joined(link, hello["nodes"])
 
     def _on_joined(self, link: Link, nodes: dict[int, Node]) -> None:
-        self._nodes.update(nodes)
-        self._routes.update(dict.fromkeys(nodes, link))
+        nodes = self._routes.add(link, nodes)
         if self._parent:
             self._parent.deliver(Message(CONTROL, "joined", nodes))
         elif self._host.rank == 0:
             self.membership.joined(nodes)
 
-    def _on_gone(self, link: Link, lost: list[int], detached: list[int]) -> None:
-        lost = [rank for rank in lost if self._routes.get(rank) is link]
-        detached = [rank for rank in detached if self._routes.get(rank) is link]
-        for rank in lost + detached:
-            del self._routes[rank], self._nodes[rank]
+    def _on_gone(self, link: Link, lost: dict[int, str], detached: list[int]) -> None:
+        lost = {rank: lost[rank] for rank in self._routes.remove(link, list(lost))}
+        detached = self._routes.remove(link, detached)
         if self._parent:
             self._parent.deliver(Message(CONTROL, "gone", {"lost": lost, "detached": detached}))
         elif self._host.rank == 0:
             self.membership.gone(lost, detached)
 
-    def _forget_child(self, link: Link) -> None:
+    def _forget_child(self, link: Link, reason: str) -> None:
         del self.children[link.peer]
         self._early_hellos.pop(link, None)
-        self._retired_lives[link.peer] = link.life
-        self._reset(link.address, link.life)
-        self._on_gone(link, [link.peer], [rank for rank in self._routes if rank != link.peer])
+        self._retired_lives.add(link.life)
+        self._refuse(Kind.RESET, link.address, link.life)
+        self._on_gone(link, {link.peer: reason}, list(self._routes.links))
         self._owner.on_child_left()
 
     def _evict(self, rank: int) -> None:
-        self._routes[rank].deliver(Message(REQUEST, "broker.evict", rank=rank))
+        self._routes.links[rank].deliver(Message(REQUEST, "broker.evict", rank=rank))
 
     def _pass_event(self, event: Message, frame: bytes) -> None:
         for link in self.children.values():

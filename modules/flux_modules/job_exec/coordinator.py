@@ -42,7 +42,7 @@ class Coordinator:
         self._by_serial: dict[int, RealRun] = {}
         self._last_serial = 0
         self._channels: dict[int, Channel] = {}
-        self._lost: set[int] = set()
+        self._lost: dict[int, str] = {}
         self._drained: asyncio.Event | None = None
         Peer(module, "overlay.members", self._on_membership)
         Peer(module, "job-manager.exec", self._on_orders, greeting=self._greeting)
@@ -81,7 +81,7 @@ class Coordinator:
             if name == "start":
                 self._start(Order(jobid, *details))
             elif run := self.runs.get(jobid):
-                (run.signal if name == "signal" else run.terminate)(*details)
+                getattr(run, name)(*details)
 
     def _start(self, order: Order) -> None:
         run: Run
@@ -97,7 +97,7 @@ class Coordinator:
             self._cancel(run)
         for share in order.shares if self._lost else ():
             if share.rank in self._lost:
-                self._node_failed(share.rank, "its broker was lost")
+                self._node_failed(share.rank, self._lost[share.rank])
 
     # The nodes
 
@@ -113,10 +113,10 @@ class Coordinator:
 
     def _on_membership(self, change: dict[str, Any]) -> None:
         for rank in change["lost"]:
-            self._lost.add(rank)
-            self._node_failed(rank, "its broker was lost")
+            self._lost[rank] = f"its broker was lost: {change['why'][rank]}"
+            self._node_failed(rank, self._lost[rank])
         for rank in change["up"]:
-            self._lost.discard(rank)
+            self._lost.pop(rank, None)
             if channel := self._channels.get(rank):
                 channel.attach()
 
