@@ -158,7 +158,11 @@ class RealMachine:
         return self._random.getrandbits(63)
 
     def describe(self) -> dict[str, Any]:
-        return {"cores": len(_hardware.cores()), "gpus": 0}
+        return {
+            "cores": len(_hardware.cores()),
+            "gpus": len(_hardware.gpus().names),
+            "memory": _hardware.memory(),
+        }
 
     def start_worker(self, name: str) -> Thread:
         return Thread(self.loop, name)

@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from flux._jobs.fields import Fields, os_text
+from flux._jobs.files import File, parse_files
 from flux._wire import dumps, loads
 
 # Options of flux-core's own shell that we lack. Any other unknown name may be for a site's
@@ -16,7 +17,7 @@ _REFUSED = (
 )
 _KNOWN = {
     *("cpu-affinity", "env-expand", "exit-on-error", "exit-timeout", "gpu-affinity", "input"),
-    *("output", "per-resource", "pmi", "rlimit", "signal", "taskmap"),
+    *("mpi", "output", "per-resource", "pmi", "rlimit", "signal", "taskmap"),
 }
 _AFFINITIES = ("on", "off", "per-task")
 
@@ -50,6 +51,7 @@ class Program(NamedTuple):
     rlimits: tuple[tuple[int, int], ...] = ()
     #: Pairs of a variable and its template.
     env_templates: tuple[tuple[str, str], ...] = ()
+    files: tuple[File, ...] = ()
 
     def encode(self) -> bytes:
         return dumps(self)
@@ -62,6 +64,7 @@ def decode_program(data: bytes) -> Program:
         stdout=Destination(*program.stdout),
         stderr=Destination(*program.stderr),
         rlimits=tuple((kind, limit) for kind, limit in program.rlimits),
+        files=tuple(File(*file) for file in program.files),
     )
 
 
@@ -82,8 +85,6 @@ class Conduct(NamedTuple):
 
 
 def parse_program(command: list[str], name: str, system: Fields, options: Fields) -> Program:
-    if system.flag("files"):
-        raise system.bad("files", "is not supported")
     for option in _REFUSED:
         if option in options.table:
             raise options.bad(option, "is not supported")
@@ -106,6 +107,7 @@ def parse_program(command: list[str], name: str, system: Fields, options: Fields
         not in ("off", "none"),
         rlimits=_rlimits(options.within("rlimit")),
         env_templates=tuple((os_text(n, "a name"), templates.text(n)) for n in templates.table),
+        files=parse_files(system),
     )
 
 

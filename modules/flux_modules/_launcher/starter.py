@@ -12,6 +12,7 @@ from flux_modules._launcher.node import Node
 from flux_modules._launcher.output import STREAMS, Pipe
 from flux_modules._launcher.protocol import Launch
 from flux_modules._launcher.setting import Setting
+from flux_modules._launcher.staging import write_files
 
 _FALLBACK_DIRECTORY = "/tmp"
 
@@ -86,6 +87,7 @@ class Starter:
         try:
             if self._setting.tmpdir:
                 self._node.tmpdirs.make(self._setting.tmpdir)
+                write_files(self._launch.program.files, self._setting.tmpdir)
         except OSError as error:
             raise StartError(f"cannot make a temporary directory: {describe(error)}") from None
         try:
