@@ -18,6 +18,7 @@ class Share(NamedTuple):
     cores: int
     gpus: int
     slots: int = 0
+    properties: tuple[str, ...] = ()
 
 
 #: In the order of their ranks.
@@ -52,6 +53,12 @@ def describe(shares: Shares) -> Description:
     execution: dict[str, Any] = {"R_lite": lite, "nodelist": [nodelist] if shares else []}
     if slots := sum(share.slots for share in shares):
         execution["nslots"] = slots
+    having: dict[str, list[int]] = {}
+    for share in shares:
+        for name in share.properties:
+            having.setdefault(name, []).append(share.rank)
+    if having:
+        execution["properties"] = {name: str(IDset(ranks)) for name, ranks in having.items()}
     listed = {
         "nnodes": len(shares),
         "ncores": sum(share.cores.bit_count() for share in shares),

@@ -5,6 +5,8 @@ import os
 from typing import Any, NamedTuple
 
 from flux._errors import invalid
+from flux._jobs.constraints import Constraint, parse_constraint
+from flux._jobs.dependencies import Dependency, parse_dependencies
 from flux._jobs.fields import MAX_COUNT, Fields, os_text
 from flux._jobs.program import Conduct, Program, parse_conduct, parse_program
 
@@ -24,6 +26,9 @@ class Demand(NamedTuple):
     #: Zero is no limit.
     duration: float
     queue: str
+    constraint: Constraint = ()
+    #: Bytes for each slot.
+    memory: int = 0
 
 
 class Spec(NamedTuple):
@@ -37,6 +42,7 @@ class Spec(NamedTuple):
     conduct: Conduct
     #: What a listing shows of the jobspec (RFC 43).
     listed: dict[str, Any]
+    dependencies: tuple[Dependency, ...] = ()
 
 
 def load_json(text: str, what: str) -> Any:
@@ -59,9 +65,6 @@ def parse_spec(text: str) -> Spec:
     system = top.within("attributes").within("system")
     if type(system.table.get("duration")) not in (int, float):
         raise system.bad("duration", "must be a number of seconds, or 0 for no limit")
-    for unsupported in ("constraints", "dependencies"):
-        if system.flag(unsupported):
-            raise system.bad(unsupported, "is not supported")
     demand = _demand(top.single("resources"), system)
     task = top.single("tasks")
     task.only("command", "slot", "count")
@@ -71,8 +74,11 @@ def parse_spec(text: str) -> Spec:
     options = system.within("shell").within("options")
     program = parse_program(command, name, system, options)
     conduct = parse_conduct(_tasks_per(task.within("count"), demand), system, options)
+    if system.flag("memory"):
+        demand = demand._replace(memory=_memory_per_slot(system, demand, conduct))
     listed = _listed(demand, program, conduct, system)
-    return Spec(text, demand, program, program.encode(), conduct, listed)
+    dependencies = parse_dependencies(system)
+    return Spec(text, demand, program, program.encode(), conduct, listed, dependencies)
 
 
 def check_environment(variables: Any) -> None:
@@ -105,7 +111,21 @@ def _demand(vertex: Fields, system: Fields) -> Demand:
     if "core" not in counts:
         raise vertex.bad("with", "must include a core")
     duration, queue = system.seconds("duration", 0.0), system.text("queue")
-    return Demand(nodes, slots, counts["core"], counts.get("gpu", 0), exclusive, duration, queue)
+    cores, gpus = counts["core"], counts.get("gpu", 0)
+    constraint = parse_constraint(system.within("constraints").table)
+    return Demand(nodes, slots, cores, gpus, exclusive, duration, queue, constraint)
+
+
+def _memory_per_slot(system: Fields, demand: Demand, conduct: Conduct) -> int:
+    per_task = system.get("memory", int)
+    if not 0 < per_task < 1 << 62:
+        raise system.bad("memory", "must be a positive number of bytes for each task")
+    unit, count = conduct.tasks_per
+    if unit == "core":
+        return per_task * count * demand.cores
+    if unit == "node":
+        return -(-per_task * count // (demand.slots if demand.nodes else 1))
+    return per_task
 
 
 def _command(task: Fields) -> list[str]:

@@ -1,0 +1,96 @@
+"""Which nodes a job may use (RFC 31), in a form that can be hashed and compared."""
+
+from collections.abc import Callable
+from functools import reduce
+from operator import and_, or_
+from typing import Any
+
+from flux import _bits
+from flux._errors import invalid
+from flux.hostlist import Hostlist
+
+#: An operator, then its values: texts, or constraints for and, or and not. Empty matches all.
+Constraint = tuple[Any, ...]
+
+MAX_DEPTH = 64
+_NOT_IN_PROPERTY = "!&'\"^`|()"
+_PREFIXES = {"properties": "", "hostlist": "host:", "ranks": "rank:"}
+
+
+def check_property(name: Any) -> str:
+    if not isinstance(name, str) or not name or any(c in name for c in _NOT_IN_PROPERTY):
+        raise invalid(f"{name!r} is not a property: that is a name without {_NOT_IN_PROPERTY}")
+    return name
+
+
+def parse_constraint(table: Any, depth: int = 0) -> Constraint:
+    if not isinstance(table, dict):
+        raise invalid("a constraint must be a mapping from an operator to a list")
+    if depth > MAX_DEPTH:
+        raise invalid(f"constraints may be nested at most {MAX_DEPTH} deep")
+    terms = [_term(operator, values, depth) for operator, values in table.items()]
+    return ("and", *terms) if len(terms) > 1 else terms[0] if terms else ()
+
+
+def _term(operator: str, values: Any, depth: int) -> Constraint:
+    if operator not in (*_PREFIXES, "and", "or", "not"):
+        raise invalid(f"unknown constraint operator: {operator}")
+    if not isinstance(values, list):
+        raise invalid(f"the constraint operator {operator} takes a list")
+    if operator not in _PREFIXES:
+        return (operator, *(parse_constraint(value, depth + 1) for value in values))
+    for value in values:
+        if not isinstance(value, str):
+            raise invalid(f"the constraint operator {operator} takes strings")
+        if operator == "properties":
+            check_property(value.removeprefix("^"))
+            continue
+        try:
+            (Hostlist if operator == "hostlist" else _bits.from_idset)(value)
+        except ValueError as error:
+            raise invalid(f"constraint: {error}") from None
+    return (operator, *values)
+
+
+def matching_ranks(
+    constraint: Constraint,
+    everything: int,
+    with_property: Callable[[str], int],
+    of_host: Callable[[str], int],
+) -> int:
+    """The bit set of the ranks that meet a constraint."""
+
+    def having(name: str) -> int:
+        return ~with_property(name[1:]) if name.startswith("^") else with_property(name)
+
+    def evaluate(term: Constraint) -> int:
+        match term:
+            case ("properties", *names):
+                return reduce(and_, map(having, names), -1)
+            case ("hostlist", *texts):
+                return reduce(or_, map(of_host, Hostlist(texts)), 0)
+            case ("ranks", *texts):
+                return reduce(or_, map(_bits.from_idset, texts), 0)
+            case ("or", *terms) if terms:
+                return reduce(or_, map(evaluate, terms))
+            case ("not", *terms):
+                return ~reduce(and_, map(evaluate, terms), -1)
+        return reduce(and_, map(evaluate, term[1:]), -1)
+
+    return evaluate(constraint) & everything
+
+
+def constraint_text(constraint: Constraint) -> str:
+    """As it would be typed after ``--requires`` (RFC 35)."""
+    operator, *values = constraint or ("and",)
+    if operator in _PREFIXES:
+        return _PREFIXES[operator] + ",".join(values)
+    parts = [
+        f"({constraint_text(term)})"
+        if term[:1] in (("and",), ("or",)) and len(term) > 2
+        else constraint_text(term)
+        for term in values
+    ]
+    if operator == "not":
+        return f"not {parts[0]}" if len(parts) == 1 else f"not ({' and '.join(parts)})"
+    return f" {operator} ".join(parts)

@@ -1,0 +1,211 @@
+"""Queues: which jobs they admit, and whether they are enabled and started.
+
+job-manager.queue-status  -> {queues: {name: state}, pending, queued, running, scheduler}
+job-manager.queue-set     {names, switch: "submission" | "scheduling", on, reason, checkpoint}
+job-manager.drain         answers when no job is active
+job-manager.idle          answers when no job runs or could be started -> {pending}
+
+``job-manager.queues`` is the scheduler's stream. Each item is ``{queues: {name: QueueConfig},
+started: [name]}``.
+
+The jobs of a stopped queue stay with the scheduler, which is told to pass them over. So starting
+and stopping cost the same however many jobs wait.
+"""
+
+import asyncio
+import errno
+import json
+from functools import partial
+from typing import Any
+
+from flux._errors import invalid
+from flux._jobs.quantities import duration_text
+from flux._jobs.queues import ANONYMOUS, SIZES, QueueConfig, parse_queues
+from flux._jobs.spec import Demand, Spec
+from flux._kvs_protocol import Change
+from flux._module import LATER, Module, Request, event, request, stream
+from flux._module.stored import read_stored
+from flux_modules.job_manager.job import RUN, Job
+from flux_modules.job_manager.ledger import Batch
+from flux_modules.job_manager.lifecycle import Lifecycle
+
+_KEY = "checkpoint.queues"
+_MAX_REASON = 4096
+
+#: By queue, for ``submission`` and ``scheduling``: None when it is on, else why it is off.
+Switches = dict[str, dict[str, str | None]]
+
+
+class Queues:
+    def __init__(self, module: Module, jobs: Lifecycle) -> None:
+        self._module = module
+        self._jobs = jobs
+        self._config = parse_queues(module.host.config)
+        self._switches: Switches = {}
+        self._stored: Switches = {}
+        self._one_at_a_time = asyncio.Lock()
+        self._schedulers: dict[Request, None] = {}
+        self._draining: dict[Request, None] = {}
+        self._idling: dict[Request, None] = {}
+        #: The last job that was found busy, which saves a scan for as long as it stays so.
+        self._witness: Job | None = None
+        jobs.ledger.listeners.append(self._on_commit)
+
+    async def restore(self) -> None:
+        """Take up the stored switches. Queues that the instance starts with are on."""
+        self._stored = await read_stored(self._module, _KEY) or {}
+        self._switches = {name: dict(switches) for name, switches in self._stored.items()}
+
+    # Admission
+
+    def defaults(self, spec: Spec) -> dict[str, Any]:
+        """What the configuration adds to a jobspec, by dotted key."""
+        changes: dict[str, Any] = {}
+        name = spec.demand.queue
+        if not name and self._config.default:
+            name = changes["attributes.system.queue"] = self._config.default
+        config = self._config.by_name.get(name)
+        if config and config.default_duration and not spec.demand.duration:
+            changes["attributes.system.duration"] = config.default_duration
+        return changes
+
+    def check(self, spec: Spec) -> None:
+        """Refuse a job, with its defaults applied, that its queue does not take."""
+        name = spec.demand.queue
+        config = self._find(name)
+        if (reason := self._why_off(name, "submission")) is not None:
+            raise invalid(f"job submission{f' to {name}' if name else ''} is disabled: {reason}")
+        if problem := _beyond_limits(spec.demand, config):
+            raise invalid(f"{problem} for queue {name}" if name else problem)
+
+    def _find(self, name: str) -> QueueConfig:
+        queues = self._config.by_name
+        if name in queues:
+            return queues[name]
+        known = "none is configured" if ANONYMOUS in queues else f"use one of {', '.join(queues)}"
+        if name:
+            raise invalid(f"'{name}' is not a valid queue: {known}")
+        raise invalid(f"no queue specified, and there is no default: {known}")
+
+    # Switches
+
+    def _why_off(self, name: str, switch: str) -> str | None:
+        return self._switches.get(name, {}).get(switch)
+
+    def _is_started(self, name: str) -> bool:
+        # Jobs from before queues had names still run. Those of a queue that is gone wait for it.
+        exists = name in self._config.by_name or name == ANONYMOUS
+        return exists and self._why_off(name, "scheduling") is None
+
+    @stream("job-manager.queues")
+    def _follow(self, request: Request) -> None:
+        def gone() -> None:
+            del self._schedulers[request]
+            self._module.later(self._changed)
+
+        self._schedulers[request] = None
+        request.on_cancel = gone
+        self._changed()
+
+    def _changed(self) -> None:
+        queues = {ANONYMOUS: QueueConfig(), **self._config.by_name}
+        for scheduler in self._schedulers:
+            scheduler.reply({"queues": queues, "started": list(filter(self._is_started, queues))})
+        self._on_commit({})
+
+    @event("config.changed")
+    def _reconfigure(self, _: Any) -> None:
+        before, self._config = self._config, parse_queues(self._module.host.config)
+        for name in self._config.by_name:
+            if name not in before.by_name and name != ANONYMOUS:
+                self._switches.setdefault(name, {}).setdefault("scheduling", "")
+        self._changed()
+
+    @request("job-manager.queue-set")
+    async def _set(self, request: Request) -> None:
+        names, switch = request.get("names", list), request.get("switch", str)
+        if switch not in ("submission", "scheduling"):
+            raise OSError(errno.EPROTO, "a queue's switches are submission and scheduling")
+        for name in names:
+            self._find(name)
+        state = None if request.get("on", bool) else request.get("reason", str, "")[:_MAX_REASON]
+
+        def switched(switches: Switches) -> Switches:
+            return switches | {name: switches.get(name, {}) | {switch: state} for name in names}
+
+        async with self._one_at_a_time:
+            if request.get("checkpoint", bool, True):
+                stored = switched(self._stored)
+                change = (_KEY, Change.PUT.value, json.dumps(stored).encode())
+                await self._module.rpc("kvs.commit", {"changes": [change]})
+                self._stored = stored
+            self._switches = switched(self._switches)
+        self._changed()
+
+    @request("job-manager.queue-status")
+    def _status(self, _: Request) -> dict[str, Any]:
+        active = self._jobs.active.values()
+        running = sum(job.state >= RUN for job in active)
+        return {
+            "queues": {
+                name: {part: self._why_off(name, part) for part in ("submission", "scheduling")}
+                for name in self._config.by_name
+            },
+            "pending": len(active) - running,
+            "queued": sum(map(self._is_queued, active)),
+            "running": running,
+            "scheduler": self._jobs.to_scheduler.connected,
+        }
+
+    # Waiting for quiet
+
+    @request("job-manager.drain")
+    def _drain(self, request: Request) -> Any:
+        return self._wait(request, self._draining)
+
+    @request("job-manager.idle")
+    def _idle(self, request: Request) -> Any:
+        return self._wait(request, self._idling)
+
+    def _wait(self, request: Request, waiters: dict[Request, None]) -> Any:
+        waiters[request] = None
+        request.on_cancel = partial(waiters.pop, request)
+        self._on_commit({})
+        return LATER
+
+    def _is_queued(self, job: Job) -> bool:
+        return job.queued_priority > 0 and self._is_started(job.spec.demand.queue)
+
+    def _is_busy(self, job: Job) -> bool:
+        return job.state >= RUN or self._is_queued(job)
+
+    def _on_commit(self, _: Batch) -> None:
+        active = self._jobs.active
+        if not active:
+            self._release(self._draining, None)
+        if not self._idling:
+            return
+        if not (self._witness and self._witness.id in active and self._is_busy(self._witness)):
+            self._witness = next(filter(self._is_busy, reversed(active.values())), None)
+        if not self._witness:
+            self._release(self._idling, {"pending": len(active)})
+
+    def _release(self, waiters: dict[Request, None], payload: Any) -> None:
+        while waiters:
+            waiters.popitem()[0].reply(payload)
+
+
+def _beyond_limits(demand: Demand, config: QueueConfig) -> str:
+    if config.max_duration and not 0 < demand.duration <= config.max_duration:
+        asked = duration_text(demand.duration) if demand.duration else "unlimited"
+        limit = duration_text(config.max_duration)
+        return f"requested duration ({asked}) exceeds policy limit of {limit}"
+    slots = demand.slots * (demand.nodes or 1)
+    sizes = (demand.nodes, slots * demand.cores, slots * demand.gpus)
+    for name, size, least, most in zip(SIZES, sizes, config.min_size, config.max_size, strict=True):
+        if size > most:
+            return f"requested {name} ({size}) exceeds policy limit of {most}"
+        # A job that leaves the number of nodes open has no count to fall short.
+        if size < least and (name != "nnodes" or size):
+            return f"requested {name} ({size}) is under policy limit of {least}"
+    return ""
