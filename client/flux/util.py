@@ -18,6 +18,18 @@ def parse_fsd(fsd_string: str) -> float:
     return seconds
 
 
+def fsd(secs: float) -> str:
+    """Seconds as a Flux standard duration, to four figures or so."""
+    if secs == float("inf"):
+        return "inf"
+    if secs < _SECONDS["ms"]:
+        return "0s"
+    if secs < 10:
+        return f"{secs:.3f}s"
+    unit = next(unit for unit in "dhms" if secs >= _SECONDS[unit])
+    return f"{secs / _SECONDS[unit]:.4g}{unit}"
+
+
 def set_treedict(in_dict: dict[str, Any], key: str, val: Any) -> None:
     """Set ``a.b.c`` in nested dictionaries, making those that are missing."""
     *parents, leaf = key.split(".")

@@ -1,0 +1,78 @@
+"""The formats that ``--format=NAME`` stands for: a command's own, and those in users' files."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from flux.util import get_treedict
+
+
+class NamedFormat(NamedTuple):
+    description: str
+    format: str
+
+
+def choose_format(
+    choice: str | None,
+    builtin: dict[str, NamedFormat],
+    variable: str,
+    config_name: str,
+    table: str = "formats",
+) -> str | None:
+    """The format string for a ``--format`` option, or None when it only asked for help.
+
+    ``variable`` in the environment may replace the default. Users' formats are in the ``table``
+    (such as ``list.formats``) of their files ``config_name.toml``, ``.yaml`` and ``.json``.
+    """
+    choice = choice or os.environ.get(variable) or "default"
+    if "{" in choice:
+        return choice
+    if choice in builtin:
+        return builtin[choice].format
+    formats = builtin | _configured(config_name, table, builtin)
+    if choice == "help":
+        print(f"\nConfigured {config_name} output formats:\n")
+        for name, entry in formats.items():
+            print(f"  {name:<12} {entry.description}")
+        return None
+    name = choice.removeprefix("get-config=")
+    if name not in formats:
+        raise ValueError(f"--format: No such format {name} (Did you mean '{{{name}}}'?)")
+    if name == choice:
+        return formats[name].format
+    print(f"[{table}.{name}]")
+    for key, value in formats[name]._asdict().items():
+        print(f"{key} = {json.dumps(value, ensure_ascii=False)}")
+    return None
+
+
+def _configured(name: str, table: str, builtin: dict[str, NamedFormat]) -> dict[str, NamedFormat]:
+    system = (os.environ.get("XDG_CONFIG_DIRS") or "/etc/xdg").split(":")
+    personal = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
+    formats = {}
+    for directory in [*reversed(system), personal]:
+        for path in (Path(directory, "flux", f"{name}.{end}") for end in ("json", "toml", "yaml")):
+            entries = get_treedict(_read(path), table, {}) if os.path.isfile(path) else {}
+            if not isinstance(entries, dict):
+                raise ValueError(f"{path}: {table} must be a table")
+            for key, entry in entries.items():
+                if key in builtin:
+                    raise ValueError(f"{path}: the format {key} is built in, and cannot be changed")
+                if not isinstance(get_treedict(entry, "format"), str):
+                    raise ValueError(f"{path}: {table}.{key} needs a format, which is a string")
+                formats[key] = NamedFormat(str(entry.get("description", "")), entry["format"])
+    return formats
+
+
+def _read(path: Path) -> Any:
+    if path.suffix != ".yaml":
+        from flux._config import parse
+
+        return parse(str(path), path.read_bytes())
+    import yaml
+
+    try:
+        return yaml.safe_load(path.read_bytes())
+    except yaml.YAMLError as error:
+        raise ValueError(f"{path}: {' '.join(str(error).split())}") from None

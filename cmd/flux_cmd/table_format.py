@@ -1,0 +1,205 @@
+"""Tables, laid out by the format strings of ``--format``.
+
+A format is Python's, with additions::
+
+    sort:KEY,-KEY ...    at the start: the order of the rows
+    ?:{field}            drop the column, and the text before it, if all of it is empty or zero
+    +:{field}            widen the column to fit; ?+: does both
+    {field:>8h}          a hyphen for what is empty or zero
+    {field:8.8+}         end in + when cut short
+    {field!D}            a timestamp in ISO 8601
+    {field!d:%R::>8}     a timestamp by strftime, and then the usual layout
+    {field!F} {field!H}  seconds as a duration (RFC 23), and as H:MM:SS
+    {field!P}            a fraction as a percentage
+
+A field is an attribute of a row, and dots lead to the attributes of that. Values are never taken
+for formats, and their control characters are shown as escapes.
+"""
+
+import re
+import sys
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from operator import attrgetter
+from string import Formatter
+from typing import Any
+
+from flux.util import fsd
+from flux_cmd import terminal
+
+_SPEC = re.compile(
+    r"(?:(?P<fill>.)?(?P<align>[<>^=]))?(?P<sign>[-+ ]?#?)(?P<zero>0?)(?P<width>\d{0,4})"
+    r"(?P<group>[,_]?)(?:\.(?P<precision>\d{1,4}))?(?P<type>[bdeEfFgGnosxX%]?)"
+    r"(?P<hyphen>h?)(?P<marker>\+?)",
+    re.DOTALL,
+)
+_BLANKS = frozenset(["", "0s", "0.0", "0:00:00"])
+_ROWS_PER_WRITE = 1000
+
+
+class Verbatim(str):
+    """A value that goes out as it is, such as the escape sequence for a color."""
+
+
+def _clock(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
+
+
+def _percent(fraction: float) -> str:
+    percent = fraction * 100
+    return f"{percent:.2g}%" if percent < 1 else f"{percent:.3g}%"
+
+
+def _strftime(pattern: str) -> Callable[[float], str]:
+    return lambda timestamp: time.strftime(pattern, time.localtime(timestamp)) if timestamp else ""
+
+
+_CONVERSIONS: dict[str, Callable[[Any], str]] = {
+    "D": _strftime("%Y-%m-%dT%H:%M:%S"),
+    "d": _strftime("%Y-%m-%d %H:%M:%S"),
+    "F": fsd,
+    "H": _clock,
+    "P": _percent,
+    "s": str,
+    "r": repr,
+    "a": ascii,
+}
+
+
+class _Column:
+    def __init__(self, before: str, field: str, spec: str, conversion: str | None) -> None:
+        self.field = field
+        self.before = re.sub(r"(\?\+|\?|\+):\Z", "", before)
+        prefix = before[len(self.before) :]
+        self.optional, self._elastic = "?" in prefix, "+" in prefix
+        if conversion and conversion not in _CONVERSIONS:
+            raise ValueError(f"{{{field}!{conversion}}}: there is no such conversion")
+        self._convert = _CONVERSIONS.get(conversion or "")
+        if conversion == "d":
+            pattern, _, spec = spec.partition("::")
+            self._convert = _strftime(pattern) if pattern else self._convert
+        if not (parts := _SPEC.fullmatch(spec)):
+            raise ValueError(f"{{{field}:{spec}}} is not a valid format")
+        self._fill, self._align = parts["fill"] or " ", parts["align"]
+        self._width = int(parts["width"] or 0)
+        self._limit = None if self._elastic or not parts["precision"] else int(parts["precision"])
+        self._hyphen, self._marker = bool(parts["hyphen"]), parts["marker"]
+        self._number_spec = spec[: parts.start("hyphen")].removesuffix("s")
+        # A precision cuts short what is not a real number, or not asked to be written as one.
+        self._real = parts["type"] not in ("", "s")
+        self._cuts = bool(parts["precision"]) and not self._real
+
+    def texts(self, rows: Sequence[Any]) -> list[str]:
+        try:
+            return [self._text(value) for value in map(attrgetter(self.field), rows)]
+        except (AttributeError, TypeError, ValueError, OverflowError) as error:
+            raise ValueError(f"cannot format {{{self.field}}}: {error}") from None
+
+    def _text(self, value: Any) -> str:
+        if value is None:
+            value = ""
+        elif self._convert and (value or isinstance(value, (int, float))):
+            value = self._convert(value)
+        if isinstance(value, (int, float)) and (not self._cuts or isinstance(value, float)):
+            if self._hyphen and isinstance(value, float) and not value:
+                return "-"
+            as_word = isinstance(value, bool) and not self._real
+            return str(value) if as_word else format(value, self._number_spec)
+        if isinstance(value, Verbatim):
+            return value
+        text = terminal.printable(str(value))
+        if self._hyphen and text in _BLANKS:
+            return "-"
+        return text if self._limit is None else terminal.clip(text, self._limit, self._marker)
+
+    def is_void(self, texts: list[str]) -> bool:
+        return all(text.strip() in ("0", "-") or text.strip() in _BLANKS for text in set(texts))
+
+    def padded(self, heading: str, texts: list[str]) -> list[str]:
+        """The heading and the texts, each as wide as the column."""
+        widths = {text: terminal.width(text) for text in {heading, *texts}}
+        room = max(self._width, *widths.values()) if self._elastic else self._width
+        cells = {text: self._pad(text, room - used, self._fill) for text, used in widths.items()}
+        return [self._pad(heading, room - widths[heading], " "), *map(cells.__getitem__, texts)]
+
+    def _pad(self, text: str, missing: int, fill: str) -> str:
+        left = {">": missing, "=": missing, "^": missing // 2}.get(self._align, 0)
+        return fill * left + text + fill * (missing - left)
+
+
+def _sortable(value: Any) -> tuple[int, Any]:
+    if isinstance(value, (int, float)):
+        return 1, value
+    return (2, str(value)) if value else (0, 0)
+
+
+class TableFormat:
+    """``headings`` gives the heading of each field, and None for a field that does not exist."""
+
+    def __init__(
+        self, text: str, headings: Mapping[str, str] | Callable[[str], str | None]
+    ) -> None:
+        self._heading_of = headings.get if isinstance(headings, Mapping) else headings
+        self._sort_keys: list[str] = []
+        if text.startswith("sort:"):
+            keys, _, text = text.removeprefix("sort:").partition(" ")
+            self.sort_by(keys)
+        self._columns: list[_Column] = []
+        self._after = ""
+        for literal, field, spec, conversion in Formatter().parse(text):
+            self._after += literal
+            if field is not None:
+                if self._heading_of(field) is None:
+                    raise ValueError(f"Unknown format field: {field}")
+                self._columns.append(_Column(self._after, field, spec or "", conversion))
+                self._after = ""
+
+    @property
+    def fields(self) -> list[str]:
+        """All the fields that are shown or sorted by."""
+        keys = [key.removeprefix("-") for key in self._sort_keys]
+        return [*(column.field for column in self._columns), *keys]
+
+    def sort_by(self, keys: str) -> None:
+        """Replace the order of the rows, with one like ``state,-t_submit``."""
+        self._sort_keys = [key.strip() for key in keys.split(",")]
+        for key in self._sort_keys:
+            if self._heading_of(key.removeprefix("-")) is None:
+                raise ValueError(f"Invalid sort key: {key}")
+
+    def sorted(self, rows: Iterable[Any]) -> list[Any]:
+        ordered = list(rows)
+        for key in reversed(self._sort_keys):
+            get = attrgetter(key.removeprefix("-"))
+            ordered.sort(key=lambda row: _sortable(get(row)), reverse=key.startswith("-"))
+        return ordered
+
+    def lines(self, rows: Sequence[Any], header: bool = True) -> list[str]:
+        """A line for each row, in the order given, under a line of headings if one is wanted."""
+        parts: list[list[str]] = []
+        for column in self._columns:
+            texts = column.texts(rows)
+            if not (column.optional and column.is_void(texts)):
+                cells = column.padded(self._heading_of(column.field) or "", texts)
+                parts += [[column.before] * len(cells), cells]
+        parts.append([self._after] * (len(rows) + 1))
+        return list(map("".join, zip(*parts, strict=True)))[0 if header else 1 :]
+
+    def print(
+        self,
+        rows: Iterable[Any],
+        header: bool = True,
+        width: int | None = None,
+        color: Callable[[Any], str] | None = None,
+    ) -> None:
+        """Print the rows, sorted. ``color`` gives the SGR parameters for a row, or none."""
+        ordered = self.sorted(rows)
+        lines = self.lines(ordered, header)
+        if width:
+            lines = [terminal.clip(line, width, "+") for line in lines]
+        for at, row in enumerate(ordered if color else (), int(header)):
+            if color and (parameters := color(row)):
+                lines[at] = f"\033[{parameters}m{lines[at]}\033[0;0m"
+        for start in range(0, len(lines), _ROWS_PER_WRITE):
+            sys.stdout.write("\n".join(lines[start : start + _ROWS_PER_WRITE]) + "\n")

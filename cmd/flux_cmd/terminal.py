@@ -1,0 +1,55 @@
+"""Text on its way to a terminal: what is safe to show, how wide it is, and whether to color it."""
+
+import os
+import sys
+import unicodedata
+
+COLOR_HELP = "Use color: always (the default for a bare option), never or auto."
+
+# Below this there are neither combining nor wide characters.
+_FIRST_IRREGULAR = "\u0300"
+_ESCAPED_BYTES = range(0xDC80, 0xDD00)
+
+
+def _escaped(character: str) -> str:
+    if ord(character) in _ESCAPED_BYTES:
+        return f"\\x{ord(character) & 0xFF:02x}"
+    visible = character.isprintable() or unicodedata.category(character) == "Zs"
+    return character if visible else ascii(character)[1:-1]
+
+
+def printable(text: str) -> str:
+    """Users' text, with control characters and bytes that are not UTF-8 written as escapes."""
+    return text if text.isprintable() else "".join(map(_escaped, text))
+
+
+def _cells(character: str) -> int:
+    if unicodedata.combining(character):
+        return 0
+    return 2 if unicodedata.east_asian_width(character) in "WF" else 1
+
+
+def width(text: str) -> int:
+    """How many cells of a terminal printable text takes."""
+    return len(text) if text.isascii() or max(text) < _FIRST_IRREGULAR else sum(map(_cells, text))
+
+
+def clip(text: str, cells: int, marker: str = "") -> str:
+    """Cut text to at most so many cells. If it is cut, it ends in ``marker``."""
+    if width(text) <= cells:
+        return text
+    room = cells - len(marker)
+    for end, character in enumerate(text):
+        room -= _cells(character)
+        if room < 0:
+            return text[:end] + marker[:cells]
+    return text
+
+
+def wants_color(when: str | None) -> bool:
+    """What a ``--color[=WHEN]`` option comes to. It is None when it was not given."""
+    if when not in (None, "", "always", "never", "auto"):
+        raise ValueError(f"--color is {when!r}, but must be always, never or auto")
+    if when is None and os.environ.get("NO_COLOR"):
+        return False
+    return sys.stdout.isatty() if when in (None, "auto") else when != "never"
