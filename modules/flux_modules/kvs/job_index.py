@@ -12,6 +12,12 @@ from flux_modules.kvs.database import Database
 
 _PAGE = 1000
 _MAX_ID = (1 << 63) - 1
+_CONDITIONS = {
+    "states": "state & ?",
+    "results": "result & ?",
+    "containing": "instr(summary, ?)",
+    "before": "position < ?",
+}
 
 
 class JobIndex:
@@ -56,20 +62,29 @@ class JobIndex:
         stored = StoredJobspec.decode(data)
         return stored.whole(self._environment(stored.digest))
 
-    def page(self, phase: int, after: tuple[float, int] | None) -> list[tuple[float, int, bytes]]:
-        """The next ``(position, id, summary)`` of a phase, in the order of listings."""
+    def page(
+        self, phase: int, after: tuple[float, int] | None, where: dict[str, Any] | None = None
+    ) -> list[tuple[float, int, bytes]]:
+        """The next ``(position, id, summary)`` of a phase, in the order of listings.
+
+        ``where`` may narrow it to a mask of ``states`` or ``results``, to summaries ``containing``
+        some bytes, and to positions ``before`` one. ``limit`` makes the page shorter.
+        """
+        where = where or {}
         position, jobid = after or (float("-inf"), 0)
-        select = "SELECT position, id, summary FROM jobs WHERE phase = ? AND position"
+        terms = {sql: where[name] for name, sql in _CONDITIONS.items() if name in where}
+        limit = min(where.get("limit", _PAGE), _PAGE)
+        select = " AND ".join(["SELECT position, id, summary FROM jobs WHERE phase = ?", *terms])
         # Two queries, because SQLite would scan all the jobs of one priority for a row value.
         rows = self._database.execute(
-            f"{select} = ? AND id > ? ORDER BY id LIMIT {_PAGE}", (phase, position, jobid)
+            f"{select} AND position = ? AND id > ? ORDER BY id LIMIT ?",
+            (phase, *terms.values(), position, jobid, limit),
         ).fetchall()
-        return (
-            rows
-            + self._database.execute(
-                f"{select} > ? ORDER BY position, id LIMIT {_PAGE - len(rows)}", (phase, position)
-            ).fetchall()
+        later = self._database.execute(
+            f"{select} AND position > ? ORDER BY position, id LIMIT ?",
+            (phase, *terms.values(), position, limit - len(rows)),
         )
+        return rows + later.fetchall()
 
     def latest(self, count: int) -> list[int]:
         """The ids of the last jobs submitted, the latest first. All of them for -1."""
@@ -83,10 +98,12 @@ class JobIndex:
         ).fetchall()
 
     def records(self, ids: list[int]) -> dict[str, Any]:
-        """What the job manager needs to take these jobs up again."""
+        """What the job manager needs to take these jobs up again. Purged ones are left out."""
         jobs, digests = [], set()
         for jobid in ids:
             record = {name: self._rows(jobid, name) for name in ("eventlog", "jobspec", "R")}
+            if not record["jobspec"]:
+                continue
             jobs.append(
                 (jobid, b"".join(record["eventlog"]), record["jobspec"][-1], record["R"][-1:])
             )
