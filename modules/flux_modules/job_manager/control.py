@@ -32,19 +32,21 @@ def _exception(request: Request) -> tuple[str, str, int]:
     return kind, request.get("note", str, "")[:_MAX_NOTE], severity
 
 
+def find_active(jobs: Lifecycle, request: Request) -> Job | None:
+    job = jobs.active.get(request.get("id", int))
+    return job if job and job.state != INACTIVE else None
+
+
+async def explain_absence(module: Module, jobs: Lifecycle, request: Request) -> NoReturn:
+    await module.rpc("kvs.jobs-summary", {"id": request.get("id", int)})
+    await jobs.ledger.committed()
+    raise OSError(errno.ENOENT, "job is inactive")
+
+
 class Control:
     def __init__(self, module: Module, jobs: Lifecycle) -> None:
         self._module = module
         self._jobs = jobs
-
-    def _find(self, request: Request) -> Job | None:
-        job = self._jobs.active.get(request.get("id", int))
-        return job if job and job.state != INACTIVE else None
-
-    async def _explain_absence(self, request: Request) -> NoReturn:
-        await self._module.rpc("kvs.jobs-summary", {"id": request.get("id", int)})
-        await self._jobs.ledger.committed()
-        raise OSError(errno.ENOENT, "job is inactive")
 
     def _reply_after_commit(self, request: Request, payload: Any = None) -> Any:
         self._jobs.ledger.when_committed(lambda: request.reply(payload), request.fail)
@@ -53,8 +55,8 @@ class Control:
     @request("job-manager.raise")
     def _raise(self, request: Request) -> Any:
         exception = _exception(request)
-        if not (job := self._find(request)):
-            return self._explain_absence(request)
+        if not (job := find_active(self._jobs, request)):
+            return explain_absence(self._module, self._jobs, request)
         self._jobs.raise_exception(job, *exception)
         return self._reply_after_commit(request)
 
@@ -79,8 +81,8 @@ class Control:
         number = request.get("signum", int)
         if not 0 < number < signal.NSIG:
             raise invalid(f"{number} is not a signal")
-        if not (job := self._find(request)):
-            return self._explain_absence(request)
+        if not (job := find_active(self._jobs, request)):
+            return explain_absence(self._module, self._jobs, request)
         if job.execution == Execution.NONE:
             raise invalid("job is not running")
         self._jobs.to_exec.put("signal", job.id, number)
@@ -90,8 +92,8 @@ class Control:
     def _set_urgency(self, request: Request) -> Any:
         urgency = request.get("urgency", int)
         check_urgency(urgency)
-        if not (job := self._find(request)):
-            return self._explain_absence(request)
+        if not (job := find_active(self._jobs, request)):
+            return explain_absence(self._module, self._jobs, request)
         if job.state >= RUN:
             raise invalid("urgency cannot be changed once resources are allocated")
         old = job.urgency

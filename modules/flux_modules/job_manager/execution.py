@@ -7,21 +7,28 @@ stream is a list of orders:
     ("start", id, attempt, spec, environment, overrides, shares, expiration)
     ("signal", id, number)
     ("terminate", id, number)
+    ("expire_at", id, expiration)
 
 It answers with ``job-manager.report``, a list of ``(id, attempt, appends, events)``. The appends
 go to the job's guest keys, in the same commit as the events. The reply means that they are
 committed; job-exec repeats a report that gets an error.
+
+Whether a job is tried again is decided here alone, so that a cancel cannot cross a retry. An
+attempt that might not be the last leaves its logs open, and hands over the appends that would
+close them as ``closing`` in its ``finish``.
 """
 
 import errno
+import signal
 from typing import Any
 
 from flux._kvs_protocol import Change
 from flux._module import LATER, Request, request, stream
-from flux_modules.job_manager.job import RUN, Execution, Job
+from flux_modules.job_manager.job import RUN, Context, Execution, Job
 from flux_modules.job_manager.lifecycle import Lifecycle
 
 _APPEND = Change.APPEND.value
+_WORTH_A_RETRY = ("exec", "node-failure")
 
 
 class Executing:
@@ -49,7 +56,9 @@ class Executing:
     def _lose(self, job: Job, note: str) -> None:
         if job.execution != Execution.NONE:
             job.execution = Execution.NONE
-            if job.state == RUN:
+            if job.may_retry:
+                self._retry(job, {"note": note})
+            elif job.state == RUN:
                 self._jobs.raise_exception(job, "exec", note)
             self._jobs.advance(job)
 
@@ -64,9 +73,34 @@ class Executing:
                 jobs.ledger.write(job, key, _APPEND, data)
             for name, context in events:
                 if name == "finish":
-                    job.execution = Execution.NONE
+                    self._finished(job, context)
                 elif name == "exception":
-                    context = {**context, "userid": job.userid}
-                jobs.post(job, name, context)
+                    self._troubled(job, context)
+                else:
+                    jobs.post(job, name, context)
         jobs.ledger.when_committed(request.reply)
         return LATER
+
+    def _troubled(self, job: Job, exception: Context) -> None:
+        if job.may_retry and exception["severity"] == 0 and exception["type"] in _WORTH_A_RETRY:
+            job.setback, job.execution = exception["note"], Execution.TERMINATING
+            self._jobs.to_exec.put("terminate", job.id, signal.SIGTERM)
+        else:
+            self._jobs.post(job, "exception", {**exception, "userid": job.userid})
+
+    def _finished(self, job: Job, context: Context) -> None:
+        job.execution = Execution.NONE
+        if "closing" in context:
+            if job.may_retry and (context["status"] or job.setback):
+                note = {"note": job.setback} if job.setback else {}
+                self._retry(job, {"status": context["status"], **note})
+                return
+            context = dict(context)
+            for key, data in context.pop("closing"):
+                self._jobs.ledger.write(job, key, _APPEND, data)
+        self._jobs.post(job, "finish", context)
+
+    def _retry(self, job: Job, context: Context) -> None:
+        job.setback = None
+        self._jobs.to_scheduler.put("free", job.id)
+        self._jobs.requeue(job, "retry", context)

@@ -20,19 +20,18 @@ from typing import Any
 
 from flux import constants
 from flux._errors import describe, invalid
-from flux._jobs.spec import Demand, Spec, check_environment, load_json, parse_spec
+from flux._jobs.spec import Spec, check_environment, load_json
 from flux._jobs.stored import StoredJobspec
 from flux._kvs_protocol import Change
 from flux._module import LATER, Module, Request, request, stream
+from flux_modules.job_manager.dependencies import Dependencies
 from flux_modules.job_manager.ids import Ids
-from flux_modules.job_manager.job import INACTIVE, Environment, Job
+from flux_modules.job_manager.job import INACTIVE, Environment, Job, cached_spec
 from flux_modules.job_manager.ledger import Batch, Event
 from flux_modules.job_manager.lifecycle import Lifecycle
 
 MAX_JOBS_PER_REQUEST = 1024
 _FLAGS = constants.FLUX_JOB_DEBUG | constants.FLUX_JOB_WAITABLE | constants.FLUX_JOB_NOVALIDATE
-
-cached_spec = lru_cache(maxsize=32)(parse_spec)
 
 
 @lru_cache(maxsize=32)
@@ -53,6 +52,7 @@ class _Candidate:
     overrides: dict[str, str | None]
     urgency: int
     flags: int
+    refusal: OSError | None = None
 
 
 @dataclass(slots=True, eq=False)
@@ -65,12 +65,15 @@ class _Follower:
     def wants(self, event: Event) -> bool:
         if self.names is None or event.name in self.names:
             return True
-        failed = event.name == "finish" and event.context != {"status": 0}
-        return failed and "failure" in self.names
+        failed = event.name == "finish" and event.context and event.context["status"]
+        return bool(failed) and "failure" in self.names
 
 
 class Ingest:
-    def __init__(self, module: Module, jobs: Lifecycle, ids: Ids) -> None:
+    def __init__(
+        self, module: Module, jobs: Lifecycle, ids: Ids, dependencies: Dependencies
+    ) -> None:
+        self._dependencies = dependencies
         self._module = module
         self._jobs = jobs
         self._ids = ids
@@ -105,19 +108,33 @@ class Ingest:
                 count += len(taken[-1][2])
             except OSError as error:
                 request.fail(error)
-        demands = list(
-            {c.spec.demand: None for *_, some in taken for c in some if isinstance(c, _Candidate)}
-        )
+        parsed = [c for *_, some in taken for c in some if isinstance(c, _Candidate)]
+        demands = list({candidate.spec.demand: None for candidate in parsed})
 
         def checked(reasons: list[str | None]) -> None:
-            if self._jobs.closed:
-                return
-            refusals = {d: invalid(why) for d, why in zip(demands, reasons, strict=False) if why}
-            for request, follower, candidates in taken:
-                self._admit(request, follower, candidates, refusals)
+            if any(reasons):
+                reason_for = dict(zip(demands, reasons, strict=True))
+                for candidate in parsed:
+                    if reason := reason_for[candidate.spec.demand]:
+                        candidate.refusal = invalid(reason)
+            if dependent := [c for c in parsed if c.spec.dependencies and not c.refusal]:
+                self._module.spawn(check_parents(dependent))
+            else:
+                admit()
+
+        async def check_parents(dependent: list[_Candidate]) -> None:
+            refusals = await self._dependencies.refusals([c.spec for c in dependent])
+            for candidate, refusal in zip(dependent, refusals, strict=True):
+                candidate.refusal = refusal
+            admit()
+
+        def admit() -> None:
             self._checking = False
             if self._waiting:
                 self._module.after(0, self._take_next)
+            if not self._jobs.closed:
+                for request, follower, candidates in taken:
+                    self._admit(request, follower, candidates)
 
         # With no scheduler to ask, jobs are taken on trust, and it denies them when it comes.
         self._checking = True
@@ -128,13 +145,12 @@ class Ingest:
         request: Request,
         follower: _Follower | None,
         candidates: list[_Candidate | OSError],
-        refusals: dict[Demand, OSError],
     ) -> None:
         answers: list[Any] = []
         jobs = []
         for candidate in candidates:
             if isinstance(candidate, _Candidate):
-                candidate = refusals.get(candidate.spec.demand, candidate)
+                candidate = candidate.refusal or candidate
             if isinstance(candidate, OSError):
                 answers.append((candidate.errno, describe(candidate)))
             else:
@@ -153,6 +169,8 @@ class Ingest:
         ledger.write(job, "jobspec", Change.JOBSPEC.value, stored.encode())
         context = {"userid": self._userid, "urgency": candidate.urgency, "flags": candidate.flags}
         ledger.post(job, "submit", context | {"version": 1})
+        for dependency in job.spec.dependencies:
+            ledger.post(job, "dependency-add", {"description": dependency.description})
         self._jobs.post(job, "validate")
         return job
 

@@ -1,14 +1,20 @@
 """One active job. All that must outlast the job manager follows from its events, by ``apply``."""
 
+import json
+from collections import OrderedDict
 from dataclasses import dataclass, field
 from enum import Enum
+from functools import lru_cache
+from itertools import islice
 from typing import Any, NamedTuple
 
 from flux import constants
 from flux._jobs.allocation import Shares, describe
-from flux._jobs.spec import Spec
+from flux._jobs.eventlog import compact_json
+from flux._jobs.spec import Spec, parse_spec
 from flux._jobs.stored import Overrides, Phase, job_key
 from flux._jobs.taskmap import task_counts
+from flux.util import set_treedict
 
 # Plain integers, which go into messages and SQL as they are.
 NEW = constants.FLUX_JOB_STATE_NEW
@@ -27,10 +33,43 @@ _TRANSITIONS = {
     "alloc": (RUN, "t_run"),
     "clean": (INACTIVE, "t_inactive"),
 }
+# A summary is written again with each event, so a long list in it would take quadratic time.
+_DEPENDENCIES_LISTED = 100
+_USAGE = ("cputime", "maxrss")
 _RESULT_OF_EXCEPTION = {
     "cancel": constants.FLUX_JOB_RESULT_CANCELED,
     "timeout": constants.FLUX_JOB_RESULT_TIMEOUT,
 }
+
+
+cached_spec = lru_cache(maxsize=32)(parse_spec)
+
+
+def updated(spec: Spec, changes: Context) -> Spec:
+    """A jobspec with new values for some dotted keys."""
+    return _updated(spec.text, compact_json(changes))
+
+
+@lru_cache(maxsize=32)
+def _updated(text: str, changes: str) -> Spec:
+    jobspec = json.loads(text)
+    for key, value in json.loads(changes).items():
+        set_treedict(jobspec, key, value)
+    return cached_spec(compact_json(jobspec))
+
+
+def merged(memo: Context, changes: Context) -> Context:
+    """Merge at every depth. A null takes a key out."""
+    result = dict(memo)
+    for key, value in changes.items():
+        if isinstance(value, dict):
+            old = result.get(key)
+            value = merged(old if isinstance(old, dict) else {}, value) or None
+        if value is None:
+            result.pop(key, None)
+        else:
+            result[key] = value
+    return result
 
 
 class Environment(NamedTuple):
@@ -52,6 +91,8 @@ class Job:
     spec: Spec
     environment: Environment | None
     overrides: Overrides
+    #: What is stored. ``spec`` is that with the ``jobspec-update`` events applied.
+    submitted_spec: Spec = field(init=False)
 
     state: int = NEW
     userid: int = 0
@@ -64,6 +105,11 @@ class Job:
     #: The first of the most severe exceptions.
     exception: Context | None = None
     status: int | None = None
+    #: What the tasks used: their ``cputime`` and ``maxrss``.
+    usage: Context | None = None
+    #: The descriptions of the dependencies that it still waits for.
+    unmet: "OrderedDict[str, None] | None" = None
+    memo: Context | None = None
     holds_resources: bool = False
     #: Recorded as R, beside the ``alloc`` event.
     shares: Shares = ()
@@ -74,6 +120,21 @@ class Job:
     #: The priority that the scheduler has it queued with, or zero.
     queued_priority: int = 0
     execution: Execution = Execution.NONE
+    #: What ended the present attempt early, when another attempt is to follow.
+    setback: str | None = None
+    #: Retries and updates that await their commit. Meanwhile the job stays out of the queue.
+    unsettled: int = 0
+
+    def __post_init__(self) -> None:
+        self.submitted_spec = self.spec
+
+    @property
+    def started(self) -> bool:
+        return "t_start" in self.times
+
+    @property
+    def may_retry(self) -> bool:
+        return self.state == RUN and self.attempt < self.spec.conduct.retries
 
     @property
     def key(self) -> str:
@@ -111,11 +172,32 @@ class Job:
             if self.state == PRIORITY:
                 self.state = SCHED
                 self.times["t_sched"] = timestamp
+        elif name == "start":
+            self.times["t_start"] = timestamp
         elif name == "finish":
             self.status = context["status"]
+            if len(context) > 1:
+                self.usage = {key: context[key] for key in _USAGE if key in context}
             self._enter_cleanup(timestamp)
         elif name == "free":
             self.holds_resources = False
+        else:
+            self._apply_uncommon(timestamp, name, context)
+
+    def _apply_uncommon(self, timestamp: float, name: str, context: Context) -> None:
+        if name == "dependency-add":
+            self.unmet = self.unmet or OrderedDict()
+            self.unmet[context["description"]] = None
+        elif name == "dependency-remove" and self.unmet:
+            del self.unmet[context["description"]]
+        elif name == "retry":
+            self.state, self.attempt = SCHED, self.attempt + 1
+            self.holds_resources, self.shares = False, ()
+            del self.times["t_run"]
+        elif name == "jobspec-update":
+            self.spec = updated(self.spec, context)
+        elif name == "memo":
+            self.memo = merged(self.memo or {}, context)
         elif name == "urgency":
             self.urgency = context["urgency"]
         elif name == "exception":
@@ -157,6 +239,15 @@ class Job:
             summary["annotations"] = {"sched": {"resource_summary": description.summary}}
             if self.spec.conduct.tasks_per[0] in ("node", "core"):
                 summary["ntasks"] = sum(task_counts(self.shares, self.spec.conduct.tasks_per))
+        if self.memo:
+            summary["annotations"] = summary.get("annotations", {}) | {"user": self.memo}
+        if self.unmet and self.state == DEPEND:
+            summary["dependencies"] = list(islice(self.unmet, _DEPENDENCIES_LISTED))
+            summary["ndependencies"] = len(self.unmet)
+        if self.attempt:
+            summary["retries_used"] = self.attempt
+        if self.usage:
+            summary |= self.usage
         if self.exception:
             for name in ("type", "severity", "note"):
                 summary[f"exception_{name}"] = self.exception[name]

@@ -18,6 +18,7 @@ from flux._wire import dumps
 from flux_modules.job_manager.job import Context, Job
 
 _RETRY_SECONDS = 1.0
+_CLOCK_STEP_MICROSECONDS = 10_000_000
 _APPEND = Change.APPEND.value
 _NO_CONTEXT: Context = {}
 
@@ -57,11 +58,19 @@ class Ledger:
         self._waiters: list[_Waiter] = []
         self._busy = False
         self._failing = False
+        self._microseconds = 0
+
+    def timestamp(self) -> float:
+        """Later than any before it, and rounded as the log rounds, so that a replay is exact."""
+        now = int(self._module.now() * 1e6)
+        # A clock that was set far back is believed, or time limits would stand still.
+        just_passed = 0 <= self._microseconds - now < _CLOCK_STEP_MICROSECONDS
+        self._microseconds = self._microseconds + 1 if just_passed else now
+        return self._microseconds / 1e6
 
     def post(self, job: Job, name: str, context: Context | None = None) -> None:
         """Apply an event to a job now, and log it with the next commit."""
-        # Rounded as the log rounds it, so that a replay gives the very same job.
-        timestamp = int(self._module.now() * 1e6) / 1e6
+        timestamp = self.timestamp()
         job.apply(timestamp, name, context or _NO_CONTEXT)
         self._entry(job).events.append(Event(timestamp, name, context))
 

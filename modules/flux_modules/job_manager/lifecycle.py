@@ -5,8 +5,11 @@ is needed after an event, a replay, or the return of the scheduler or job-exec.
 """
 
 import signal
+from functools import partial
 
 from flux import constants
+from flux._jobs import eventlog
+from flux._kvs_protocol import Change
 from flux._module import Module
 from flux_modules.job_manager.job import (
     CLEANUP,
@@ -50,8 +53,27 @@ class Lifecycle:
         context = {"type": kind, "severity": severity, "note": note, "userid": job.userid}
         self.post(job, "exception", context)
 
+    def requeue(self, job: Job, name: str, context: Context) -> None:
+        """Post an event after which the scheduler must hear of the job anew.
+
+        It hears only after the commit. By then no grant of the old request is under way, and
+        no commit that shows the job running is.
+        """
+        job.unsettled += 1
+        self.post(job, name, context)
+        self.ledger.when_committed(partial(self._settle, job))
+
+    def _settle(self, job: Job) -> None:
+        job.unsettled -= 1
+        self.advance(job)
+
+    def _close_exec_log(self, job: Job) -> None:
+        """End the exec eventlog of a job whose last attempt did not."""
+        line = eventlog.line(self.ledger.timestamp(), "done")
+        self.ledger.write(job, "guest.exec.eventlog", Change.APPEND.value, line.encode())
+
     def advance(self, job: Job) -> None:
-        if job.state == DEPEND:
+        if job.state == DEPEND and not job.unmet:
             self.ledger.post(job, "depend")
         if job.state == PRIORITY:
             self.ledger.post(job, "priority", {"priority": priority_of(job.urgency)})
@@ -62,7 +84,8 @@ class Lifecycle:
             self._clean_up(job)
 
     def _update_queue(self, job: Job) -> None:
-        wanted = (job.priority or 0) if job.state == SCHED and job.stored_state != NEW else 0
+        ready = job.state == SCHED and job.stored_state != NEW and not job.unsettled
+        wanted = (job.priority or 0) if ready else 0
         if wanted != job.queued_priority and self.to_scheduler.connected:
             job.queued_priority = wanted
             if wanted:
@@ -87,6 +110,8 @@ class Lifecycle:
             self.to_exec.put("terminate", job.id, signal.SIGALRM if timed_out else signal.SIGTERM)
         if job.execution != Execution.NONE:
             return
+        if job.status is None and job.started:
+            self._close_exec_log(job)
         if job.holds_resources:
             self.ledger.post(job, "release", _RELEASE_ALL)
             self.ledger.post(job, "free")

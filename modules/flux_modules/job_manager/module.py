@@ -5,16 +5,20 @@ from typing import Any
 
 from flux._module import Module
 from flux_modules.job_manager.control import Control
+from flux_modules.job_manager.dependencies import Dependencies
 from flux_modules.job_manager.execution import Executing
 from flux_modules.job_manager.ids import Ids
 from flux_modules.job_manager.ingest import Ingest
+from flux_modules.job_manager.journal import Journal
 from flux_modules.job_manager.ledger import Ledger
 from flux_modules.job_manager.lifecycle import Lifecycle
 from flux_modules.job_manager.listing import Listing
+from flux_modules.job_manager.purge import Purge
 from flux_modules.job_manager.queue import Queue
 from flux_modules.job_manager.reaping import Reaping
 from flux_modules.job_manager.recovery import active_jobs
 from flux_modules.job_manager.scheduling import Scheduling
+from flux_modules.job_manager.update import Update
 
 
 class JobManager(Module):
@@ -31,10 +35,12 @@ class JobManager(Module):
         jobs.active = {job.id: job async for job in active_jobs(self)}
         for job in jobs.active.values():
             jobs.advance(job)
-        ingest = Ingest(self, jobs, Ids(self.host.loop.time, max(latest, default=0)))
+        ids = Ids(self.host.loop.time, max(latest, default=0))
+        ingest = Ingest(self, jobs, ids, Dependencies(self, jobs))
         for part in (
             *(ingest, Scheduling(jobs), Executing(jobs), Control(self, jobs)),
             *(Reaping(jobs), Queue(jobs), Listing(self, jobs)),
+            *(Update(self, jobs), Journal(self, jobs), Purge(self, jobs)),
         ):
             self.serve(part)
 

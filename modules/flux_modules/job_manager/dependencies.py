@@ -1,0 +1,219 @@
+"""Holds jobs in DEPEND until what they wait for has come about, or never can.
+
+A job's unmet dependencies follow from its eventlog. They are taken up here once the job is
+committed, in the same way for a new job as after a restart. An event of a parent costs one step
+for each of its children, so chains and fan-ins take linear time.
+"""
+
+import asyncio
+import errno
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+from flux import constants
+from flux._errors import invalid
+from flux._jobs import fluid
+from flux._jobs.dependencies import BEGIN_TIME, SINGLETON, Dependency
+from flux._jobs.spec import Spec
+from flux._module import Module
+from flux._wire import loads
+from flux_modules.job_manager.job import DEPEND, INACTIVE, Job
+from flux_modules.job_manager.ledger import Batch
+from flux_modules.job_manager.lifecycle import Lifecycle
+
+_RETRY_SECONDS = 1.0
+_NEWS = {"start", "clean"}
+
+
+class _Fate(NamedTuple):
+    """What has become of a parent so far."""
+
+    started: bool
+    ended: bool
+    succeeded: bool
+    had_exception: bool
+
+    @classmethod
+    def of_job(cls, job: Job) -> "_Fate":
+        succeeded = job.result == constants.FLUX_JOB_RESULT_COMPLETED
+        return cls(job.started, job.state == INACTIVE, succeeded, bool(job.fatal_exception))
+
+    @classmethod
+    def of_summary(cls, data: bytes) -> "_Fate":
+        job: dict[str, Any] = loads(data)
+        return cls("t_start" in job, True, job["success"], job.get("exception_severity") == 0)
+
+    def decides(self, scheme: str) -> bool:
+        return self.ended or (self.started and scheme in ("after", "afterstart"))
+
+    def obstacle(self, scheme: str) -> str | None:
+        """Why a dependency that this fate decides is not met, if it is not."""
+        if scheme != "afterany" and not self.started:
+            return "never started"
+        if scheme == "afterok" and not self.succeeded:
+            return "failed"
+        if scheme == "afternotok" and self.succeeded:
+            return "succeeded"
+        if scheme == "afterexcept" and not self.had_exception:
+            return "ended without an exception"
+        return None
+
+
+@dataclass(slots=True)
+class _Namesakes:
+    """The active jobs of one name."""
+
+    free: set[int] = field(default_factory=set)
+    held: "OrderedDict[Job, None]" = field(default_factory=OrderedDict)
+
+
+class Dependencies:
+    def __init__(self, module: Module, jobs: Lifecycle) -> None:
+        self._module = module
+        self._jobs = jobs
+        self._children: dict[int, dict[tuple[Job, Dependency], None]] = {}
+        self._timers: dict[Job, list[asyncio.TimerHandle]] = {}
+        #: Built when the first singleton comes, so that other instances never pay for it.
+        self._by_name: dict[str, _Namesakes] | None = None
+        jobs.ledger.listeners.append(self._on_commit)
+        for job in sorted(jobs.active.values(), key=lambda job: job.id):
+            self._take_up(job)
+
+    async def refusals(self, specs: list[Spec]) -> list[OSError | None]:
+        """For each, the error if it names a job that is unknown, or has ended the wrong way."""
+        parents = (d.parent for spec in specs for d in spec.dependencies if d.parent is not None)
+        ended = [parent for parent in dict.fromkeys(parents) if parent not in self._jobs.active]
+        lookups = (self._module.rpc("kvs.jobs-summary", {"id": parent}) for parent in ended)
+        found = dict(
+            zip(ended, await asyncio.gather(*lookups, return_exceptions=True), strict=True)
+        )
+        return [_refusal(spec, found) for spec in specs]
+
+    def _on_commit(self, batch: Batch) -> None:
+        for job, entry in batch.items():
+            if not entry.events:
+                continue
+            is_new = entry.events[0].name == "submit"
+            if self._by_name is not None and (is_new or job.stored_state == INACTIVE):
+                self._count_namesake(job)
+            if job.id in self._children and any(event.name in _NEWS for event in entry.events):
+                self._tell_children(job.id, _Fate.of_job(job))
+            if job.unmet and job.stored_state == INACTIVE:
+                self._drop(job)
+            elif job.unmet and is_new:
+                self._take_up(job)
+
+    def _take_up(self, job: Job) -> None:
+        for dependency in job.spec.dependencies:
+            if job.state != DEPEND or dependency.description not in (job.unmet or ()):
+                continue
+            if dependency.parent is not None:
+                self._follow(job, dependency, dependency.parent)
+            elif dependency.scheme == BEGIN_TIME:
+                left = dependency.time - self._module.now()
+                timer = self._module.after(left, partial(self._meet, job, dependency.description))
+                self._timers.setdefault(job, []).append(timer)
+            else:
+                self._namesakes(job).held[job] = None
+                self._release_singleton(job)
+
+    def _drop(self, job: Job) -> None:
+        for timer in self._timers.pop(job, ()):
+            timer.cancel()
+        for dependency in job.spec.dependencies:
+            if dependency.parent in self._children:
+                self._children[dependency.parent].pop((job, dependency), None)
+
+    def _meet(self, job: Job, description: str) -> None:
+        if job.state == DEPEND:
+            self._jobs.post(job, "dependency-remove", {"description": description})
+        if not job.unmet:
+            self._timers.pop(job, None)
+
+    # Other jobs
+
+    def _follow(self, job: Job, dependency: Dependency, parent_id: int) -> None:
+        if parent := self._jobs.active.get(parent_id):
+            if not self._judge(job, dependency, _Fate.of_job(parent)):
+                self._children.setdefault(parent_id, {})[job, dependency] = None
+            return
+
+        def found(summary: bytes) -> None:
+            self._judge(job, dependency, _Fate.of_summary(summary))
+
+        def not_found(error: OSError) -> None:
+            if error.errno == errno.ENOENT:
+                self._give_up(job, dependency, "was purged")
+            elif job.state == DEPEND:
+                again = partial(self._follow, job, dependency, parent_id)
+                self._module.after(_RETRY_SECONDS, again)
+
+        self._module.call("kvs.jobs-summary", {"id": parent_id}, found, not_found)
+
+    def _tell_children(self, parent_id: int, fate: _Fate) -> None:
+        waiting = self._children.pop(parent_id)
+        if left := {pair: None for pair in waiting if not self._judge(*pair, fate)}:
+            self._children[parent_id] = left
+
+    def _judge(self, job: Job, dependency: Dependency, fate: _Fate) -> bool:
+        """Returns whether the matter is settled."""
+        if not fate.decides(dependency.scheme):
+            return False
+        if obstacle := fate.obstacle(dependency.scheme):
+            self._give_up(job, dependency, obstacle)
+        else:
+            self._meet(job, dependency.description)
+        return True
+
+    def _give_up(self, job: Job, dependency: Dependency, obstacle: str) -> None:
+        if job.state == DEPEND:
+            note = f"dependency {dependency.description} can never be satisfied"
+            self._jobs.raise_exception(job, "dependency", f"{note}: that job {obstacle}")
+
+    # Singletons
+
+    def _namesakes(self, job: Job) -> _Namesakes:
+        if self._by_name is None:
+            self._by_name = {}
+            for other in self._jobs.active.values():
+                if SINGLETON not in (other.unmet or ()):
+                    self._namesakes(other).free.add(other.id)
+        return self._by_name.setdefault(job.spec.program.name, _Namesakes())
+
+    def _count_namesake(self, job: Job) -> None:
+        namesakes = self._namesakes(job)
+        if job.stored_state == INACTIVE:
+            namesakes.free.discard(job.id)
+            namesakes.held.pop(job, None)
+            self._release_singleton(job)
+        elif SINGLETON not in (job.unmet or ()):
+            namesakes.free.add(job.id)
+
+    def _release_singleton(self, namesake: Job) -> None:
+        namesakes = self._namesakes(namesake)
+        if namesakes.held and not namesakes.free:
+            first, _ = namesakes.held.popitem(last=False)
+            namesakes.free.add(first.id)
+            self._meet(first, SINGLETON)
+        if self._by_name and not namesakes.free:
+            del self._by_name[namesake.spec.program.name]
+
+
+def _refusal(spec: Spec, ended: dict[int, Any]) -> OSError | None:
+    for dependency in spec.dependencies:
+        if dependency.parent not in ended:
+            continue
+        found = ended[dependency.parent]
+        if isinstance(found, OSError) and found.errno != errno.ENOENT:
+            return found
+        obstacle = (
+            "is not known"
+            if isinstance(found, OSError)
+            else _Fate.of_summary(found).obstacle(dependency.scheme)
+        )
+        if obstacle:
+            parent = fluid.f58(dependency.parent, False)
+            return invalid(f"dependency: {dependency.scheme}: job {parent} {obstacle}")
+    return None
