@@ -134,7 +134,8 @@ def _stored_news(jobid: int, log: bytes, jobspec: bytes, resources: list[bytes])
 
 
 def _take(news: deque[_News]) -> list[_News]:
-    taken, size = [], 0
+    taken: list[_News] = []
+    size = 0
     while news and len(taken) < _EVENTS_PER_ITEM and size < _TEXT_PER_ITEM:
         taken.append(news.popleft())
         size += len(taken[-1].text)

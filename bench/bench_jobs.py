@@ -1,0 +1,47 @@
+"""Short jobs on four brokers, beside what the machine can start at all; and `flux submit`."""
+
+import statistics
+import sys
+
+from harness import inside, is_inside, output, report, seconds
+
+RUNS = 3
+SECONDS_PER_RUN = 20
+IMPORTS = "import typer, cbor2, json, socket"
+
+
+def jobs_per_second(count, *options):
+    submit = ("flux", "submit", f"--cc=1-{count}", "--wait", "--quiet", *options, "/bin/true")
+    return count / seconds(*submit)
+
+
+def throughput():
+    cores = output("flux", "resource", "list", "-s", "up", "-no", "{ncores}").strip()
+    # A slower Flux gets fewer jobs, or the benchmark would take an hour.
+    count = min(5000, int(jobs_per_second(200) * SECONDS_PER_RUN))
+    bare = f"seq 5000 | xargs -P {cores} -n1 /bin/true"
+    pairs = [(5000 / seconds("sh", "-c", bare), jobs_per_second(count)) for _ in range(RUNS)]
+    limit, rate = sorted(pairs, key=lambda pair: pair[1] / pair[0])[RUNS // 2]
+    report(f"xargs -P{cores} /bin/true", limit, "/s")
+    report(f"{count:,} jobs of /bin/true", rate, "jobs/s")
+    report("  as a share of xargs", rate / limit, "")
+    simulate = "--setattr=exec.test.run_duration=0.001s"
+    rates = [jobs_per_second(count, simulate) for _ in range(RUNS)]
+    report(f"{count:,} simulated jobs", statistics.median(rates), "jobs/s")
+
+
+def commands():
+    ours, theirs = ("flux", "submit", "true"), (sys.executable, "-c", IMPORTS)
+    pairs = [(seconds(*ours), seconds(*theirs)) for _ in range(31)]
+    submit, imports = map(statistics.median, zip(*pairs, strict=True))
+    report("flux submit true", submit * 1000, "ms")
+    report(f'  in units of python -c "{IMPORTS}"', submit / imports, "")
+    getattr_times = [seconds("flux", "getattr", "size") for _ in range(31)]
+    report("flux getattr size", statistics.median(getattr_times) * 1000, "ms")
+
+
+if is_inside():
+    commands()
+    throughput()
+else:
+    inside(__file__, "-s4")
