@@ -26,9 +26,10 @@ from flux._kvs_protocol import Change
 from flux._module import LATER, Module, Request, request, stream
 from flux_modules.job_manager.dependencies import Dependencies
 from flux_modules.job_manager.ids import Ids
-from flux_modules.job_manager.job import INACTIVE, Environment, Job, cached_spec
+from flux_modules.job_manager.job import INACTIVE, Environment, Job, cached_spec, updated
 from flux_modules.job_manager.ledger import Batch, Event
 from flux_modules.job_manager.lifecycle import Lifecycle
+from flux_modules.job_manager.queues import Queues
 
 MAX_JOBS_PER_REQUEST = 1024
 _FLAGS = constants.FLUX_JOB_DEBUG | constants.FLUX_JOB_WAITABLE | constants.FLUX_JOB_NOVALIDATE
@@ -52,7 +53,13 @@ class _Candidate:
     overrides: dict[str, str | None]
     urgency: int
     flags: int
+    #: What its queue adds to the jobspec.
+    defaults: dict[str, Any] | None = None
     refusal: OSError | None = None
+
+    @property
+    def whole_spec(self) -> Spec:
+        return updated(self.spec, self.defaults) if self.defaults else self.spec
 
 
 @dataclass(slots=True, eq=False)
@@ -71,8 +78,9 @@ class _Follower:
 
 class Ingest:
     def __init__(
-        self, module: Module, jobs: Lifecycle, ids: Ids, dependencies: Dependencies
+        self, module: Module, jobs: Lifecycle, ids: Ids, queues: Queues, dependencies: Dependencies
     ) -> None:
+        self._queues = queues
         self._dependencies = dependencies
         self._module = module
         self._jobs = jobs
@@ -109,13 +117,14 @@ class Ingest:
             except OSError as error:
                 request.fail(error)
         parsed = [c for *_, some in taken for c in some if isinstance(c, _Candidate)]
-        demands = list({candidate.spec.demand: None for candidate in parsed})
+        parsed = [candidate for candidate in parsed if self._suits_queue(candidate)]
+        demands = list({candidate.whole_spec.demand: None for candidate in parsed})
 
         def checked(reasons: list[str | None]) -> None:
             if any(reasons):
                 reason_for = dict(zip(demands, reasons, strict=True))
                 for candidate in parsed:
-                    if reason := reason_for[candidate.spec.demand]:
+                    if reason := reason_for[candidate.whole_spec.demand]:
                         candidate.refusal = invalid(reason)
             if dependent := [c for c in parsed if c.spec.dependencies and not c.refusal]:
                 self._module.spawn(check_parents(dependent))
@@ -140,6 +149,14 @@ class Ingest:
         self._checking = True
         self._module.call("sched.check", {"demands": demands}, checked, lambda _: checked([]))
 
+    def _suits_queue(self, candidate: _Candidate) -> bool:
+        try:
+            candidate.defaults = self._queues.defaults(candidate.spec)
+            self._queues.check(candidate.whole_spec)
+        except OSError as error:
+            candidate.refusal = error
+        return not candidate.refusal
+
     def _admit(
         self,
         request: Request,
@@ -163,12 +180,15 @@ class Ingest:
 
     def _create(self, candidate: _Candidate) -> Job:
         job = Job(self._ids.next(), candidate.spec, candidate.environment, candidate.overrides)
+        job.deadline = self._jobs.deadline
         digest = job.environment.digest if job.environment else None
         stored = StoredJobspec(job.spec.text, digest, job.overrides)
         ledger = self._jobs.ledger
         ledger.write(job, "jobspec", Change.JOBSPEC.value, stored.encode())
         context = {"userid": self._userid, "urgency": candidate.urgency, "flags": candidate.flags}
         ledger.post(job, "submit", context | {"version": 1})
+        if candidate.defaults:
+            ledger.post(job, "jobspec-update", candidate.defaults)
         for dependency in job.spec.dependencies:
             ledger.post(job, "dependency-add", {"description": dependency.description})
         self._jobs.post(job, "validate")

@@ -1,6 +1,7 @@
 """One active job. All that must outlast the job manager follows from its events, by ``apply``."""
 
 import json
+import math
 from collections import OrderedDict
 from dataclasses import dataclass, field
 from enum import Enum
@@ -115,6 +116,8 @@ class Job:
     shares: Shares = ()
 
     # What follows is not in the log.
+    #: When the instance's own allocation ends, which no job outlasts. Zero is never.
+    deadline: float = 0.0
     #: The state as far as it is committed, and so may be shown.
     stored_state: int = NEW
     #: The priority that the scheduler has it queued with, or zero.
@@ -143,7 +146,9 @@ class Job:
     @property
     def expiration(self) -> float:
         duration = self.spec.demand.duration
-        return self.times["t_run"] + duration if duration else 0.0
+        if not duration:
+            return self.deadline
+        return min(self.times["t_run"] + duration, self.deadline or math.inf)
 
     @property
     def fatal_exception(self) -> Context | None:

@@ -40,6 +40,8 @@ class Lifecycle:
         self.active: dict[int, Job] = {}
         #: Set when the module is being unloaded.
         self.closed = False
+        #: When the instance's own allocation ends, or zero.
+        self.deadline = float(module.host.attrs.get("resource.expiration") or 0)
         self.ledger = ledger
         self.to_scheduler = Outbox(module)
         self.to_exec = Outbox(module)

@@ -14,7 +14,7 @@ from flux_modules.job_manager.ledger import Ledger
 from flux_modules.job_manager.lifecycle import Lifecycle
 from flux_modules.job_manager.listing import Listing
 from flux_modules.job_manager.purge import Purge
-from flux_modules.job_manager.queue import Queue
+from flux_modules.job_manager.queues import Queues
 from flux_modules.job_manager.reaping import Reaping
 from flux_modules.job_manager.recovery import active_jobs
 from flux_modules.job_manager.scheduling import Scheduling
@@ -32,15 +32,17 @@ class JobManager(Module):
             if error.errno == errno.ENOSYS:
                 raise OSError(errno.ENOSYS, "job-manager needs the kvs module") from None
             raise
-        jobs.active = {job.id: job async for job in active_jobs(self)}
+        jobs.active = {job.id: job async for job in active_jobs(self, jobs.deadline)}
+        queues = Queues(self, jobs)
+        await queues.restore()
         for job in jobs.active.values():
             jobs.advance(job)
         ids = Ids(self.host.loop.time, max(latest, default=0))
-        ingest = Ingest(self, jobs, ids, Dependencies(self, jobs))
+        ingest = Ingest(self, jobs, ids, queues, Dependencies(self, jobs))
         for part in (
             *(ingest, Scheduling(jobs), Executing(jobs), Control(self, jobs)),
-            *(Reaping(jobs), Queue(jobs), Listing(self, jobs)),
-            *(Update(self, jobs), Journal(self, jobs), Purge(self, jobs)),
+            *(Reaping(jobs), queues, Listing(self, jobs)),
+            *(Update(self, jobs, queues), Journal(self, jobs), Purge(self, jobs)),
         ):
             self.serve(part)
 

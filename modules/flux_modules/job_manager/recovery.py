@@ -10,7 +10,7 @@ from flux_modules.job_manager.ingest import cached_environment
 from flux_modules.job_manager.job import Environment, Execution, Job, cached_spec
 
 
-async def active_jobs(module: Module) -> AsyncIterator[Job]:
+async def active_jobs(module: Module, deadline: float) -> AsyncIterator[Job]:
     for phase in (Phase.RUNNING, Phase.PENDING):
         after = None
         while rows := await module.rpc("kvs.jobs-page", {"phase": phase.value, "after": after}):
@@ -18,7 +18,9 @@ async def active_jobs(module: Module) -> AsyncIterator[Job]:
             records = await module.rpc("kvs.jobs-records", {"ids": [row[1] for row in rows]})
             bases = {d: cached_environment(text) for d, text in records["environments"].items()}
             for jobid, eventlog, jobspec, resources in records["jobs"]:
-                yield _replay(jobid, eventlog, StoredJobspec.decode(jobspec), resources, bases)
+                job = _replay(jobid, eventlog, StoredJobspec.decode(jobspec), resources, bases)
+                job.deadline = deadline
+                yield job
 
 
 def _replay(

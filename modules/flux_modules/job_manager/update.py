@@ -20,6 +20,7 @@ from flux.util import parse_fsd
 from flux_modules.job_manager.control import explain_absence, find_active
 from flux_modules.job_manager.job import RUN, SCHED, Context, Job, merged, updated
 from flux_modules.job_manager.lifecycle import Lifecycle, priority_of
+from flux_modules.job_manager.queues import Queues
 
 MAX_MEMO = 1 << 16
 _DURATION = "attributes.system.duration"
@@ -27,7 +28,8 @@ _QUEUE = "attributes.system.queue"
 
 
 class Update:
-    def __init__(self, module: Module, jobs: Lifecycle) -> None:
+    def __init__(self, module: Module, jobs: Lifecycle, queues: Queues) -> None:
+        self._queues = queues
         self._module = module
         self._jobs = jobs
 
@@ -67,6 +69,7 @@ class Update:
         await self._jobs.ledger.committed()
 
     async def _check(self, spec: Spec) -> None:
+        self._queues.check(spec)
         try:
             (reason,) = await self._module.rpc("sched.check", {"demands": [spec.demand]})
         except OSError:
