@@ -3,6 +3,7 @@
 job-manager.raise     {id, type, severity, note}
 job-manager.raiseall  {states, type, severity, note, dry_run} -> {count}
 job-manager.kill      {id, signum}
+job-manager.killall   {signum, dry_run} -> {count}
 job-manager.urgency   {id, urgency} -> {old_urgency}
 """
 
@@ -30,6 +31,13 @@ def _exception(request: Request) -> tuple[str, str, int]:
     if not 0 <= severity <= 7:
         raise invalid("severity range is [0:7]")
     return kind, request.get("note", str, "")[:_MAX_NOTE], severity
+
+
+def _signal_number(request: Request) -> int:
+    number = request.get("signum", int)
+    if not 0 < number < signal.NSIG:
+        raise invalid(f"{number} is not a signal")
+    return number
 
 
 def find_active(jobs: Lifecycle, request: Request) -> Job | None:
@@ -78,15 +86,21 @@ class Control:
 
     @request("job-manager.kill")
     def _kill(self, request: Request) -> Coroutine[Any, Any, NoReturn] | None:
-        number = request.get("signum", int)
-        if not 0 < number < signal.NSIG:
-            raise invalid(f"{number} is not a signal")
+        number = _signal_number(request)
         if not (job := find_active(self._jobs, request)):
             return explain_absence(self._module, self._jobs, request)
         if job.execution == Execution.NONE:
             raise invalid("job is not running")
         self._jobs.to_exec.put("signal", job.id, number)
         return None
+
+    @request("job-manager.killall")
+    def _kill_all(self, request: Request) -> dict[str, int]:
+        number = _signal_number(request)
+        running = [job for job in self._jobs.active.values() if job.execution != Execution.NONE]
+        for job in () if request.get("dry_run", bool, False) else running:
+            self._jobs.to_exec.put("signal", job.id, number)
+        return {"count": len(running)}
 
     @request("job-manager.urgency")
     def _set_urgency(self, request: Request) -> Any:
