@@ -5,10 +5,8 @@ from typer import Argument
 
 import flux
 from flux.idset import IDset
-from flux.job._submission import requests
-from flux.job._submit import SubmitFuture
 from flux_cmd.attachment import Attachment
-from flux_cmd.submission.options import CommandOptions, whole_jobspec
+from flux_cmd.submission.options import CommandOptions, submit_one, whole_jobspec
 
 
 def main(
@@ -29,7 +27,7 @@ def main(
         print(whole_jobspec(submission))
         return 0
     handle = flux.Flux()
-    jobid = SubmitFuture(handle, "job-manager.submit", next(requests([submission]))).get_id()
+    jobid = submit_one(handle, submission)
     if options.verbose:
         print(f"jobid: {jobid}", file=sys.stderr)
     return Attachment(

@@ -5,8 +5,6 @@ import re
 import resource
 from fnmatch import translate
 from functools import lru_cache
-from pathlib import Path
-from string import Template
 from typing import Annotated, NamedTuple
 
 from typer import Option
@@ -72,8 +70,14 @@ def _matching(pattern: str, names: list[str]) -> list[str]:
 
 
 @lru_cache(maxsize=1)
+def _our_environment() -> dict[str, str]:
+    return dict(os.environ)
+
+
+@lru_cache(maxsize=1)
 def _environment(rules: tuple[str, ...]) -> _Built:
-    variables = dict(os.environ)
+    ours = _our_environment()
+    variables = dict(ours)
     templates: dict[str, str] = {}
     for rule in _flattened(rules, 0):
         name, is_setting, value = rule.partition("=")
@@ -82,17 +86,21 @@ def _environment(rules: tuple[str, ...]) -> _Built:
                 variables.pop(name, None)
                 templates.pop(name, None)
         elif is_setting:
-            value = _substituted(rule, value, {**os.environ, **variables, **templates})
+            if name.split() != [name]:
+                raise ValueError(f"--env={rule}: write NAME=VALUE, with no space in or after NAME")
+            value = _substituted(rule, value, ours | variables | templates)
             keep, drop = (templates, variables) if "{{" in value else (variables, templates)
             keep[name] = value
             drop.pop(name, None)
         else:
-            for name in _matching(rule, list(os.environ)):
-                variables.setdefault(name, os.environ[name])
+            for name in _matching(rule, list(ours)):
+                variables.setdefault(name, ours[name])
     return _Built(encode_environment(variables), templates)
 
 
 def _substituted(rule: str, value: str, known: dict[str, str]) -> str:
+    from string import Template
+
     try:
         return Template(value).substitute(known)
     except KeyError as error:
@@ -109,9 +117,9 @@ def _flattened(rules: tuple[str, ...], depth: int) -> list[str]:
             continue
         if depth == _MAX_FILE_DEPTH:
             raise ValueError(f"{rule[1:]}: files of rules include each other without end")
-        text = Path(rule[1:]).expanduser().read_text("utf-8-sig", "surrogateescape")
-        if "\0" in text:
-            raise ValueError(f"{rule[1:]} has NUL bytes in it: save it as UTF-8, not UTF-16")
+        from flux_cmd.submission.files import MAX_CARRIED, read_text
+
+        text = read_text(os.path.expanduser(rule[1:]), MAX_CARRIED)
         lines = (line.strip() for line in text.split("\n"))
         flat += _flattened(tuple(x for x in lines if x and not x.startswith("#")), depth + 1)
     return flat

@@ -1,25 +1,21 @@
 """All the options that every submitting command has, and the job that they make."""
 
-import copy
 import json
 import os
-from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 from typer import Option
 
 from flux import constants
-from flux._jobs.stored import StoredJobspec
-from flux.job import JobspecV1
-from flux.job._submission import Submission, encode_environment, split
+from flux.core.handle import Flux
+from flux.job import JobID, JobspecV1
+from flux.job._submission import Submission, encode_environment, requests, split
 from flux.util import parse_fsd
 from flux_cmd.submission.environment import EnvironmentOptions
 from flux_cmd.submission.placement import PlacementOptions
 from flux_cmd.submission.size import TaskOptions
 from flux_cmd.submission.streams import StreamOptions
 from flux_cmd.values import parse_setting, parse_signal, parse_urgency
-
-T = TypeVar("T", bound="JobOptions")
 
 _FLAGS = {
     "debug": constants.FLUX_JOB_DEBUG,
@@ -38,8 +34,8 @@ class JobOptions(EnvironmentOptions, StreamOptions, PlacementOptions):
     )
     cwd: Annotated[str | None, Option("--cwd", metavar="DIR", help="Run in this directory.")] = None
     urgency: Annotated[
-        str, Option("--urgency", metavar="N", help="0 to 31, hold, default or expedite.")
-    ] = "default"
+        str | None, Option("--urgency", metavar="N", help="0 to 31, hold, default or expedite.")
+    ] = None
     flags: Annotated[
         list[str] | None, Option("--flags", metavar="LIST", help="waitable, debug, novalidate.")
     ] = None
@@ -55,6 +51,12 @@ class JobOptions(EnvironmentOptions, StreamOptions, PlacementOptions):
         list[str] | None,
         Option("-S", "--setattr", metavar="KEY=VALUE", help="Set an attribute of the jobspec."),
     ] = None
+    add_file: Annotated[
+        list[str] | None,
+        Option(
+            "--add-file", metavar="NAME=FILE", help="Copy a small file into the job's {{tmpdir}}."
+        ),
+    ] = None
     dry_run: Annotated[bool, Option("--dry-run", help="Print the jobspec, and submit nothing.")] = (
         False
     )
@@ -65,15 +67,18 @@ class JobOptions(EnvironmentOptions, StreamOptions, PlacementOptions):
         """Apply the options to a jobspec that has its command and its size."""
         jobspec.cwd = _absolute(self.cwd or os.curdir)
         if self.time_limit:
-            unit = "m" if self.time_limit[-1] in "0123456789." else ""
-            parse_fsd(self.time_limit)
-            jobspec.duration = self.time_limit + unit
+            jobspec.duration = _seconds(self.time_limit)
         if self.job_name:
             jobspec.setattr("job.name", self.job_name)
         if self.signal is not None:
             name, _, time = self.signal.partition("@")
             warning = {"signum": parse_signal(name or "USR1"), "timeleft": parse_fsd(time or "60")}
             jobspec.setattr_shell_option("signal", warning)
+        if self.add_file:
+            from flux_cmd.submission.files import added_file
+
+            files = jobspec.attributes["system"].setdefault("files", {})
+            files |= map(added_file, self.add_file)
         self.apply_placement(jobspec)
         self.apply_streams(jobspec)
         environment = self.apply_environment(jobspec)
@@ -83,9 +88,8 @@ class JobOptions(EnvironmentOptions, StreamOptions, PlacementOptions):
             jobspec.setattr(*_attribute(setting))
         if jobspec.environment:
             environment = encode_environment(json.loads(environment) | jobspec.environment)
-        return Submission(
-            split(jobspec)[0], environment, {}, parse_urgency(self.urgency), self._flags()
-        )
+        urgency = parse_urgency(self.urgency or "default")
+        return Submission(split(jobspec)[0], environment, {}, urgency, self._flags())
 
     def _flags(self) -> int:
         flags = constants.FLUX_JOB_DEBUG if self.debug else 0
@@ -94,16 +98,6 @@ class JobOptions(EnvironmentOptions, StreamOptions, PlacementOptions):
                 raise ValueError(f"--flags: Unknown flag {name}")
             flags |= _FLAGS[name]
         return flags
-
-    def replacing(self: T, placeholder: str, text: str) -> T:
-        """A copy, with a placeholder such as ``{cc}`` filled in wherever it stands."""
-        filled = copy.copy(self)
-        for name, value in vars(self).items():
-            if isinstance(value, str):
-                vars(filled)[name] = value.replace(placeholder, text)
-            elif isinstance(value, list):
-                vars(filled)[name] = [item.replace(placeholder, text) for item in value]
-        return filled
 
 
 class CommandOptions(JobOptions, TaskOptions):
@@ -115,9 +109,25 @@ class CommandOptions(JobOptions, TaskOptions):
         return self.submission(self.sized_jobspec(command))
 
 
+def submit_one(handle: Flux, submission: Submission) -> JobID:
+    from flux.job._submit import SubmitFuture
+
+    return SubmitFuture(handle, "job-manager.submit", next(requests([submission]))).get_id()
+
+
 def whole_jobspec(submission: Submission) -> str:
+    from flux._jobs.stored import StoredJobspec
+
     stored = StoredJobspec(submission.spec, None, dict(submission.overrides))
     return stored.whole(submission.environment).decode()
+
+
+def _seconds(time_limit: str) -> float:
+    try:
+        return parse_fsd(time_limit) * (60 if time_limit[-1] in "0123456789." else 1)
+    except ValueError:
+        problem = "is neither minutes nor a duration, such as 30s, 5m, 1.5h or 2d"
+        raise ValueError(f"--time-limit: {time_limit!r} {problem}") from None
 
 
 def _absolute(directory: str) -> str:
@@ -130,8 +140,11 @@ def _absolute(directory: str) -> str:
 def _attribute(setting: str) -> tuple[str, object]:
     if not setting.startswith("^"):
         return parse_setting(setting)
+    from flux_cmd.submission.files import MAX_CARRIED, read_text
+
     key, _, path = setting[1:].partition("=")
+    text = read_text(path, MAX_CARRIED)
     try:
-        return key, json.loads(Path(path).read_bytes())
+        return key, json.loads(text)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from None

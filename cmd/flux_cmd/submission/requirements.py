@@ -1,0 +1,44 @@
+"""What ``--requires`` may say of a node."""
+
+from flux.hostlist import Hostlist
+from flux.idset import IDset
+from flux_cmd.query import Constraint, joined, parse_query
+
+_NOT_IN_PROPERTIES = set("!&'\"^`|()")
+
+
+def parse_requirements(queries: list[str]) -> Constraint:
+    """The constraint that holds where all the queries do."""
+    parts = []
+    for query in queries:
+        try:
+            parts.append(parse_query(query, _term))
+        except (ValueError, OSError) as error:
+            raise ValueError(f"--requires={query!r}: {error}") from None
+    return _merged(joined("and", parts))
+
+
+def _term(operator: str, operand: str) -> Constraint:
+    if operator in ("host", "hosts", "hostlist"):
+        Hostlist(operand)
+        return {"hostlist": [operand]}
+    if operator in ("rank", "ranks"):
+        IDset(operand)
+        return {"ranks": [operand]}
+    if operator not in ("", "properties"):
+        raise ValueError(f"{operator}: is none of properties:, host: and rank:")
+    for name in (name.removeprefix("^") for name in operand.split(",")):
+        if not name or _NOT_IN_PROPERTIES.intersection(name):
+            raise ValueError(f"{name!r} cannot be the name of a property")
+    return {"properties": operand.split(",")}
+
+
+def _merged(constraint: Constraint) -> Constraint:
+    """Write ``a and b`` as one list of properties."""
+    ((operator, values),) = constraint.items()
+    if operator not in ("and", "or", "not"):
+        return constraint
+    parts = [_merged(part) for part in values]
+    if operator == "and" and all("properties" in part for part in parts):
+        return {"properties": [name for part in parts for name in part["properties"]]}
+    return {operator: parts}
