@@ -3,16 +3,45 @@
 unset FLUX_CONF_DIR FLUX_F58_FORCE_ASCII
 export LC_ALL=C.UTF-8
 
-# test_under_flux SIZE [OPTIONS OF flux start]: runs the rest of the script in a new instance.
+# test_under_flux SIZE [full|system] [OPTIONS OF flux start]: runs the rest of the script in a new
+# instance. A system instance boots from a configuration, on the hosts fake0, fake1, ... of one
+# core each. TEST_UNDER_FLUX_QUORUM, _TOPO, _START_MODE, _EXIT_MODE and _EXIT_TIMEOUT set those.
 test_under_flux() {
 	[ "$TEST_UNDER_FLUX_ACTIVE" = "$test_script" ] && return
 	size=$1
 	shift
+	case $1 in
+	full) shift ;;
+	system)
+		shift
+		site=$(mktemp -d) && system_config "$site" "fake[0-$((size - 1))]" || exit 1
+		set -- -c "$site/conf" --test-rundir="$site" --test-rundir-cleanup "$@"
+		;;
+	esac
 	cd "$SHARNESS_TEST_DIRECTORY" && rm -rf "$SHARNESS_TRASH_DIRECTORY"
 	trap - EXIT
 	export TEST_UNDER_FLUX_ACTIVE="$test_script"
-	exec timeout -k 30 "${FLUX_TEST_TIMEOUT:-600}" flux start --test-size="$size" "$@" \
-		sh "$test_script" ${verbose:+-v} ${immediate:+-i} ${debug:+-d}
+	exec timeout -k 30 "${FLUX_TEST_TIMEOUT:-600}" flux start --test-size="$size" \
+		${TEST_UNDER_FLUX_QUORUM:+"-Sbroker.quorum=$TEST_UNDER_FLUX_QUORUM"} \
+		${TEST_UNDER_FLUX_TOPO:+"-Stbon.topo=$TEST_UNDER_FLUX_TOPO"} \
+		${TEST_UNDER_FLUX_START_MODE:+"--test-start-mode=$TEST_UNDER_FLUX_START_MODE"} \
+		${TEST_UNDER_FLUX_EXIT_MODE:+"--test-exit-mode=$TEST_UNDER_FLUX_EXIT_MODE"} \
+		${TEST_UNDER_FLUX_EXIT_TIMEOUT:+"--test-exit-timeout=$TEST_UNDER_FLUX_EXIT_TIMEOUT"} \
+		"$@" sh "$test_script" ${verbose:+-v} ${immediate:+-i} ${debug:+-d}
+}
+
+# system_config DIRECTORY HOSTLIST: writes DIRECTORY/conf, for brokers that all run on this host.
+system_config() {
+	mkdir "$1/conf" && flux keygen "$1/cert" && cat >"$1/conf/site.toml" <<-EOF
+		[bootstrap]
+		curve_cert = "$1/cert"
+		default_bind = "ipc://$1/tbon-%h"
+		default_connect = "ipc://$1/tbon-%h"
+		hosts = [{ host = "$2" }]
+		[resource]
+		noverify = true
+		config = [{ hosts = "$2", cores = "0" }]
+	EOF
 }
 
 # skip_all_unless REASON COMMAND...: skips the script when COMMAND fails. With

@@ -1,61 +1,116 @@
-"""How a broker learns its rank, and where its ancestors are.
+"""How a broker learns its rank and where its ancestors are, and begins to listen for children.
 
-Under PMI each broker puts its card, all meet in a barrier, and each gets its ancestors' cards.
+Any descendant may come to need a broker as its parent, so all of them must be able to reach it,
+and all are admitted. Under a launcher that takes two rounds:
+
+1. Each broker puts its host and a new public key. One with descendants gets theirs, and listens
+   on a Unix socket if all share its machine, and otherwise on TCP with CURVE.
+2. Those put their endpoints, and each broker gets its ancestors'.
+
+With a ``[bootstrap]`` table there is nothing to exchange, so brokers may start in any order.
 """
 
 import base64
 import errno
 import json
 import os
-from collections.abc import Callable
-from dataclasses import astuple
+import resource
+from pathlib import Path
+from typing import NamedTuple
 
-from flux._errors import invalid
-from flux.util import parse_fsd
-from flux_broker.pmi_client import PmiClient
+from flux_broker import certificate
+from flux_broker.host_table import HostTable
+from flux_broker.launchers import Exchange
 from flux_broker.topology import Card, Place, Topology
+from flux_broker.zmq_transport import ZmqTransport
+
+_SPARE_DESCRIPTORS = 256
 
 
-def connect_to_launcher(attrs: dict[str, str]) -> PmiClient | None:
-    """The PMI connection that the launcher offers, if it does."""
-    if "PMI_FD" not in os.environ:
-        return None
-    try:
-        descriptor, rank, size = (int(os.environ[f"PMI_{name}"]) for name in ("FD", "RANK", "SIZE"))
-        os.fstat(descriptor)
-    except (KeyError, ValueError, OSError):
-        raise invalid("PMI_FD is set, but with PMI_RANK and PMI_SIZE it leads nowhere") from None
-    if not 0 <= rank < size:
-        raise invalid(f"PMI_RANK is {rank}, but PMI_SIZE is {size}")
-    return PmiClient(descriptor, rank, size, parse_fsd(attrs["broker.quorum-timeout"]))
+class _Peer(NamedTuple):
+    host: str
+    key: str
+    #: Brokers with the same kernel and host name can reach each other's loopback.
+    machine: str
+    #: And if they have the same mounts, each other's Unix sockets.
+    mounts: str
 
 
-def alone(attrs: dict[str, str]) -> Place:
-    attrs["broker.boot-method"] = "single"
-    return Place(0, Topology.parse(attrs["tbon.topo"], 1), [], [attrs["hostname"]])
+def from_table(table: HostTable, attrs: dict[str, str], transport: ZmqTransport) -> Place:
+    assert table.certificate
+    rank = table.rank_of(attrs["hostname"])
+    topology = table.topology(attrs["tbon.topo"])
+    transport.keys = keys = certificate.load(table.certificate)
+    transport.ipv6 = table.ipv6
+    if topology.children(rank):
+        _allow_descriptors(len(topology.children(rank)))
+        attrs["tbon.endpoint"] = table.endpoint(rank, "connect")
+        transport.bind(table.endpoint(rank, "bind"), [keys.public])
+    ancestors = [
+        Card(above, table.hosts[above], table.endpoint(above, "connect"), keys.public)
+        for above in topology.ancestors(rank)
+    ]
+    return Place(rank, topology, ancestors, [] if rank else table.hosts)
 
 
-def over_pmi(pmi: PmiClient, attrs: dict[str, str], bind: Callable[[str], str]) -> Place:
-    attrs["broker.boot-method"] = "simple"
-    topology = Topology.parse(attrs["tbon.topo"], pmi.size)
-    me = Card(pmi.rank, attrs["hostname"], "")
-    if topology.children(pmi.rank):
-        attrs["tbon.endpoint"] = bind(f"ipc://{attrs['rundir']}/tbon-{pmi.rank}")
-        me = Card(me.rank, me.host, attrs["tbon.endpoint"])
-    pmi.put(f"flux.card.{pmi.rank}", _encode(me))
-    pmi.barrier()
+def from_launcher(exchange: Exchange, attrs: dict[str, str], transport: ZmqTransport) -> Place:
+    rank = exchange.rank
+    topology = Topology.parse(attrs["tbon.topo"], exchange.size)
+    transport.keys = certificate.Keys.generate()
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    machine, mounts = f"{os.uname().nodename} {boot}", os.readlink("/proc/self/ns/mnt")
+    me = _Peer(attrs["hostname"], transport.keys.public, machine, mounts)
+    exchange.begin()
+    exchange.put("flux.peer", _encode(*me))
+    exchange.barrier()
 
-    def card(rank: int) -> Card:
-        return Card(*json.loads(base64.b64decode(pmi.get(f"flux.card.{rank}"))))
+    below = {
+        other: _Peer(*_decode(exchange.get(other, "flux.peer")))
+        for other in sorted(topology.descendants(rank))
+    }
+    if below:
+        _allow_descriptors(len(topology.children(rank)))
+        card = _listen(rank, me, list(below.values()), attrs, transport)
+        attrs["tbon.endpoint"] = card.endpoint
+        exchange.put("flux.card", _encode(card.host, card.endpoint, card.key))
+    exchange.barrier()
 
-    ancestors = [card(rank) for rank in topology.ancestors(pmi.rank)]
-    hosts = [] if pmi.rank else [card(rank).host for rank in range(pmi.size)]
-    pmi.finalize()
-    if strangers := {other.host for other in ancestors} - {me.host}:
-        raise OSError(errno.ENOTSUP, f"{me.host} cannot join {strangers.pop()}: one host only")
-    return Place(pmi.rank, topology, ancestors, hosts)
+    above = topology.ancestors(rank)
+    ancestors = [Card(other, *_decode(exchange.get(other, "flux.card"))) for other in above]
+    exchange.finalize()
+    hosts = [] if rank else [peer.host for peer in (me, *below.values())]
+    return Place(rank, topology, ancestors, hosts)
 
 
-def _encode(card: Card) -> str:
-    # A space would end the value.
-    return base64.b64encode(json.dumps(astuple(card)).encode()).decode()
+def _listen(
+    rank: int, me: _Peer, below: list[_Peer], attrs: dict[str, str], transport: ZmqTransport
+) -> Card:
+    one_machine = all(peer.machine == me.machine for peer in below)
+    one_view = one_machine and all(peer.mounts == me.mounts for peer in below)
+    if one_view and not int(attrs.get("tbon.prefertcp", "0")):
+        return Card(rank, me.host, transport.bind(f"ipc://{attrs['rundir']}/tbon-{rank}"))
+    from flux_broker import interfaces  # It imports psutil, which is slow.
+
+    address = interfaces.choose(attrs.get("tbon.interface-hint", "default-route"))
+    if address.is_loopback and not one_machine:
+        problem = f"other hosts cannot reach {me.host} at {address}"
+        raise OSError(errno.EADDRNOTAVAIL, f"{problem}: see -Stbon.interface-hint")
+    endpoint = transport.bind(interfaces.endpoint(address), [peer.key for peer in below])
+    return Card(rank, me.host, endpoint, me.key)
+
+
+def _allow_descriptors(children: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(
+        resource.RLIMIT_NOFILE, (max(soft, min(children + _SPARE_DESCRIPTORS, hard)), hard)
+    )
+
+
+def _encode(*fields: str) -> str:
+    # A space would end a PMI value.
+    return base64.b64encode(json.dumps(fields).encode()).decode()
+
+
+def _decode(value: str) -> list[str]:
+    fields: list[str] = json.loads(base64.b64decode(value))
+    return fields

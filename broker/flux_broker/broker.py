@@ -11,10 +11,11 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
-from flux._module import Machine, Module, Request, Turn, request
+from flux._module import Machine, Module, Request, Turn, request, stream
 from flux.hostlist import Hostlist
 from flux.idset import IDset
 from flux.util import parse_fsd
+from flux_broker.health import Health
 from flux_broker.loader import Loader, plug_in
 from flux_broker.log import Log
 from flux_broker.overlay import Overlay
@@ -25,7 +26,7 @@ from flux_broker.transport import Transport
 
 _HEARTBEAT_SECONDS = 2.0
 # Longer than a child needs to end its tasks. One that takes longer exits when it finds us gone.
-_GOODBYE_SECONDS = 15.0
+_GOODBYE_TIME = "15s"
 
 
 class Broker:
@@ -53,13 +54,18 @@ class Broker:
         self._welcomed = False
         #: Set once the broker is to shut down.
         self.exit_code: int | None = None
+        #: What ``flux shutdown`` does. Whoever runs the initial program makes it end that.
+        self.hang_up: Callable[[], None] = partial(self.stop, 0)
+        self._enter("init")
 
         self.router = Router(self.rank)
         self.overlay = self.router.paths = Overlay(self, self.router, place, transport, self)
         self.loader = Loader(self, self.router)
         self._builtin, port = plug_in(self.router, partial(Module, "broker", self))
         self._log = Log(self._builtin, show_log)
-        for part in (self, self._log, self.loader, Services(attrs, config, self.overlay)):
+        services = Services(attrs, config, self.overlay)
+        health = Health(self._builtin, place.topology, self.overlay.membership)
+        for part in (self, self._log, self.loader, services, health):
             self._builtin.serve(part)
         for service in self._builtin.services():
             self.router.offer_service(service, port)
@@ -74,15 +80,18 @@ class Broker:
             self.exit_code = exit_code
             self._changed.set()
 
-    async def run(self, program: Callable[[], Awaitable[int]]) -> int:
-        """Live until ``stop``. Rank 0 stops by itself when ``program`` has run."""
+    async def run(self, program: Callable[[], Awaitable[int]] | None) -> int:
+        """Live until ``stop``. Rank 0 stops by itself when ``program``, if any, has run."""
         try:
             await self.loader.load_all()
             self.overlay.start()
+            self._enter("join" if self.rank else "quorum")
             await self._wait_for_start()
+            self._enter("run")
             if self.rank == 0 and self.exit_code is None:
                 self._heartbeat()
-                self.stop(await program())
+                if program:
+                    self.stop(await program())
             await self._until(lambda: self.exit_code is not None)
         finally:
             await self._shut_down()
@@ -112,13 +121,27 @@ class Broker:
         if self.rank:
             self.on_expelled("rank 0 has declared this broker lost")
 
+    @request("broker.state")
+    def _report_state(self, _: Request) -> dict[str, Any]:
+        return {"state": self._state, "duration": self.machine.now() - self._state_since}
+
+    @stream("broker.shutdown")
+    def _shutdown(self, request: Request) -> None:
+        """Answers once, and the stream lasts as long as the broker does."""
+        request.reply({})
+        self.hang_up()
+
     # Life
+
+    def _enter(self, state: str) -> None:
+        self._state, self._state_since = state, self.machine.now()
 
     def _describe_place(self) -> None:
         place, attrs = self._place, self.attrs
         attrs.setdefault("broker.quorum", str(self.size))
         if int(attrs["broker.quorum"]) > self.size:
-            raise OSError(errno.EINVAL, f"broker.quorum is more than the size, {self.size}")
+            problem = f"broker.quorum={attrs['broker.quorum']} is more than the size, {self.size}"
+            raise OSError(errno.EINVAL, problem)
         attrs |= {
             "rank": str(self.rank),
             "size": str(self.size),
@@ -126,7 +149,7 @@ class Broker:
             "broker.starttime": f"{self.machine.now():.2f}",
             "tbon.level": str(len(place.ancestors)),
             "tbon.maxlevel": str(len(place.topology.levels_below(0))),
-            "tbon.descendants": str(sum(map(len, place.topology.levels_below(self.rank)))),
+            "tbon.descendants": str(len(place.topology.descendants(self.rank))),
         }
         if place.ancestors:
             attrs["tbon.parent-endpoint"] = place.ancestors[0].endpoint
@@ -148,19 +171,36 @@ class Broker:
     async def _wait_for_start(self) -> None:
         up, quorum = self.overlay.membership.up, int(self.attrs["broker.quorum"])
         limit = self.attrs["broker.quorum-timeout"]
-        if await self._until(
+
+        def warn() -> None:
+            if self.rank == 0:
+                self.log("broker", syslog.LOG_ERR, f"quorum delayed: {self._holdup()} yet")
+
+        patience = parse_fsd(self.attrs.get("broker.quorum-warn", "1m"))
+        warning = self.loop.call_later(patience, warn)
+        started = await self._until(
             lambda: self.exit_code is not None or self._welcomed or len(up) >= quorum,
             parse_fsd(limit),
-        ):
-            return
+        )
+        warning.cancel()
+        if not started:
+            problem = f"the instance could not start: {self._holdup()} within {limit}"
+            raise OSError(errno.ETIMEDOUT, f"{problem} ({self._advice()})")
+
+    def _holdup(self) -> str:
         if self.rank:
             parent = self._place.ancestors[0]
-            problem = f"rank {parent.rank} did not answer at {parent.endpoint}"
-        else:
-            missing = IDset(range(self.size)).subtract(up)
-            hosts = Hostlist(self._place.hosts[rank] for rank in missing)
-            problem = f"ranks {missing} ({hosts}) did not join at {self.attrs['tbon.endpoint']}"
-        raise OSError(errno.ETIMEDOUT, f"the instance could not start: {problem} within {limit}")
+            me = f"rank {self.rank} ({self.attrs['hostname']})"
+            return f"{me} had no answer from rank {parent.rank} at {parent.endpoint}"
+        missing = IDset(range(self.size)).subtract(self.overlay.membership.up)
+        hosts = Hostlist(self._place.hosts[rank] for rank in missing)
+        ranks = f"rank{'s' * (len(missing) > 1)} {missing} ({hosts})"
+        return f"{ranks} did not join at {self.attrs['tbon.endpoint']}"
+
+    def _advice(self) -> str:
+        if self.attrs.get("broker.boot-method") == "config":
+            return "every host must run a broker, with the same [bootstrap] table and certificate"
+        return "-Stbon.interface-hint chooses the network"
 
     def _heartbeat(self) -> None:
         self.overlay.events.publish("heartbeat.pulse", None)
@@ -168,10 +208,13 @@ class Broker:
 
     async def _shut_down(self) -> None:
         # Rank 0 ends the jobs and stores their records while the other ranks can still report.
+        self._enter("cleanup" if self.rank == 0 else "finalize")
         await self.loader.unload_all()
+        self._enter("shutdown")
         if self.rank == 0:
             self.overlay.shut_down_children()
         if self.overlay.shutting_down:
-            await self._until(lambda: not self.overlay.children, _GOODBYE_SECONDS)
+            limit = parse_fsd(self.attrs.get("broker.shutdown-timeout", _GOODBYE_TIME))
+            await self._until(lambda: not self.overlay.children, limit)
         self._builtin.close()
         self.overlay.close()

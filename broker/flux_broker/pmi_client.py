@@ -10,23 +10,40 @@ from flux._pmi import format_line, parse_line
 
 
 class PmiClient:
-    def __init__(self, descriptor: int, rank: int, size: int, timeout: float) -> None:
+    method = "simple"
+
+    def __init__(self, connection: socket.socket, rank: int, size: int) -> None:
         self.rank = rank
         self.size = size
-        self._socket = socket.socket(fileno=descriptor)
-        self._socket.settimeout(timeout)
-        self._lines = self._socket.makefile("rb")
+        self._socket = connection
+        self._lines = connection.makefile("rb")
+        self._name = ""
+        connection.setblocking(True)
+        connection.set_inheritable(False)
+
+    @classmethod
+    def at_port(cls, address: str, pmi_id: str) -> "PmiClient":
+        """Hydra's other way: it listens at ``address``, and tells us our rank and size there."""
+        host, _, port = address.rpartition(":")
+        client = cls(socket.create_connection((host, int(port)), timeout=30), 0, 0)
+        told = client._ask("initack", pmiid=pmi_id)
+        while "debug" not in told:
+            told |= client._reply("initack")
+        client.rank, client.size = int(told["rank"]), int(told["size"])
+        return client
+
+    def begin(self) -> None:
         self._ask("init", pmi_version=1, pmi_subversion=1)
         self._name = self._ask("get_my_kvsname").get("kvsname", "")
 
     def put(self, key: str, value: str) -> None:
-        self._ask("put", kvsname=self._name, key=key, value=value)
+        self._ask("put", kvsname=self._name, key=f"{key}.{self.rank}", value=value)
 
     def barrier(self) -> None:
         self._ask("barrier_in")
 
-    def get(self, key: str) -> str:
-        return self._ask("get", kvsname=self._name, key=key).get("value", "")
+    def get(self, rank: int, key: str) -> str:
+        return self._ask("get", kvsname=self._name, key=f"{key}.{rank}").get("value", "")
 
     def finalize(self) -> None:
         self._ask("finalize")
@@ -36,11 +53,18 @@ class PmiClient:
     def _ask(self, command: str, **fields: object) -> dict[str, str]:
         try:
             self._socket.sendall(format_line(command, **fields))
+        except ConnectionError:
+            pass  # Reading finds the same.
+        return self._reply(command)
+
+    def _reply(self, command: str) -> dict[str, str]:
+        try:
             reply = parse_line(self._lines.readline())
-        except OSError as error:
-            raise OSError(errno.EPROTO, f"PMI {command} failed: {error}") from None
+        except ConnectionError:
+            reply = {}
         if not reply:
             raise OSError(errno.ECONNRESET, f"PMI {command} failed: the launcher hung up")
         if reply.get("rc", "0") != "0":
-            raise OSError(errno.EPROTO, f"PMI {command} failed with rc={reply['rc']}")
+            cause = ": another broker has exited" if command == "barrier_in" else ""
+            raise OSError(errno.EPROTO, f"PMI {command} failed with rc={reply['rc']}{cause}")
         return reply

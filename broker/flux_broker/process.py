@@ -1,23 +1,28 @@
 """Runs one broker as this process, on real sockets and signals."""
 
 import asyncio
+import errno
 import gc
 import os
+import signal
 import sys
 import syslog
 import traceback
-from contextlib import ExitStack
+from collections.abc import Callable
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TextIO
 
 from flux._module import Turn
-from flux_broker import bootstrap, nesting, program, signals
+from flux.util import parse_fsd
+from flux_broker import launchers, nesting, program, signals
 from flux_broker.broker import Broker
+from flux_broker.host_table import HostTable
 from flux_broker.local import Listener
-from flux_broker.machine import RealMachine, call_from_thread
-from flux_broker.rundir import rundir
-from flux_broker.topology import Place
+from flux_broker.machine import RealMachine, Thread, call_from_thread
+from flux_broker.rundir import make_room_for_socket, rundir
+from flux_broker.topology import Place, Topology
 from flux_broker.transport import Transport
 
 
@@ -28,58 +33,146 @@ class Launch:
     attrs: dict[str, str]
     config: dict[str, Any]
     command: list[str]
+    #: Given when the instance boots from its configuration.
+    table: HostTable | None = None
+    verbose: bool = False
+
+    @property
+    def has_program(self) -> bool:
+        return "broker.rc2_none" not in self.attrs
 
 
-def run_broker(launch: Launch) -> int:
+class _Interrupted(Exception):
+    """An ending signal came before there was a broker to stop."""
+
+
+def run_broker(launch: Launch, exchange: launchers.Exchange | None) -> int:
     signals.block()
-    attrs = launch.attrs
-    attrs["broker.pid"] = str(os.getpid())
+    launch.attrs["broker.pid"] = str(os.getpid())
     with ExitStack() as cleanup:
-        loop = asyncio.new_event_loop()
-        cleanup.callback(loop.close)
-        attrs["rundir"] = cleanup.enter_context(rundir(attrs.get("rundir")))
-        place, transport = _bootstrap(loop, attrs, cleanup)
+        try:
+            return _Process(launch, cleanup).run(exchange)
+        except _Interrupted as interruption:
+            return 128 + int(interruption.args[0])
+
+
+class _Process:
+    def __init__(self, launch: Launch, cleanup: ExitStack) -> None:
+        self._launch = launch
+        self._attrs = attrs = launch.attrs
+        self._cleanup = cleanup
+        self._loop = loop = cleanup.enter_context(closing(asyncio.new_event_loop()))
+        self._program = program.InitialProgram(loop, launch.command, "broker.rc2_pgrp" in attrs)
+        self._broker: Broker | None = None
+        self._transport: Transport | None = None
+        self._place: asyncio.Future[Place] = loop.create_future()
+
+    def run(self, exchange: launchers.Exchange | None) -> int:
+        launch, attrs, loop, cleanup = self._launch, self._attrs, self._loop, self._cleanup
+        directory = rundir(attrs.get("rundir"), attrs.get("rundir-cleanup"))
+        attrs["rundir"], _ = cleanup.enter_context(directory)
+        signals.watch(partial(call_from_thread, loop, self._on_signal))
+        place = self._bootstrap(exchange)
+        if launch.verbose:
+            _describe(place, attrs)
+        launchers.forget()
         nesting.enter(attrs, place.rank)
-        if place.rank == 0:
+        if place.rank == 0 and launch.has_program:
             program.check(launch.command)
         socket_path = f"{attrs['rundir']}/local-{place.rank}"
+        make_room_for_socket(socket_path)
         os.environ["FLUX_URI"] = attrs["local-uri"] = f"local://{socket_path}"
 
         turn = Turn(loop)
         machine = RealMachine(loop, turn, attrs)
         show_log = partial(_show, [sys.stderr, *_log_file(place, attrs, cleanup)])
-        broker = Broker(loop, turn, machine, transport, place, attrs, launch.config, show_log)
+        broker = Broker(loop, turn, machine, self._transport, place, attrs, launch.config, show_log)
+        self._broker = broker
         machine.log = broker.log
+        broker.hang_up = self._hang_up
         loop.set_exception_handler(partial(_log_fault, broker))
         cleanup.callback(Listener(broker, broker.router, socket_path).close)
-        initial = program.InitialProgram(loop, launch.command)
-
-        def on_signal(number: int, from_keyboard: bool) -> None:
-            if initial.started:
-                initial.signal(number, from_keyboard)
-            elif number in signals.ENDING:
-                broker.stop(128 + number)
-
-        signals.watch(partial(call_from_thread, loop, on_signal))
         # Jobs make many small objects and almost no cycles.
         gc.freeze()
         gc.set_threshold(20_000, 20, 100)
-        return loop.run_until_complete(broker.run(initial.run))
+        running = broker.run(self._program.run if launch.has_program else None)
+        return loop.run_until_complete(running)
+
+    def _bootstrap(self, exchange: launchers.Exchange | None) -> Place:
+        attrs, table = self._attrs, self._launch.table
+        attrs["broker.boot-method"] = (
+            "config" if table else exchange.method if exchange else "single"
+        )
+        if not exchange and not (table and len(table.hosts) > 1):
+            if table and table.hosts:
+                table.rank_of(attrs["hostname"])
+            return Place(0, Topology.parse(attrs["tbon.topo"], 1), [], [attrs["hostname"]])
+        from flux_broker import bootstrap  # A lone broker is spared the import of ZeroMQ.
+        from flux_broker.zmq_transport import ZmqTransport
+
+        self._transport = transport = ZmqTransport(self._loop, attrs, self._log)
+        self._cleanup.callback(transport.close)
+        if table:
+            return bootstrap.from_table(table, attrs, transport)
+        assert exchange
+        return self._wait_for(
+            partial(bootstrap.from_launcher, exchange, attrs, transport), exchange
+        )
+
+    def _wait_for(self, meet: Callable[[], Place], exchange: launchers.Exchange) -> Place:
+        """A barrier blocks, so it runs on a thread while we watch the clock and the signals."""
+        limit = self._attrs["broker.quorum-timeout"]
+        problem = (
+            f"the instance could not start: rank {exchange.rank} waited {limit} in PMI for the "
+            f"rest of the launcher's {exchange.size} copies, which must all run flux start"
+        )
+        timer = self._loop.call_later(
+            parse_fsd(limit), self._settle, OSError(errno.ETIMEDOUT, problem)
+        )
+        with closing(Thread(self._loop, "bootstrap")) as thread:
+            thread.submit(meet, self._settle, self._settle)
+            self._loop.run_until_complete(self._place)
+        timer.cancel()
+        return self._place.result()
+
+    def _settle(self, outcome: Place | Exception) -> None:
+        if self._place.done():
+            return
+        if isinstance(outcome, Place):
+            self._place.set_result(outcome)
+        else:
+            self._place.set_exception(outcome)
+
+    def _on_signal(self, number: int, from_keyboard: bool) -> None:
+        if self._program.started:
+            self._program.signal(number, from_keyboard)
+        elif number not in signals.ENDING:
+            pass
+        elif self._broker:
+            self._broker.stop(128 + number)
+        elif self._place.done():
+            self._loop.call_soon(self._on_signal, number, from_keyboard)
+        else:
+            self._settle(_Interrupted(number))
+
+    def _hang_up(self) -> None:
+        assert self._broker
+        if self._program.started:
+            self._program.signal(signal.SIGHUP, False)
+        else:
+            self._broker.stop(0)
+
+    def _log(self, source: str, level: int, text: str) -> None:
+        assert self._broker
+        self._broker.log(source, level, text)
 
 
-def _bootstrap(
-    loop: asyncio.AbstractEventLoop, attrs: dict[str, str], cleanup: ExitStack
-) -> tuple[Place, Transport | None]:
-    pmi = bootstrap.connect_to_launcher(attrs)
-    if pmi is None or pmi.size == 1:
-        if pmi:
-            pmi.finalize()
-        return bootstrap.alone(attrs), None
-    from flux_broker.zmq_transport import ZmqTransport  # A lone broker is spared the import.
-
-    transport = ZmqTransport(loop)
-    cleanup.callback(transport.close)
-    return bootstrap.over_pmi(pmi, attrs, transport.bind), transport
+def _describe(place: Place, attrs: dict[str, str]) -> None:
+    words = [f"rank {place.rank} of {place.topology.size} on {attrs['hostname']}"]
+    words += [f"boot method {attrs['broker.boot-method']}"]
+    words += [f"parent at {parent.endpoint}" for parent in place.ancestors[:1]]
+    words += [f"listening at {attrs['tbon.endpoint']}"] if "tbon.endpoint" in attrs else []
+    _show([sys.stderr], f"flux-start: {', '.join(words)}")
 
 
 def _log_file(place: Place, attrs: dict[str, str], cleanup: ExitStack) -> list[TextIO]:
@@ -91,7 +184,8 @@ def _log_file(place: Place, attrs: dict[str, str], cleanup: ExitStack) -> list[T
 def _show(files: list[TextIO], line: str) -> None:
     for file in files:
         try:
-            print(line, file=file, flush=True)
+            file.write(f"{line}\n")  # In one piece: other brokers may share the file.
+            file.flush()
         except OSError:
             pass  # Nobody is listening, and the ring still has the line.
 

@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import threading
+from contextlib import suppress
 
 from flux._errors import describe, invalid
 from flux_broker import signals
@@ -35,7 +36,9 @@ class InitialProgram:
     and gets Ctrl-C and Ctrl-Z with us. Elsewhere it has its own, and gets signals through us, once.
     """
 
-    def __init__(self, loop: asyncio.AbstractEventLoop, command: list[str]) -> None:
+    def __init__(
+        self, loop: asyncio.AbstractEventLoop, command: list[str], own_group: bool
+    ) -> None:
         shell = os.environ.get("SHELL") or "/bin/sh"
         self.started = False
         self._loop = loop
@@ -43,14 +46,14 @@ class InitialProgram:
         self._argv = (
             command if len(command) > 1 else [shell, *(["-c", *command] if command else [])]
         )
-        self._own_group = False
+        self._own_group = own_group
         self._pid = 0
         self._early_signals: list[int] = []
         self._exit_code: asyncio.Future[int] = loop.create_future()
 
     async def run(self) -> int:
         self.started = True
-        self._own_group = not _in_foreground()
+        self._own_group |= not _in_foreground()
         threading.Thread(target=self._spawn_and_wait, name="program", daemon=True).start()
         return await self._exit_code
 
@@ -69,15 +72,16 @@ class InitialProgram:
         if not self._pid:
             self._early_signals.append(number)
         elif self._own_group:
-            os.killpg(self._pid, number)
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._pid, number)
+                if number in signals.ENDING:
+                    os.killpg(self._pid, signal.SIGCONT)
         else:
             import psutil  # Slow to import, and seldom needed.
 
             for process in [top := psutil.Process(self._pid), *top.children(recursive=True)]:
-                try:
+                with suppress(psutil.Error):
                     process.send_signal(number)
-                except psutil.Error:
-                    pass
 
     def _spawn_and_wait(self) -> None:
         try:

@@ -1,7 +1,10 @@
 """The private directory that holds an instance's sockets and its jobs' temporary files."""
 
+import errno
 import os
 import shutil
+import socket
+import stat
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,24 +12,57 @@ from contextlib import contextmanager
 from flux._errors import invalid
 
 # A socket's path holds 107 bytes, and ours end in something like /local-1048575.
-_MAX_PATH = 107 - len("/local-1048575")
+_MAX_SOCKET_PATH = 107
+_MAX_PATH = _MAX_SOCKET_PATH - len("/local-1048575")
+
+
+def _is_public(directory: str) -> bool:
+    return os.path.isdir(directory) and bool(os.stat(directory).st_mode & stat.S_ISVTX)
+
+
+def _fits(parent: str) -> bool:
+    return len(os.fsencode(f"{parent}/flux-12345678")) <= _MAX_PATH
 
 
 @contextmanager
-def rundir(requested: str | None) -> Iterator[str]:
-    """Make the directory and remove it afterwards. One that was there before is left."""
-    if requested:
+def rundir(requested: str | None, cleanup: str | None) -> Iterator[tuple[str, bool]]:
+    """Make the directory and remove it afterwards. One that was there before is left.
+
+    A ``cleanup`` of "1" or "0" overrides that. In a directory like /tmp, a new one is made.
+    Gives the path, and whether it will be removed.
+    """
+    made = True
+    if not requested or _is_public(requested):
+        parent = os.path.abspath(requested or tempfile.gettempdir())
+        path = tempfile.mkdtemp(prefix="flux-", dir=parent if _fits(parent) else "/tmp")
+    else:
         path = os.path.abspath(requested)
         if len(os.fsencode(path)) > _MAX_PATH:
             raise invalid(f"rundir {path} is too long for sockets: the limit is {_MAX_PATH} bytes")
-        if os.path.isdir(path):
-            yield path
-            return
-        os.mkdir(path, 0o700)
-    else:
-        fits = len(os.fsencode(f"{tempfile.gettempdir()}/flux-12345678")) <= _MAX_PATH
-        path = tempfile.mkdtemp(prefix="flux-", dir=None if fits else "/tmp")
+        try:
+            os.mkdir(path, 0o700)
+        except FileExistsError:
+            made = False
+            if not os.path.isdir(path) or os.stat(path).st_uid != os.geteuid():
+                raise invalid(f"rundir {path} is not a directory of yours") from None
+    temporary = cleanup == "1" or (made and cleanup != "0")
     try:
-        yield path
+        yield path, temporary
     finally:
-        shutil.rmtree(path, ignore_errors=True)
+        if temporary:
+            shutil.rmtree(path, ignore_errors=True)
+
+
+def make_room_for_socket(path: str) -> None:
+    """Remove the socket that a killed broker has left. Anything else there is an error."""
+    if len(os.fsencode(path)) > _MAX_SOCKET_PATH:
+        raise invalid(f"{path} is too long for a socket: the limit is {_MAX_SOCKET_PATH} bytes")
+    if not os.path.lexists(path):
+        return
+    if not stat.S_ISSOCK(os.lstat(path).st_mode):
+        raise OSError(errno.EEXIST, f"{path} is in the way of a broker's socket")
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)
+        if probe.connect_ex(path) != errno.ECONNREFUSED:
+            raise OSError(errno.EADDRINUSE, f"{path} is in use by a running instance")
+    os.unlink(path)

@@ -1,7 +1,6 @@
 """``flux start -s N``: forks N brokers on this host, boots them over PMI-1, and sees them out.
 
 Everything is imported once, before the forks, so brokers start at once and share their code.
-The instance lasts as long as rank 0 does.
 """
 
 import ctypes
@@ -9,81 +8,158 @@ import gc
 import importlib
 import os
 import selectors
+import shutil
 import signal
 import socket
 import sys
 import time
 import traceback
+from contextlib import suppress
+from dataclasses import dataclass
 
 from flux import _pmi
 from flux._errors import describe
-from flux_broker import program, signals
+from flux_broker import signals
 from flux_broker.loader import catalogue
+from flux_broker.pmi_client import PmiClient
 from flux_broker.process import Launch, run_broker
 from flux_broker.rundir import rundir
-from flux_broker.topology import Topology
 
 _PR_SET_PDEATHSIG = 1
-_EXIT_SECONDS = 20.0
+# Even with no exit timeout, a broker that has said goodbye gets time to finish exiting.
+_LEAST_EXIT_SECONDS = 3.0
+_LONGEST_WAIT = 86400.0
 
 
-def run_instance(launch: Launch, size: int) -> int:
-    Topology.parse(launch.attrs["tbon.topo"], size)
-    program.check(launch.command)
+@dataclass(frozen=True)
+class LocalInstance:
+    size: int
+    #: The name that each broker takes for its host, if not the real one.
+    hosts: list[str]
+    only_leader_starts: bool
+    #: Whether the exit of any broker, not only of rank 0, ends the instance.
+    any_exit_ends: bool
+    exit_seconds: float
+
+
+def run_instance(launch: Launch, plan: LocalInstance) -> int:
     for listing in catalogue():
         listing.resolve()
-    if size > 1:
-        importlib.import_module("flux_broker.zmq_transport")
+    if plan.size > 1:
+        importlib.import_module("flux_broker.bootstrap")
     gc.freeze()
     signals.block()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # Were it ignored, there would be no exit codes.
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGCHLD})
-    with rundir(launch.attrs.get("rundir")) as launch.attrs["rundir"]:
-        ranks: dict[int, int] = {}
-        connections: list[socket.socket] = []
+    attrs = launch.attrs
+    with rundir(attrs.get("rundir"), attrs.pop("rundir-cleanup", None)) as (attrs["rundir"], ours):
+        brokers = _Brokers(launch, plan, ours)
         try:
-            for rank in range(size):
-                ranks[_fork_broker(launch, rank, size, connections)] = rank
-            _serve_pmi(connections)
-            return _wait_for_leader(ranks)
+            brokers.start()
+            brokers.wait_for_leader()
         finally:
-            for connection in connections:
+            brokers.end_the_rest()
+    return max(brokers.codes.values()) if plan.any_exit_ends else brokers.codes[0]
+
+
+class _Brokers:
+    def __init__(self, launch: Launch, plan: LocalInstance, removes_rundir: bool) -> None:
+        #: The exit code of each rank that has exited.
+        self.codes: dict[int, int] = {}
+        self._launch = launch
+        self._plan = plan
+        self._removes_rundir = removes_rundir
+        self._ranks: dict[int, int] = {}
+        self._connections: list[socket.socket] = []
+
+    def start(self) -> None:
+        try:
+            for rank in range(1 if self._plan.only_leader_starts else self._plan.size):
+                self._ranks[self._fork(rank)] = rank
+            _serve_pmi(self._connections)
+        finally:
+            for connection in self._connections:
                 connection.close()
-            _end_the_rest(ranks)
 
+    def wait_for_leader(self) -> None:
+        leader = next(iter(self._ranks))
+        deadline, told = float("inf"), False
+        while self._reap() and 0 not in self.codes:
+            if self.codes and self._plan.any_exit_ends and not told:
+                deadline = min(deadline, time.monotonic() + self._plan.exit_seconds)
+            left = min(max(deadline - time.monotonic(), 0), _LONGEST_WAIT)
+            info = signal.sigtimedwait(signals.TAKEN | {signal.SIGCHLD}, left)
+            if info and info.si_signo != signal.SIGCHLD and not signals.from_keyboard(info):
+                os.kill(leader, info.si_signo)
+            if time.monotonic() >= deadline:
+                os.kill(leader, signal.SIGTERM)
+                deadline, told = float("inf"), True
 
-def _fork_broker(launch: Launch, rank: int, size: int, connections: list[socket.socket]) -> int:
-    ours, theirs = socket.socketpair()
-    connections.append(ours)
-    if pid := os.fork():
-        theirs.close()
-        return pid
-    code = 1
-    try:
-        for connection in connections:
+    def end_the_rest(self) -> None:
+        for pid in self._ranks:
+            os.kill(pid, signal.SIGTERM)
+            os.kill(pid, signal.SIGCONT)
+        deadline = time.monotonic() + max(self._plan.exit_seconds, _LEAST_EXIT_SECONDS)
+        while self._reap() and (left := deadline - time.monotonic()) > 0:
+            signal.sigtimedwait({signal.SIGCHLD}, min(left, _LONGEST_WAIT))
+        for pid, rank in self._ranks.items():
+            os.kill(pid, signal.SIGKILL)
+            os.waitpid(pid, 0)
+            self.codes[rank] = 128 + signal.SIGKILL
+
+    def _reap(self) -> bool:
+        """Whether any broker is left."""
+        while self._ranks and (reaped := os.waitpid(-1, os.WNOHANG))[0]:
+            if reaped[0] in self._ranks:
+                code = os.waitstatus_to_exitcode(reaped[1])
+                self.codes[self._ranks.pop(reaped[0])] = code if code >= 0 else 128 - code
+        return bool(self._ranks)
+
+    def _fork(self, rank: int) -> int:
+        theirs = None
+        if self._plan.size > 1 and not self._launch.table:
+            ours, theirs = socket.socketpair()
+            self._connections.append(ours)
+        supervisor = os.getpid()
+        if pid := os.fork():
+            if theirs:
+                theirs.close()
+            return pid
+        code = 1
+        try:
+            code = self._be_broker(rank, theirs)
+        except (OSError, ValueError) as error:
+            # When one broker fails to boot the others find PMI closed, which is no news.
+            if not isinstance(error, ConnectionError):
+                sys.stderr.write(f"flux-start: {describe(error)}\n")
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            if rank == 0 and self._removes_rundir and os.getppid() != supervisor:
+                shutil.rmtree(self._launch.attrs["rundir"], ignore_errors=True)
+            os._exit(code)
+
+    def _be_broker(self, rank: int, pmi: socket.socket | None) -> int:
+        for connection in self._connections:
             connection.close()
         if rank:
             # Signals to our process group are for rank 0, which ends the others in order.
             os.setpgid(0, 0)
+            # Outside the foreground group, a log line must not stop the broker.
+            signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTTOU})
         else:
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
-        os.environ.update(PMI_FD=str(theirs.detach()), PMI_RANK=str(rank), PMI_SIZE=str(size))
-        code = run_broker(launch)
-    except OSError as error:
-        # When one broker fails to boot the others find PMI closed, which is no news.
-        if not isinstance(error, ConnectionError):
-            print(f"flux-start: {describe(error)}", file=sys.stderr)
-    except BaseException:
-        traceback.print_exc()
-    finally:
-        os._exit(code)
+        if self._plan.hosts:
+            self._launch.attrs["hostname"] = self._plan.hosts[rank]
+        return run_broker(self._launch, pmi and PmiClient(pmi, rank, self._plan.size))
 
 
 def _serve_pmi(connections: list[socket.socket]) -> None:
-    """Serve until every broker has hung up, or one has done so before it finalized."""
+    """Serve until every broker has finalized. If one hangs up before, the rest fail with it."""
     finalized = set()
 
     def send(rank: int, line: bytes) -> None:
-        if _pmi.parse_line(line)["cmd"] == "finalize_ack":
+        if line.startswith(b"cmd=finalize_ack"):
             finalized.add(rank)
         connections[rank].sendall(line)
 
@@ -91,47 +167,13 @@ def _serve_pmi(connections: list[socket.socket]) -> None:
     server = _pmi.Server(
         "flux", size, size, {}, send, lambda _: server.leave_barrier({}), lambda _, __: None
     )
-    with selectors.DefaultSelector() as selector:
+    with selectors.DefaultSelector() as selector, suppress(ConnectionError):
         for rank, connection in enumerate(connections):
             selector.register(connection, selectors.EVENT_READ, rank)
         while len(finalized) < size:
             for key, _ in selector.select():
                 if not (data := connections[key.data].recv(4096)):
-                    raise OSError(f"rank {key.data} failed to start")
+                    return
                 server.feed(key.data, data)
                 if key.data in finalized:
                     selector.unregister(key.fileobj)
-                    connections[key.data].close()
-
-
-def _reap(ranks: dict[int, int]) -> dict[int, int]:
-    """The exit codes, by rank, of the brokers that have exited."""
-    codes = {}
-    while ranks and (reaped := os.waitpid(-1, os.WNOHANG))[0]:
-        if reaped[0] in ranks:
-            code = os.waitstatus_to_exitcode(reaped[1])
-            codes[ranks.pop(reaped[0])] = code if code >= 0 else 128 - code
-    return codes
-
-
-def _wait_for_leader(ranks: dict[int, int]) -> int:
-    leader = next(iter(ranks))
-    while 0 not in (codes := _reap(ranks)):
-        info = signal.sigwaitinfo(signals.TAKEN | {signal.SIGCHLD})
-        if info.si_signo != signal.SIGCHLD and not signals.from_keyboard(info):
-            os.kill(leader, info.si_signo)
-    return codes[0]
-
-
-def _end_the_rest(ranks: dict[int, int]) -> None:
-    for pid in ranks:
-        os.kill(pid, signal.SIGTERM)
-        os.kill(pid, signal.SIGCONT)
-    deadline = time.monotonic() + _EXIT_SECONDS
-    _reap(ranks)
-    while ranks and (left := deadline - time.monotonic()) > 0:
-        signal.sigtimedwait({signal.SIGCHLD}, left)
-        _reap(ranks)
-    for pid in ranks:
-        os.kill(pid, signal.SIGKILL)
-        os.waitpid(pid, 0)

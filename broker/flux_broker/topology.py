@@ -4,26 +4,41 @@ from dataclasses import dataclass
 
 from flux._errors import invalid
 
+_MAX_FANOUT = 1024
+
+
+def _routers_needed(size: int) -> int:
+    return 0 if size - 1 <= _MAX_FANOUT else -(-(size - 1) // (_MAX_FANOUT + 1))
+
 
 class Topology:
     """A tree over ranks 0 to size - 1, given as the parent of each rank above 0."""
 
     def __init__(self, parents: list[int]) -> None:
-        self._parents = parents
+        self.parents = parents
         self._children: dict[int, list[int]] = {}
         for rank, parent in enumerate(parents[1:], 1):
             self._children.setdefault(parent, []).append(rank)
 
     @classmethod
     def parse(cls, uri: str, size: int) -> "Topology":
-        scheme, _, fanout = uri.partition(":")
-        if scheme != "kary" or not fanout.isdecimal():
-            raise invalid(f"tbon.topo={uri} is not supported: use kary:K")
-        return cls([(rank - 1) // (int(fanout) or size) for rank in range(size)])
+        scheme, _, argument = uri.partition(":")
+        ranks = range(1, size)
+        if scheme == "kary" and argument.isdecimal():
+            return cls([0, *((rank - 1) // (int(argument) or size) for rank in ranks)])
+        if uri == "binomial":
+            return cls([0, *(rank & (rank - 1) for rank in ranks)])
+        if scheme == "mincrit" and (argument.isdecimal() or not argument):
+            routers = int(argument) if argument else _routers_needed(size)
+            leaves = ((rank - 1) % routers + 1 if rank > routers > 0 else 0 for rank in ranks)
+            return cls([0, *leaves])
+        if uri == "custom":  # The [bootstrap] table may go on to name other parents.
+            return cls([0] * size)
+        raise invalid(f"tbon.topo={uri}: use kary:K, mincrit[:K], binomial or custom")
 
     @property
     def size(self) -> int:
-        return len(self._parents)
+        return len(self.parents)
 
     def children(self, rank: int) -> list[int]:
         return self._children.get(rank, [])
@@ -32,7 +47,7 @@ class Topology:
         """From the parent up to rank 0."""
         found = []
         while rank:
-            rank = self._parents[rank]
+            rank = self.parents[rank]
             found.append(rank)
         return found
 
@@ -43,6 +58,9 @@ class Topology:
             levels.append(below)
         return levels[1:]
 
+    def descendants(self, rank: int) -> list[int]:
+        return [below for level in self.levels_below(rank) for below in level]
+
 
 @dataclass(frozen=True, slots=True)
 class Card:
@@ -51,6 +69,8 @@ class Card:
     rank: int
     host: str
     endpoint: str
+    #: Its public CURVE key, or nothing when the endpoint needs none.
+    key: str = ""
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,14 +2,24 @@
 
 High-water marks are off, because ZeroMQ drops or blocks at them; links bound what is queued.
 A DEALER gets a new routing id for each connection, so no id is ever a duplicate.
+
+CURVE alone admits any client that knows the server's public key, so a ZAP handler (ZeroMQ's
+RFC 27) checks each client's own key. It must be there before the ROUTER listens.
 """
 
 import asyncio
 import errno
-from collections.abc import Callable
+import os
+import syslog
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 
 import zmq
+from zmq.utils import z85
 
+from flux.util import parse_fsd
+from flux_broker.certificate import Keys
+from flux_broker.rundir import make_room_for_socket
 from flux_broker.topology import Card
 from flux_broker.transport import Receiver
 
@@ -23,6 +33,11 @@ _get = zmq.backend.Socket.get
 
 _GOODBYE_MILLISECONDS = 1000
 _PACKETS_PER_TURN = 256
+_TIMEOUTS = {"tbon.connect_timeout": zmq.CONNECT_TIMEOUT, "tbon.tcp_user_timeout": zmq.TCP_MAXRT}
+
+
+def _failure(doing: str, error: zmq.ZMQError) -> OSError:
+    return OSError(error.errno, f"{doing}: {zmq.strerror(error.errno or errno.EINVAL)}")
 
 
 class _Watched:
@@ -67,29 +82,62 @@ class _Watched:
 
 
 class ZmqTransport:
+    keys: Keys
+    #: Whether names are looked up as IPv6 addresses.
+    ipv6 = False
     _receiver: Receiver
 
-    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(
+        self,
+        loop: asyncio.AbstractEventLoop,
+        attrs: Mapping[str, str],
+        log: Callable[[str, int, str], None],
+    ) -> None:
+        self._log = log
         self._loop = loop
+        self._attrs = attrs
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         self._listening: zmq.Socket[bytes] | None = None
+        self._socket_file: str | None = None
+        self._zap: zmq.Socket[bytes] | None = None
+        self._gate: _Watched | None = None
+        self._admitted: set[bytes] = set()
         self._down: list[_Watched] = []
         self._up: list[_Watched] = []
         self._monitors = 0
 
-    def bind(self, endpoint: str) -> str:
-        """Listen for children, and return the endpoint that they should connect to."""
+    def bind(self, endpoint: str, admit: Iterable[str] = ()) -> str:
+        """Listen for children, and return the endpoint that they should connect to.
+
+        Only those with a public key in ``admit`` get in. With no keys, only our user's processes.
+        """
         self._listening = router = self._socket(zmq.ROUTER)
         router.router_mandatory = True
         router.backlog = 4096
+        router.ipv6 = "[" in endpoint or self.ipv6
+        self._admitted = {z85.decode(key) for key in admit}  # type: ignore[no-untyped-call]
+        if self._admitted:
+            self._zap = self._context.socket(zmq.REP)
+            self._zap.bind("inproc://zeromq.zap.01")
+            router.curve_server = True
+            router.curve_secretkey = self.keys.secret.encode()
+        else:
+            assert endpoint.startswith("ipc://")
+            router.ipc_filter_uid = os.geteuid()
+        path = endpoint.removeprefix("ipc://") if endpoint.startswith("ipc://") else None
+        if path:
+            make_room_for_socket(path)  # ZeroMQ would unlink whatever is there.
         try:
             router.bind(endpoint)
         except zmq.ZMQError as error:
-            raise OSError(error.errno, f"cannot listen on {endpoint}: {error.strerror}") from None
+            raise _failure(f"cannot listen on {endpoint}", error) from None
+        self._socket_file = path
         return router.getsockopt_string(zmq.LAST_ENDPOINT)
 
     def start(self, receiver: Receiver) -> None:
         self._receiver = receiver
+        if self._zap:
+            self._gate = _Watched(self._loop, self._zap, self._check_key)
         if self._listening:
             self._down = self._watch(self._listening, self._read_child, receiver.child_hung_up)
 
@@ -98,8 +146,16 @@ class ZmqTransport:
         dealer = self._socket(zmq.DEALER)
         dealer.reconnect_ivl = 20
         dealer.reconnect_ivl_max = 200
+        dealer.ipv6 = "[" in parent.endpoint or self.ipv6
+        if parent.key:
+            dealer.curve_serverkey = parent.key.encode()
+            dealer.curve_publickey = self.keys.public.encode()
+            dealer.curve_secretkey = self.keys.secret.encode()
         self._up = self._watch(dealer, self._read_parent, self._receiver.parent_hung_up)
-        dealer.connect(parent.endpoint)
+        try:
+            dealer.connect(parent.endpoint)
+        except zmq.ZMQError as error:
+            raise _failure(f"cannot connect to {parent.endpoint}", error) from None
 
     def send_up(self, packet: bytes) -> None:
         try:
@@ -124,11 +180,19 @@ class ZmqTransport:
     def close(self) -> None:
         self._close(self._up, _GOODBYE_MILLISECONDS)
         self._close(self._down, _GOODBYE_MILLISECONDS)
+        if self._gate:
+            self._gate.close(0)
         self._context.destroy(0)
+        if self._socket_file:
+            with suppress(OSError):
+                os.unlink(self._socket_file)
 
     def _socket(self, kind: int) -> zmq.Socket[bytes]:
         socket = self._context.socket(kind)
         socket.sndhwm = socket.rcvhwm = 0
+        for name, option in _TIMEOUTS.items():
+            if name in self._attrs:
+                socket.set(option, int(min(parse_fsd(self._attrs[name]) * 1000, 2**31 - 1)))
         return socket
 
     def _watch(
@@ -150,6 +214,14 @@ class ZmqTransport:
             pair[0].socket.disable_monitor()
             pair.pop().close(0)
             pair.pop().close(linger)
+
+    def _check_key(self, zap: zmq.Socket[bytes]) -> None:
+        version, request, _, address, _, mechanism, *credentials = zap.recv_multipart(_NOWAIT)
+        admitted = mechanism == b"CURVE" and credentials[0] in self._admitted
+        zap.send_multipart([version, request, b"200" if admitted else b"400", b"", b"", b""])
+        if not admitted:
+            text = f"refused a connection from {address.decode()}: its key is not of this instance"
+            self._log("overlay", syslog.LOG_WARNING, text)
 
     def _read_child(self, router: zmq.Socket[bytes]) -> None:
         self._receiver.from_child(router.recv(_NOWAIT), router.recv(_NOWAIT))

@@ -1,38 +1,63 @@
 import os
-import shutil
-import sys
-from typing import Annotated, Any
+from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from flux import _config
-from flux_broker import attributes
+from flux.hostlist import Hostlist
+from flux.util import parse_fsd
+from flux_broker import program
 from flux_broker.process import Launch, run_broker
+from flux_broker.supervisor import LocalInstance, run_instance
+from flux_broker.topology import Topology
+from flux_cmd.cli import Options
+from flux_cmd.starting import BrokerOptions, find_other_copies, prepare
 
 _MAX_SIZE = 1 << 20
+# Each takes some megabytes, so a slip of the finger could take a login node down.
+_MAX_PROCESSES = 4096
+_UNSUPPORTED = {
+    "--wrap": "brokers are not programs of their own; run flux start itself under the tool",
+    "--recovery": "start on the old state with -Sstatedir=DIR",
+    "--sysconfig": "there is no system instance; name the configuration with -c",
+}
 
 
-def main(
-    command: Annotated[list[str] | None, Argument(metavar="[COMMAND...]")] = None,
+class TestOptions(Options):
     size: Annotated[
         int | None,
         Option(
             "-s", "--test-size", min=1, max=_MAX_SIZE, metavar="N", help="Start N brokers here."
         ),
-    ] = None,
-    settings: Annotated[
-        list[str] | None, Option("-S", "--setattr", metavar="NAME=VALUE", help="Set an attribute.")
-    ] = None,
-    config_path: Annotated[
-        str | None,
-        Option(
-            "-c", "--config-path", metavar="PATH", help="Read a TOML file, or a folder of them."
-        ),
-    ] = None,
-    conf: Annotated[
-        list[str] | None,
-        Option("--conf", metavar="VALUE", help="Add configuration: KEY=VALUE, text, or a file."),
-    ] = None,
+    ] = None
+    hosts: Annotated[
+        str | None, Option("--test-hosts", metavar="HOSTLIST", help="Their host names, by rank.")
+    ] = None
+    start_mode: Annotated[
+        Literal["all", "leader"], Option("--test-start-mode", help="Which brokers are started.")
+    ] = "all"
+    exit_mode: Annotated[
+        Literal["leader", "any"],
+        Option("--test-exit-mode", help="Whose exit ends the instance, and gives its exit code."),
+    ] = "leader"
+    exit_timeout: Annotated[
+        str, Option("--test-exit-timeout", metavar="FSD", help="How long the rest may outlive it.")
+    ] = "20s"
+    test_rundir: Annotated[
+        str | None, Option("--test-rundir", metavar="DIR", help="As --rundir, but DIR must exist.")
+    ] = None
+    cleanup: Annotated[
+        bool, Option("--test-rundir-cleanup", help="Remove that directory at the end.")
+    ] = False
+    clique: Annotated[
+        Literal["single", "per-broker", "none"],
+        Option("--test-pmi-clique", help="Unless single, brokers talk as if on different hosts."),
+    ] = "single"
+
+
+def main(
+    options: BrokerOptions,
+    test: TestOptions,
+    command: Annotated[list[str] | None, Argument(metavar="[COMMAND...]")] = None,
     broker_options: Annotated[
         list[str] | None,
         Option("-o", "--broker-opts", metavar="OPTIONS", help="-S, -c and --conf, between commas."),
@@ -40,59 +65,83 @@ def main(
     rundir: Annotated[
         str | None, Option("--rundir", metavar="DIR", help="Keep the sockets in DIR.")
     ] = None,
+    noexec: Annotated[bool, Option("-X", "--noexec", help="Only check the options.")] = False,
+    wrap: Annotated[str | None, Option("--wrap", hidden=True)] = None,
+    recovery: Annotated[
+        str | None, Option("-r", "--recovery", metavar="[DIR]", hidden=True)
+    ] = None,
+    sysconfig: Annotated[bool, Option("--sysconfig", hidden=True)] = False,
 ) -> int:
     """Start a Flux instance, and run a command or a shell in it.
 
-    The instance ends when the command does, and exits with its code.
+    The instance ends when the command does, and exits with its code. The copies that a launcher
+    such as srun --mpi=pmi2 or mpirun starts become the brokers of one instance.
 
     Example: flux start -s4 flux run -N4 hostname
     """
-    given = {"-S": settings or [], "-c": [config_path] if config_path else [], "--conf": conf or []}
-    _add_broker_options(given, broker_options or [])
-    if rundir:
-        given["-S"].append(f"rundir={rundir}")
-    path = given["-c"][-1] if given["-c"] else os.environ.get("FLUX_CONF_DIR")
-    config: dict[str, Any] = _config.load(path) if path else {}
-    for value in given["--conf"]:
-        _config.merge(config, _config.from_option(value))
-    attrs = attributes.initial(dict(map(_attribute, given["-S"])), config)
-    if path:
-        attrs["config.path"] = os.path.abspath(path)
-    _put_ourselves_on_path()
-    launch = Launch(attrs, config, command or [])
-    if size is None:
-        return run_broker(launch)
-    from flux_broker.supervisor import run_instance
+    for name, value in zip(_UNSUPPORTED, (wrap, recovery, sysconfig or None), strict=True):
+        if value is not None:
+            raise ValueError(f"{name} is not supported: {_UNSUPPORTED[name]}")
+    if not test.size and (stray := [name for name in test.given if name.startswith("--test-")]):
+        raise ValueError(f"{stray[0]} needs --test-size")
+    for text in broker_options or []:
+        options.add(text)
+    launch = prepare(options, command or [], _implied_attributes(test, rundir))
+    plan = _plan(test, test.size, launch) if test.size else None
+    if noexec:
+        return 0
+    exchange = find_other_copies(launch)
+    if plan and not exchange:
+        if launch.has_program:
+            program.check(launch.command)
+        return run_instance(launch, plan)
+    if plan and exchange:
+        if plan.size != exchange.size:
+            raise ValueError(
+                f"--test-size is {plan.size}, but the launcher started {exchange.size} copies: "
+                "make them equal, or leave --test-size out"
+            )
+        if plan.hosts:
+            launch.attrs["hostname"] = plan.hosts[exchange.rank]
+    return run_broker(launch, exchange)
 
-    return run_instance(launch, size)
 
-
-def _attribute(setting: str) -> tuple[str, str]:
-    name, equals, value = setting.partition("=")
-    if not name or not equals:
-        raise ValueError(f"--setattr={setting}: expected NAME=VALUE")
-    return name, value
-
-
-def _add_broker_options(given: dict[str, list[str]], lists: list[str]) -> None:
-    spellings = {
-        "-S": "-S",
-        "--setattr": "-S",
-        "-c": "-c",
-        "--config-path": "-c",
-        "--conf": "--conf",
+def _implied_attributes(test: TestOptions, rundir: str | None) -> dict[str, str]:
+    if test.test_rundir and not os.path.isdir(test.test_rundir):
+        raise ValueError(f"--test-rundir: {test.test_rundir} is not a directory")
+    implied = {
+        "rundir": test.test_rundir or rundir,
+        "rundir-cleanup": "1" if test.cleanup else None,
+        "tbon.prefertcp": None if test.clique == "single" else "1",
     }
-    words = (word for text in lists for word in text.split(",") if word)
-    for word in words:
-        name, _, value = word.partition("=") if word.startswith("--") else (word[:2], "", word[2:])
-        if name not in spellings:
-            raise ValueError(f"the broker option {word} is not supported")
-        given[spellings[name]].append(value or next(words, ""))
+    return {name: value for name, value in implied.items() if value}
 
 
-def _put_ourselves_on_path() -> None:
-    """Inside the instance, ``flux`` must be this flux, even if it was started by its path."""
-    ours, found = sys.argv[0], shutil.which("flux")
-    if os.path.basename(ours) == "flux" and not (found and os.path.samefile(found, ours)):
-        directory = os.path.dirname(os.path.abspath(ours))
-        os.environ["PATH"] = f"{directory}:{os.environ.get('PATH', os.defpath)}"
+def _plan(test: TestOptions, size: int, launch: Launch) -> LocalInstance:
+    """Checks here, once, what every broker would otherwise complain of."""
+    table, topology = launch.table, launch.attrs["tbon.topo"]
+    hosts = list(Hostlist(test.hosts or ""))
+    if test.hosts is not None and len(hosts) != size:
+        raise ValueError(f"--test-size is {size}, but --test-hosts names {len(hosts)}")
+    if table and (len(table.hosts) or 1) != size:
+        raise ValueError(f"--test-size is {size}, but bootstrap.hosts names {len(table.hosts)}")
+    if table and table.hosts:
+        if hosts not in ([], table.hosts):
+            raise ValueError(f"--test-hosts is not bootstrap.hosts, {Hostlist(table.hosts)}")
+        hosts = table.hosts
+        table.check(topology)
+    else:
+        Topology.parse(topology, 1)
+    only_leader = test.start_mode == "leader"
+    if only_leader and size > 1 and not table:
+        raise ValueError(
+            "--test-start-mode=leader needs a [bootstrap] table for the rest to join by"
+        )
+    if size > _MAX_PROCESSES and not only_leader:
+        raise ValueError(
+            f"--test-size is {size}, but one host runs at most {_MAX_PROCESSES} brokers"
+        )
+    if (quorum := int(launch.attrs.get("broker.quorum", size))) > size:
+        raise ValueError(f"broker.quorum={quorum} is more than the size, {size}")
+    seconds = parse_fsd(test.exit_timeout)
+    return LocalInstance(size, hosts, only_leader, test.exit_mode == "any", seconds)

@@ -1,0 +1,116 @@
+"""Finds out whether a parallel launcher started this process as one of several copies."""
+
+import os
+import socket
+from typing import Protocol
+
+from flux._errors import describe, invalid
+from flux_broker.pmi_client import PmiClient
+
+_ALONE = "-Sbroker.boot-method=single makes each copy an instance of its own"
+
+#: The variable in which each launcher gives its number of copies, and how to make it offer PMI.
+#: A Slurm batch script has SLURM_NTASKS too, but only the tasks of a step are copies.
+_LAUNCHERS = {
+    "FLUX_JOB_SIZE": ("flux", "run the job without turning -o pmi off"),
+    "OMPI_COMM_WORLD_SIZE": ("mpirun", "let its PMIX_* variables reach flux start"),
+    "SLURM_STEP_NUM_TASKS": ("srun", "use srun --mpi=pmi2"),
+    "PALS_LOCAL_SIZE": ("mpiexec", "use mpiexec --pmi=pmix"),
+}
+
+# These describe this process, and would mislead the MPI programs and instances that it starts.
+_PRIVATE_PREFIXES = (
+    *("HYDI_", "MPI_LOCAL", "MPIR_CVAR_CH3_INTERFACE_HOSTNAME", "OMPI_COMM_WORLD_"),
+    *("OMPI_APP_CTX_", "OMPI_ARGV", "OMPI_COMMAND", "OMPI_FILE_LOCATION", "OMPI_FIRST_RANKS"),
+    *("OMPI_NUM_APP_CTX", "OMPI_UNIVERSE_SIZE", "OMPI_WORLD_", "PRTE_LAUNCHED"),
+)
+_SET_BY_MPIRUN = (
+    *("OMPI_MCA_ess", "OMPI_MCA_orte_", "OMPI_MCA_pmix", "OMPI_MCA_initial_wdir"),
+    *("OMPI_MCA_mpi_oversubscribe", "OMPI_MCA_shmem_RUNTIME", "OMPI_MCA_num_procs"),
+)
+
+
+class Exchange(Protocol):
+    """What the copies put before a barrier, each can get after it."""
+
+    method: str
+    rank: int
+    size: int
+
+    def begin(self) -> None: ...
+
+    def put(self, key: str, value: str) -> None: ...
+
+    def barrier(self) -> None: ...
+
+    def get(self, rank: int, key: str) -> str: ...
+
+    def finalize(self) -> None: ...
+
+
+def find() -> Exchange | None:
+    """The way to the other copies, or None when this is the only one."""
+    environment = os.environ
+    exchange: Exchange
+    if "PMI_FD" in environment:
+        return _inherited()
+    if "PMI_PORT" in environment and "PMI_ID" in environment:
+        try:
+            exchange = PmiClient.at_port(environment["PMI_PORT"], environment["PMI_ID"])
+        except (OSError, ValueError, KeyError) as error:
+            raise invalid(f"PMI_PORT={environment['PMI_PORT']}: {describe(error)}") from None
+    elif "PMIX_RANK" in environment and _copies()[1] != 1:
+        from flux_broker.pmix_client import PmixClient
+
+        exchange = PmixClient()
+    else:
+        _refuse_strangers()
+        return None
+    if exchange.size > 1:
+        return exchange
+    exchange.begin()
+    exchange.finalize()
+    return None
+
+
+def forget() -> None:
+    """Keep what the launcher told this process from what this process starts."""
+    by_mpirun = "OMPI_COMM_WORLD_SIZE" in os.environ
+    prefixes = _PRIVATE_PREFIXES + (_SET_BY_MPIRUN if by_mpirun else ())
+    for name in [name for name in os.environ if name.startswith(prefixes)]:
+        del os.environ[name]
+
+
+def _copies() -> tuple[str, int | None]:
+    for name in _LAUNCHERS:
+        if os.environ.get(name, "").isdecimal():
+            return name, int(os.environ[name])
+    return "", None
+
+
+def _refuse_strangers() -> None:
+    variable, copies = _copies()
+    if copies and copies > 1:
+        launcher, fix = _LAUNCHERS[variable]
+        problem = f"{launcher} started {copies} copies, but offers no PMI for them to meet through"
+        raise invalid(f"{problem}: {fix} ({_ALONE})")
+
+
+def _inherited() -> Exchange | None:
+    try:
+        descriptor, rank, size = (int(os.environ[f"PMI_{name}"]) for name in ("FD", "RANK", "SIZE"))
+    except (KeyError, ValueError):
+        raise invalid("PMI_FD, PMI_RANK and PMI_SIZE must all be numbers") from None
+    if not 0 <= rank < size:
+        raise invalid(f"PMI_RANK is {rank}, but PMI_SIZE is {size}")
+    try:
+        connection = socket.socket(fileno=descriptor)
+    except (OSError, ValueError, OverflowError):
+        if size == 1:
+            return None
+        problem = f"the launcher started {size} copies, but PMI_FD={descriptor} is not a socket"
+        raise invalid(f"{problem}: a program in between has closed it ({_ALONE})") from None
+    if size == 1:
+        connection.close()
+        return None
+    return PmiClient(connection, rank, size)
