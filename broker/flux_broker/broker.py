@@ -15,7 +15,6 @@ from flux._module import Machine, Module, Request, Turn, request, stream
 from flux.hostlist import Hostlist
 from flux.idset import IDset
 from flux.util import parse_fsd
-from flux_broker.health import Health
 from flux_broker.loader import Loader, plug_in
 from flux_broker.log import Log
 from flux_broker.overlay import Overlay
@@ -23,6 +22,7 @@ from flux_broker.router import Router
 from flux_broker.services import Services
 from flux_broker.topology import Place
 from flux_broker.transport import Transport
+from flux_broker.tree_service import TreeService
 
 _HEARTBEAT_SECONDS = 2.0
 # Longer than a child needs to end its tasks. One that takes longer exits when it finds us gone.
@@ -64,8 +64,8 @@ class Broker:
         self._builtin, port = plug_in(self.router, partial(Module, "broker", self))
         self._log = Log(self._builtin, show_log)
         services = Services(attrs, config, self.overlay)
-        health = Health(self._builtin, place.topology, self.overlay.membership)
-        for part in (self, self._log, self.loader, services, health):
+        tree = TreeService(place.topology, self.overlay, machine.now)
+        for part in (self, self._log, self.loader, services, tree):
             self._builtin.serve(part)
         for service in self._builtin.services():
             self.router.offer_service(service, port)
@@ -80,8 +80,8 @@ class Broker:
             self.exit_code = exit_code
             self._changed.set()
 
-    async def run(self, program: Callable[[], Awaitable[int]] | None) -> int:
-        """Live until ``stop``. Rank 0 stops by itself when ``program``, if any, has run."""
+    async def run(self, program: Callable[[], Awaitable[int]]) -> int:
+        """Live until ``stop``. Rank 0 stops by itself when ``program`` has run."""
         try:
             await self.loader.load_all()
             self.overlay.start()
@@ -90,8 +90,7 @@ class Broker:
             self._enter("run")
             if self.rank == 0 and self.exit_code is None:
                 self._heartbeat()
-                if program:
-                    self.stop(await program())
+                self.stop(await program())
             await self._until(lambda: self.exit_code is not None)
         finally:
             await self._shut_down()
@@ -123,7 +122,7 @@ class Broker:
 
     @request("broker.state")
     def _report_state(self, _: Request) -> dict[str, Any]:
-        return {"state": self._state, "duration": self.machine.now() - self._state_since}
+        return {"state": self.state, "duration": self.machine.now() - self._entered}
 
     @stream("broker.shutdown")
     def _shutdown(self, request: Request) -> None:
@@ -134,7 +133,7 @@ class Broker:
     # Life
 
     def _enter(self, state: str) -> None:
-        self._state, self._state_since = state, self.machine.now()
+        self.state, self._entered = state, self.machine.now()
 
     def _describe_place(self) -> None:
         place, attrs = self._place, self.attrs

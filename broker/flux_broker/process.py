@@ -65,6 +65,7 @@ class _Process:
         self._program = program.InitialProgram(loop, launch.command, "broker.rc2_pgrp" in attrs)
         self._broker: Broker | None = None
         self._transport: Transport | None = None
+        self._told_to_end: asyncio.Future[int] = loop.create_future()
         self._place: asyncio.Future[Place] = loop.create_future()
 
     def run(self, exchange: launchers.Exchange | None) -> int:
@@ -76,6 +77,7 @@ class _Process:
         if launch.verbose:
             _describe(place, attrs)
         launchers.forget()
+        attrs["size"] = str(place.topology.size)
         nesting.enter(attrs, place.rank)
         if place.rank == 0 and launch.has_program:
             program.check(launch.command)
@@ -95,8 +97,15 @@ class _Process:
         # Jobs make many small objects and almost no cycles.
         gc.freeze()
         gc.set_threshold(20_000, 20, 100)
-        running = broker.run(self._program.run if launch.has_program else None)
-        return loop.run_until_complete(running)
+        return loop.run_until_complete(broker.run(self._lead))
+
+    async def _lead(self) -> int:
+        """What rank 0 does once the instance is up."""
+        if "jobid" in self._attrs:
+            await self._loop.run_in_executor(None, nesting.announce, self._attrs)
+        if self._launch.has_program and not self._told_to_end.done():
+            return await self._program.run()
+        return await self._told_to_end
 
     def _bootstrap(self, exchange: launchers.Exchange | None) -> Place:
         attrs, table = self._attrs, self._launch.table
@@ -144,23 +153,33 @@ class _Process:
             self._place.set_exception(outcome)
 
     def _on_signal(self, number: int, from_keyboard: bool) -> None:
+        broker = self._broker
+        if broker and broker.state == "run" and "jobid" in self._attrs:
+            if broker.rank:
+                return  # A job's signal reaches every broker, and rank 0 leads.
+            self._loop.run_in_executor(None, nesting.signal_jobs, self._attrs, number)
         if self._program.started:
             self._program.signal(number, from_keyboard)
         elif number not in signals.ENDING:
             pass
-        elif self._broker:
-            self._broker.stop(128 + number)
+        elif broker:
+            self._end(128 + number)
         elif self._place.done():
             self._loop.call_soon(self._on_signal, number, from_keyboard)
         else:
             self._settle(_Interrupted(number))
 
     def _hang_up(self) -> None:
-        assert self._broker
         if self._program.started:
             self._program.signal(signal.SIGHUP, False)
         else:
-            self._broker.stop(0)
+            self._end(128 + signal.SIGHUP if self._launch.has_program else 0)
+
+    def _end(self, code: int) -> None:
+        assert self._broker
+        self._broker.stop(code)
+        if not self._told_to_end.done():
+            self._told_to_end.set_result(code)
 
     def _log(self, source: str, level: int, text: str) -> None:
         assert self._broker

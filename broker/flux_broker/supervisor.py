@@ -151,7 +151,7 @@ class _Brokers:
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
         if self._plan.hosts:
             self._launch.attrs["hostname"] = self._plan.hosts[rank]
-        return run_broker(self._launch, pmi and PmiClient(pmi, rank, self._plan.size))
+        return run_broker(self._launch, PmiClient(pmi, rank, self._plan.size) if pmi else None)
 
 
 def _serve_pmi(connections: list[socket.socket]) -> None:

@@ -115,7 +115,7 @@ class ZmqTransport:
         router.router_mandatory = True
         router.backlog = 4096
         router.ipv6 = "[" in endpoint or self.ipv6
-        self._admitted = {z85.decode(key) for key in admit}  # type: ignore[no-untyped-call]
+        self._admitted = {z85.decode(key) for key in admit}
         if self._admitted:
             self._zap = self._context.socket(zmq.REP)
             self._zap.bind("inproc://zeromq.zap.01")

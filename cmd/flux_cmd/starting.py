@@ -1,4 +1,4 @@
-"""What ``flux start`` and ``flux broker`` share: from their options to a broker's launch."""
+"""From the options of ``flux start`` that concern a broker to that broker's launch."""
 
 import os
 import shutil
