@@ -6,7 +6,7 @@ process turns up again it is told to exit, because its jobs have been failed.
 
 Listeners get ``{"up": {rank: node}, "detached": [rank], "lost": [rank], "why": {rank: sentence}}``,
 to be applied in the order lost, detached, up. A rank is reported up again whenever its path has
-changed. ``why`` has the reason for each loss.
+changed. ``why`` has the reason for each loss. A snapshot also has the nodes that are ``down``.
 """
 
 from collections.abc import Callable
@@ -28,27 +28,28 @@ class Membership:
         self._ticks = 0
         #: Each with the tick at which it is given up.
         self._detached: dict[int, tuple[Node, int]] = {}
-        self._lost_lives: dict[int, int] = {}
+        self._lost: dict[int, Node] = {}
         self._why: dict[int, str] = {}
 
     def snapshot(self) -> Change:
         return {
             "up": dict(self.up),
             "detached": list(self._detached),
-            "lost": list(self._lost_lives),
+            "lost": list(self._lost),
+            "down": self._lost | {rank: node for rank, (node, _) in self._detached.items()},
             "why": dict(self._why),
         }
 
     def joined(self, nodes: dict[int, Node]) -> None:
         up, restarted = {}, {}
         for rank, node in nodes.items():
-            if self._lost_lives.get(rank) == node["life"]:
+            if rank in self._lost and self._lost[rank]["life"] == node["life"]:
                 self._evict(rank)
                 continue
             known = self._take(rank)
             if known and known["life"] != node["life"]:
                 restarted[rank] = "it was started again"
-            self._lost_lives.pop(rank, None)
+            self._lost.pop(rank, None)
             self._why.pop(rank, None)
             self.up[rank] = up[rank] = node
         self._tell(up, [], restarted)
@@ -68,7 +69,7 @@ class Membership:
 
     def _lose(self, rank: int) -> bool:
         if node := self._take(rank):
-            self._lost_lives[rank] = node["life"]
+            self._lost[rank] = node
         return node is not None
 
     def _take(self, rank: int) -> Node | None:

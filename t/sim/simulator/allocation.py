@@ -1,0 +1,119 @@
+"""The brokers of one instance, each a simulated process."""
+
+import asyncio
+import syslog
+from dataclasses import dataclass
+
+from flux._module import Turn
+from flux_broker import attributes
+from flux_broker.broker import Broker
+from flux_broker.topology import Card, Place, Topology
+from simulator.machine import Machine
+from simulator.network import Network, Transport
+
+
+@dataclass(frozen=True)
+class Shape:
+    size: int
+    fanout: int
+    cores: int
+    #: ``tbon.peer-timeout``.
+    timeout: float = 60
+
+
+class _TalkingBroker(Broker):
+    def log(self, source, level, text):
+        world = self.machine.world
+        if text.startswith("Traceback") or "did not stop cleanly" in text:
+            world.fail("no internal errors", f"in {self.loop.name}\n{text}")
+        elif level < syslog.LOG_DEBUG or source == "overlay":
+            world.note(f"{self.loop.name} logs {source}: {text}")
+        super().log(source, level, text)
+
+
+class Process:
+    def __init__(self, allocation, rank):
+        world, shape = allocation.world, allocation.shape
+        self.rank = rank
+        self.clients = {}
+        self.loop = loop = world.new_loop(f"{allocation.name}{rank}")
+        self.machine = Machine(world, loop, shape.cores, allocation.scripts)
+        self.transport = Transport(allocation.network, loop, rank)
+        self._allocation = allocation
+        self._program_ended = asyncio.Event()
+        ancestors = [Card(r, f"node{r}", f"sim://{r}") for r in allocation.topology.ancestors(rank)]
+        hosts = [] if rank else [f"node{r}" for r in range(shape.size)]
+        place = Place(rank, allocation.topology, ancestors, hosts)
+        attrs = allocation.attrs | {"hostname": f"node{rank}", "tbon.endpoint": f"sim://{rank}"}
+        self.broker = _TalkingBroker(
+            loop, Turn(loop), self.machine, self.transport, place, attrs, {}, lambda line: None
+        )
+        loop.create_task(self.broker.run(self._program)).add_done_callback(self._returned)
+
+    @property
+    def alive(self):
+        return self.loop.alive
+
+    def kill(self):
+        if self.alive:
+            self.transport.lose_unsent()
+            self._end()
+
+    def end_program(self):
+        self.loop.post(self._program_ended.set)
+
+    async def _program(self):
+        self._allocation.started = True
+        await self._program_ended.wait()
+        return 0
+
+    def _returned(self, task):
+        error = None if task.cancelled() else task.exception()
+        if self.alive:
+            if error and not (self.rank and isinstance(error, TimeoutError)):
+                self.loop.call_exception_handler({"exception": error})
+            self._allocation.world.note(f"{self.loop.name} exits: {error or task.result()}")
+            self._end()
+
+    def _end(self):
+        self.loop.alive = False
+        self.transport.close()
+        for launcher in self.machine.launchers:
+            launcher.die()
+        for client in list(self.clients):
+            client.hung_up()
+
+
+class Allocation:
+    def __init__(self, world, name, shape, statedir, scripts):
+        world.note(f"allocation {name} has {shape}")
+        self.world = world
+        self.name = name
+        self.shape = shape
+        self.statedir = statedir
+        self.scripts = scripts
+        self.network = Network(world)
+        self.topology = Topology.parse(f"kary:{shape.fanout}", shape.size)
+        settings = {
+            "tbon.peer-timeout": f"{shape.timeout}s",
+            "tbon.topo": f"kary:{shape.fanout}",
+            "broker.quorum-timeout": f"{shape.timeout}s",
+            "statedir": str(statedir),
+            "rundir": str(statedir),
+        }
+        self.attrs = attributes.initial(settings, {})
+        #: Set once all ranks have joined.
+        self.started = False
+        #: The latest process of each rank.
+        self.processes = {}
+        for rank in range(shape.size):
+            world.after(world.span(1e-4, 0.5), self.start, rank)
+
+    def start(self, rank):
+        self.processes[rank] = Process(self, rank)
+
+    def alive(self):
+        return sorted(rank for rank, process in self.processes.items() if process.alive)
+
+    def members(self):
+        return self.processes[0].broker.overlay.membership.snapshot()

@@ -1,0 +1,137 @@
+"""What must hold at the end, whatever went wrong on the way."""
+
+import re
+from collections import Counter
+
+from flux import constants
+from simulator.users import parse_log
+from simulator.world import require
+
+# A job's eventlog, less the events that change no state.
+_LIFE = re.compile(
+    r"submit validate (depend priority )?"
+    r"(alloc (start )?(release free )?retry (priority )?)*"
+    r"(alloc (start )?(finish )?release free )?clean "
+)
+_OF_LIFE = {"submit", "validate", "depend", "alloc", "start", "retry", "finish", "release", "free"}
+
+
+class Record:
+    """A job as the users know it, beside what the instance has stored of it."""
+
+    def __init__(self, job, summary, logs):
+        self.job = job
+        self.summary = summary
+        self.logs = logs
+        self.events = parse_log(logs["eventlog"])
+        self.names = [event["name"] for event in self.events]
+
+    def contexts(self, name):
+        return [event["context"] for event in self.events if event["name"] == name]
+
+    def time_of(self, name):
+        return next((e["timestamp"] for e in self.events if e["name"] == name), None)
+
+    def require(self, condition, promise):
+        require(condition, promise, f"{self.job}\n{self.logs['eventlog'].decode()}")
+
+
+def ended_exactly_once(record):
+    life, prioritised = "", False
+    for name in record.names:
+        if name in _OF_LIFE or name == "clean" or (name == "priority" and not prioritised):
+            life += f"{name} "
+        prioritised |= name == "priority"
+    record.require(_LIFE.fullmatch(life) and record.names[-1] == "clean", "a job ends exactly once")
+    record.require({"finish", "exception"} & set(record.names), "a job's end is explained")
+    done = [event["name"] for event in parse_log(record.logs["guest.exec.eventlog"])]
+    record.require("done" not in done[:-1], "the exec eventlog ends once")
+
+
+def started_only_as_asked(record):
+    job, retries = record.job, record.names.count("retry")
+    starts = max(job.script.starts.values(), default=0)
+    record.require(retries <= job.retries, "no task starts twice unasked")
+    record.require(starts <= record.names.count("alloc"), "no task starts twice unasked")
+    for at, event in enumerate(record.events):
+        if event["name"] == "exception" and event["context"]["type"] == "cancel":
+            record.require("alloc" not in record.names[at:], "a cancelled job is not run again")
+
+
+def watchers_saw_everything(record):
+    job = record.job
+    for watch in job.watches:
+        whole = record.logs[watch.key]
+        fits = watch.seen == whole if watch.ended else whole.startswith(watch.seen)
+        record.require(fits, "a watcher sees the whole log")
+    expected = record.names if job.followed_to_end and job.id else record.names[: len(job.followed)]
+    record.require(job.followed == expected, "a watcher sees the whole log")
+    if job.succeeded is not None:
+        record.require(job.succeeded == record.summary["success"], "a wait tells the true result")
+
+
+def dependency_was_obeyed(record, parent):
+    if (began := record.time_of("depend")) is None:
+        return
+    scheme, result = record.job.dependency[0], parent.summary["result"]
+    reached = parent.time_of("start" if scheme == "after" else "clean")
+    completed = result == constants.FLUX_JOB_RESULT_COMPLETED
+    wanted = {"afterok": completed, "afternotok": not completed}.get(scheme, True)
+    record.require(reached and reached <= began and wanted, "a job waits for its dependency")
+
+
+def harmed_only_by_a_fault(record, faults, gone):
+    """``gone`` holds the ranks whose brokers did not last."""
+    job = record.job
+    mishaps = record.contexts("exception") + [c for c in record.contexts("retry") if c.get("note")]
+    for mishap in mishaps:
+        kind, node = mishap.get("type"), re.search(r"\(rank (\d+)\)", mishap["note"])
+        if node:
+            excused = int(node[1]) in gone | faults.tasks_lost
+        elif kind == "cancel":
+            excused = job.cancel_sent or faults.all_interrupted
+        else:
+            causes = {"timeout": job.time_limit, "dependency": job.dependency}
+            excused = causes.get(kind, faults.all_interrupted)
+        record.require(excused, "a job is harmed only by a fault of its own nodes")
+    if job.cancel_acknowledged:
+        kinds = [context["type"] for context in record.contexts("exception")]
+        record.require("cancel" in kinds, "an acknowledged cancel is recorded")
+    if not mishaps:
+        _ran_as_scripted(record)
+
+
+def _ran_as_scripted(record):
+    job, script = record.job, record.job.script
+    attempts, tasks = min(script.failures, job.retries) + 1, range(job.nodes * job.tasks_per_node)
+    record.require(script.starts == Counter(dict.fromkeys(tasks, attempts)), "every task runs")
+    status = record.contexts("finish")[0]["status"]
+    record.require(status == (script.failures > job.retries) << 8, "the exit status is recorded")
+    printed = {str(task): "" for task in tasks}
+    for event in parse_log(record.logs["guest.output"]):
+        if "data" in event["context"]:
+            printed[event["context"]["rank"]] += event["context"]["data"]
+    lines = "".join(f"{line}\n" for line in range(script.lines)) * attempts
+    record.require(set(printed.values()) == {lines}, "all output is stored once, in order")
+
+
+def commits_are_kept(users, data):
+    stored = [int(line) for line in data.split()]
+    require(
+        stored == sorted(set(stored)) and set(users.appends_acknowledged) <= set(stored),
+        "an acknowledged commit is stored once",
+        f"{users.appends_acknowledged} acknowledged, {stored} stored",
+    )
+
+
+def events_came_in_one_order(subscribers):
+    """The first subscriber is on rank 0. One whose broker lasted has seen all that it has."""
+    order = subscribers[0].events
+    for subscriber in subscribers:
+        seen, name = subscriber.events, subscriber.process.loop.name
+        whole = subscriber.process.alive and subscribers[0].process.alive
+        require(
+            seen == (order if whole else order[: len(seen)]),
+            "events come in one order, with no gap",
+            f"{name} saw {seen} of {order}",
+        )

@@ -1,0 +1,167 @@
+"""The ``flux._module.Machine`` of a simulated broker: its clock, its threads and its launcher."""
+
+import signal
+from collections import Counter
+from dataclasses import dataclass, field
+
+from flux._jobs import eventlog
+from flux._wire import dumps, loads
+from flux_modules._launcher.protocol import Launch
+from simulator.world import EPOCH
+
+
+@dataclass(eq=False)
+class Script:
+    """What the tasks of a job do, and a record of their starts. Its key is the job's command."""
+
+    seconds: float = 0.001
+    lines: int = 0
+    #: The first task exits with 1 this many times.
+    failures: int = 0
+    ignores_sigterm: bool = False
+    starts: Counter = field(default_factory=Counter)
+
+
+class Thread:
+    def __init__(self, world, loop):
+        self._world = world
+        self._loop = loop
+        self._busy_until = 0.0
+
+    def submit(self, function, on_result, on_error):
+        slow = self._world.span(0.01, 1) if self._world.chance(0.02) else 0
+        self._busy_until = max(self._busy_until, self._world.now) + self._world.lag() + slow
+        self._world.at(self._busy_until, self._run, function, on_result, on_error)
+
+    def close(self):
+        pass
+
+    def _run(self, function, on_result, on_error):
+        if self._loop.alive:
+            try:
+                self._loop.post(on_result, function())
+            except Exception as error:
+                self._loop.post(on_error, error)
+            self._world.step()
+
+
+class Launcher:
+    """Obeys ``flux_modules._launcher.protocol``, with tasks that follow their scripts.
+
+    It is a process of its own, so tasks go on while their broker is paused.
+    """
+
+    def __init__(self, machine, on_frame, on_exit):
+        self.alive = True
+        self.running = {}
+        self._machine = machine
+        self._world = machine.world
+        self._on_frame = on_frame
+        self._on_exit = on_exit
+        self._listening = True
+        self._greeted = False
+        self._last_order = 0.0
+
+    def send(self, body):
+        if self._greeted:
+            self._last_order = max(self._last_order, self._world.now + self._world.lag())
+            self._world.at(self._last_order, self._obey, loads(body))
+        self._greeted = True
+
+    def close(self):
+        self._listening = False
+        self.die()
+
+    def die(self):
+        if self.alive:
+            self.alive = False
+            self.running.clear()
+            self._world.after(self._world.lag(), self._machine.loop.post, self._on_exit)
+
+    def _report(self, *reports):
+        self._world.step()
+        self._machine.loop.post(self._deliver, dumps(reports))
+
+    def _deliver(self, frame):
+        if self._listening:
+            self._on_frame(frame)
+
+    def _obey(self, orders):
+        for name, serial, *details in orders if self.alive else ():
+            if name == "start":
+                self._start(serial, Launch.from_wire(details[0]))
+            elif serial not in self.running:
+                continue
+            elif name in ("signal", "terminate"):
+                if details[0] != signal.SIGTERM or not self._script(serial).ignores_sigterm:
+                    self._end(serial, details[0])
+            elif name == "input":
+                self._report(("took", serial))
+            elif name == "ping":
+                self._report(("pong", serial))
+
+    def _script(self, serial):
+        return self._machine.scripts[self.running[serial].program.command[0]]
+
+    def _start(self, serial, launch):
+        world, name = self._world, launch.program.command[0]
+        world.note(f"{self._machine.loop.name} starts tasks {launch.task_ranks} of {name}")
+        for other in self._machine.launches():
+            if other.cores & launch.cores:
+                world.fail("a core runs one job at a time", f"{name}, {other.program.command[0]}")
+        self.running[serial] = launch
+        script = self._script(serial)
+        script.starts.update(launch.task_ranks)
+        self._report(("started", serial, [100 + rank for rank in launch.task_ranks]))
+        seconds = script.seconds * (0.5 + world.random.random())
+        for line in range(script.lines):
+            world.after(seconds * line / script.lines, self._print, serial, line)
+        fails = launch.node == 0 and script.starts[0] <= script.failures
+        world.after(seconds, self._end, serial, fails << 8)
+
+    def _print(self, serial, line):
+        if launch := self.running.get(serial):
+            text = "".join(
+                eventlog.line(
+                    self._machine.now(),
+                    "data",
+                    {"stream": "stdout", "rank": str(rank), "data": f"{line}\n"},
+                )
+                for rank in launch.task_ranks
+            )
+            self._report(("output", serial, text.encode()))
+
+    def _end(self, serial, status):
+        if launch := self.running.pop(serial, None):
+            rank, code = launch.task_ranks[0], status >> 8 or (status and 128 + status)
+            self._report(
+                ("exited", serial, rank, 0, 100 + rank, status), ("finished", serial, code)
+            )
+
+
+class Machine:
+    def __init__(self, world, loop, cores, scripts):
+        self.world = world
+        self.loop = loop
+        self.scripts = scripts
+        self.launchers = []
+        self._cores = cores
+
+    def launches(self):
+        return [launch for launcher in self.launchers for launch in launcher.running.values()]
+
+    def now(self):
+        return EPOCH + self.world.now
+
+    def token(self):
+        return self.world.random.getrandbits(63)
+
+    def describe(self):
+        return {"cores": self._cores, "gpus": 0, "memory": 1 << 34}
+
+    def start_worker(self, name):
+        return Thread(self.world, self.loop)
+
+    def start_helper(self, module, on_frame, on_exit):
+        self.launchers.append(Launcher(self, on_frame, on_exit))
+        return self.launchers[-1]

@@ -1,0 +1,203 @@
+"""One seed: start an instance, work, strike, let it settle, check it, and shut it down."""
+
+import asyncio
+import shutil
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from flux import constants
+from flux._jobs.stored import job_key
+from simulator import invariants
+from simulator.allocation import Allocation, Shape
+from simulator.client import Client
+from simulator.faults import Faults
+from simulator.machine import Script
+from simulator.users import APPENDED_KEY, LOGS, Job, Users, Watch
+from simulator.world import World, require
+
+# In memory where there is such a place, since SQLite syncs what it writes.
+_SCRATCH = "/dev/shm" if Path("/dev/shm").is_dir() else None
+# Of virtual time: longer than all the jobs of a seed and all their attempts, one after another.
+_PATIENCE_SECONDS = 3600
+
+
+class Scenario:
+    def __init__(self, seed):
+        self.world = World(seed)
+        self.loop = self.world.new_loop("users")
+        self.scripts = {}
+        self.allocations = []
+        self.users = Users(self)
+        self.faults = Faults(self)
+        self._clients = []
+
+    def run(self, plot=None):
+        """Raises ``Violation``. ``plot`` is a coroutine function that replaces the random one."""
+        with tempfile.TemporaryDirectory(prefix="flux-sim-", dir=_SCRATCH) as self._directory:
+            self.world.run(self.loop.create_task((plot or Scenario._random_plot)(self)))
+
+    @property
+    def allocation(self):
+        return self.allocations[-1]
+
+    async def _random_plot(self):
+        pick = self.world.random.choice
+        size, fanout = pick([(1, 2), (2, 2), (3, 1), (4, 1), (4, 2), (5, 1), (7, 2), (9, 2)])
+        await self.boot(Shape(size, fanout, pick([1, 2]), pick([15, 60])))
+        self.users.begin()
+        await self.finish([self.loop.create_task(self.faults.strike())])
+        await self.finish(self.users.errands)
+        await self.conclude()
+
+    async def conclude(self):
+        await self.settle()
+        leader = self.connect(0)
+        await self._cancel_what_cannot_run(leader)
+        await self.finish([self.loop.create_task(self._drain(leader))], "a job ends")
+        await self.finish(self.users.waits)
+        await self.finish([self.loop.create_task(self._fill(leader))], "every core is free")
+        await self.finish([self.loop.create_task(self._check(leader))])
+        await self.shut_down(self.allocation.processes[0])
+        await self.until(
+            lambda: not any(allocation.alive() for allocation in self.allocations),
+            "no broker outlives its instance",
+        )
+
+    # What plots use
+
+    async def boot(self, shape):
+        """Start an allocation, with the files that the last one has left, as they are."""
+        name = "abcdefgh"[len(self.allocations)]
+        statedir = Path(self._directory, name)
+        if self.allocations:
+            shutil.copytree(self.allocation.statedir, statedir)
+        allocation = Allocation(self.world, name, shape, statedir, self.scripts)
+        self.allocations.append(allocation)
+        await self.until(lambda: allocation.started, "the instance starts")
+
+    def connect(self, rank=None, prefix=None):
+        """To a rank, or to any that is alive."""
+        processes = [p for a in self.allocations[-2:] for p in a.processes.values()]
+        if rank is not None:
+            return self.client_of(self.allocation.processes[rank], prefix)
+        return self.client_of(
+            self.world.random.choice([p for p in processes if p.alive] or processes)
+        )
+
+    def client_of(self, process, prefix=None):
+        self._clients.append(Client(self.world, self.loop, process, prefix))
+        return self._clients[-1]
+
+    async def until(self, condition, promise, details=lambda: ""):
+        deadline, interval = self.world.now + _PATIENCE_SECONDS / 6, 0.05
+        while not condition():
+            require(self.world.now < deadline, promise, details())
+            await asyncio.sleep(interval)
+            interval = min(interval * 2, 2)
+
+    async def finish(self, tasks, promise="every request is answered"):
+        """Wait for tasks, also for those that are added meanwhile."""
+        while waiting := [task for task in tasks if not task.done()]:
+            _, late = await asyncio.wait(waiting, timeout=_PATIENCE_SECONDS)
+            require(not late, promise, f"still waiting for {self._open_requests()}")
+        for task in tasks:
+            task.result()
+
+    async def settle(self):
+        """Wait until rank 0's view of who is up is the truth."""
+        await asyncio.sleep(1)
+
+        def settled():
+            members = self.allocation.members()
+            return sorted(members["up"]) == self.allocation.alive() and not members["detached"]
+
+        await self.until(
+            settled,
+            "a broker is either up or gone",
+            lambda: (
+                f"{self.allocation.alive()} are alive, {list(self.allocation.members()['up'])} up"
+            ),
+        )
+
+    async def shut_down(self, leader):
+        leader.end_program()
+        await self.until(lambda: not leader.alive, "shutdown ends")
+
+    # The end
+
+    def _open_requests(self):
+        return [
+            f"{topic} on {client.process.loop.name}"
+            for client in self._clients
+            for topic, *_ in client.pending.values()
+        ]
+
+    async def _listing(self, leader):
+        request = {"max_entries": 0, "attrs": ["all"]}
+        return (await leader.rpc("job-list.list", request))["jobs"]
+
+    async def _cancel_what_cannot_run(self, leader):
+        """A job that needs more nodes than are left may wait for them for ever."""
+        jobs = {job.name: job for job in self.users.jobs}
+        for summary in await self._listing(leader):
+            job = jobs[summary["name"]]
+            too_wide = job.nodes > len(self.allocation.alive())
+            if too_wide and summary["state"] != constants.FLUX_JOB_STATE_INACTIVE:
+                with suppress(FileNotFoundError):
+                    await self.users.cancel(job, summary["id"], leader)
+
+    async def _drain(self, leader):
+        await leader.rpc("job-manager.drain")
+
+    async def _fill(self, leader):
+        """Only a job that takes every core can show that all are free."""
+        for process in self.allocation.processes.values():
+            launches = process.machine.launches()
+            require(not launches, "no task outlives its job", f"{launches} on {process.loop.name}")
+        nodes, cores = len(self.allocation.alive()), self.allocation.shape.cores
+        job = self.users.add(Job("filler", Script(), nodes, cores))
+        await self.users.submit(job, leader)
+        require(job.id, "every core is free", "a job that asks for them all was refused")
+        await self.users.watch(job, "eventlog", leader)
+        require(len(job.script.starts) == nodes * cores, "every core is free", job.watches[0].seen)
+
+    async def _read(self, leader, key):
+        whole = Watch(key)
+        with suppress(FileNotFoundError):
+            await leader.stream("kvs.read", {"key": key}, whole.take)
+        return whole.seen
+
+    async def _check(self, leader):
+        listing = await self._listing(leader)
+        summaries = {summary["name"]: summary for summary in listing}
+        require(len(summaries) == len(listing), "a job is listed once", listing)
+        records = {}
+        for job in self.users.jobs:
+            summary = summaries.get(job.name)
+            if job.id:
+                require(summary and summary["id"] == job.id, "an acknowledged job is kept", job)
+            if not summary:
+                require(not job.script.starts, "a task starts only after its commit", job)
+                continue
+            keys = [f"{job_key(summary['id'])}.{log}" for log in LOGS]
+            logs = await asyncio.gather(*(self._read(leader, key) for key in keys))
+            records[job] = invariants.Record(job, summary, dict(zip(LOGS, logs, strict=True)))
+        gone = {
+            rank
+            for allocation in self.allocations
+            for rank, process in allocation.processes.items()
+            if not process.alive
+        }
+        for job, record in records.items():
+            invariants.ended_exactly_once(record)
+            invariants.started_only_as_asked(record)
+            invariants.watchers_saw_everything(record)
+            invariants.harmed_only_by_a_fault(record, self.faults, gone)
+            if job.dependency:
+                invariants.dependency_was_obeyed(record, records[job.dependency[1]])
+        invariants.commits_are_kept(self.users, await self._read(leader, APPENDED_KEY))
+        for subscribers in self.users.subscribers:
+            invariants.events_came_in_one_order(subscribers)
+        lost = set(self.allocation.processes) - set(self.allocation.alive())
+        require(lost <= self.faults.victims, "a healthy broker stays", f"ranks {lost} are gone")
