@@ -62,6 +62,8 @@ class Log:
             changed, oldest = self._changed, self._written - len(self._ring)
             entries = list(islice(self._ring, max(cursor - oldest, 0), None))
             cursor = self._written
+            if request.get("clear", bool, False):
+                self._ring.clear()
             yield {"entries": entries}
             if not request.get("follow", bool, False):
                 return

@@ -2,6 +2,7 @@
 
 * A long option may be abbreviated.
 * Options stop at the first word of a parameter named ``command``: the rest is the user's.
+* A parameter named ``verbatim`` gets all the words, options too, unless they are just ``--help``.
 * An option whose metavar is in brackets, like ``[WHEN]``, may go without a value, and is then "".
 * A parameter whose type is an ``Options`` class stands for all the options declared in it.
 
@@ -10,9 +11,10 @@ A command returns its exit code, or None. It reports bad input by raising ``OSEr
 """
 
 import inspect
+import os
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand, TyperOption
@@ -52,6 +54,19 @@ def warn(problem: str | BaseException) -> None:
     print(f"{name}: {label}{text}", file=sys.stderr)
 
 
+ColorOption = Annotated[
+    str, typer.Option("-L", "--color", metavar="[WHEN]", help="Color: always, never or auto.")
+]
+
+
+def wants_color(when: str) -> bool:
+    if when not in ("", "always", "never", "auto"):
+        raise ValueError(f"--color must be always, never or auto, not {when!r}")
+    if when == "auto":
+        return sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    return when != "never"
+
+
 class FluxCommand(TyperCommand):
     given: list[str]
 
@@ -63,6 +78,8 @@ class FluxCommand(TyperCommand):
             for name in parameter.opts
         }
         self.given = []
+        if any(p.name == "verbatim" for p in self.params) and args != ["--help"]:
+            args = ["--", *args]
         mended: list[str] = []
         words = iter(args)
         for word in words:

@@ -1,16 +1,31 @@
-"""The SQLite file, its format, and its transactions. Used by the storage thread only."""
+"""The SQLite file, its format, and its transactions. Used by the storage thread only.
+
+Deleting takes room too: for the deletion in the write-ahead log, and before that for the log's
+pages in the file. So a state directory has a reserve, a little larger than the log, which is given
+up when a deletion finds the disk full.
+"""
 
 import errno
 import os
+import shutil
 import sqlite3
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from itertools import chain
 from typing import Any
 
+from flux._kvs_protocol import Change
+
 FORMAT = 1
 FILE_NAME = "kvs.sqlite"
+
+_APPLICATION = int.from_bytes(b"Flux", "big")
+_LOG_PAGES = 4000
+_RESERVE_NAME = "reserve"
+_RESERVE_BYTES = 20 << 20
+_PAGES_WORTH_FREEING = 64
+_SHRINK_STEP = 512
 
 _SCHEMA = f"""
 BEGIN;
@@ -20,11 +35,13 @@ CREATE TABLE changes (
     kind INTEGER NOT NULL, data BLOB NOT NULL, ended INTEGER);
 CREATE INDEX changes_by_key ON changes (key, version);
 CREATE INDEX history ON changes (ended) WHERE ended IS NOT NULL;
+CREATE INDEX links ON changes (key) WHERE kind = {Change.LINK:d} AND ended IS NULL;
 -- For keys whose history was pruned, the oldest version that a watch can start from.
 CREATE TABLE horizons (key TEXT PRIMARY KEY, version INTEGER NOT NULL) WITHOUT ROWID;
--- The latest version, unless the last row of `changes` has a later one.
-CREATE TABLE clock (version INTEGER NOT NULL);
-INSERT INTO clock VALUES (0);
+-- The latest version, unless the last row of `changes` has a later one. The highest id
+-- of a job that was purged.
+CREATE TABLE clock (version INTEGER NOT NULL, purged_job INTEGER NOT NULL);
+INSERT INTO clock VALUES (0, 0);
 CREATE TABLE namespaces (number INTEGER PRIMARY KEY AUTOINCREMENT, name TEXT NOT NULL UNIQUE);
 CREATE TABLE environments (digest TEXT PRIMARY KEY, text TEXT NOT NULL);
 CREATE TABLE jobs (
@@ -32,16 +49,12 @@ CREATE TABLE jobs (
     state INTEGER NOT NULL, result INTEGER NOT NULL, queue BLOB NOT NULL,
     environment TEXT, summary BLOB NOT NULL);
 CREATE INDEX listing ON jobs (phase, position);
+PRAGMA application_id = {_APPLICATION};
 PRAGMA user_version = {FORMAT};
 COMMIT;
 """
 # Old releases of SQLite allow 999 variables in a statement.
 _ROWS_PER_STATEMENT = 64
-
-
-def storage_error(error: Exception) -> OSError:
-    number = errno.ENOSPC if "full" in str(error) else errno.EIO
-    return OSError(number, f"the KVS could not use its storage: {error}")
 
 
 @cache
@@ -51,38 +64,75 @@ def _values(columns: int, rows: int) -> str:
 
 class Database:
     def __init__(self, directory: str, temporary: bool) -> None:
+        self._directory = directory
+        self._path = os.path.join(directory, FILE_NAME)
+        self._reserve = None if temporary else os.path.join(directory, _RESERVE_NAME)
         os.makedirs(directory, 0o700, exist_ok=True)
-        path = os.path.join(directory, FILE_NAME)
-        self._connection = sqlite3.connect(
-            path, timeout=0, isolation_level=None, check_same_thread=False, cached_statements=512
-        )
+        # SQLite would let everyone read the file, and it holds the jobs' environments.
+        with suppress(FileExistsError):
+            os.close(os.open(self._path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
+        try:
+            self._connection = sqlite3.connect(
+                self._path,
+                timeout=0,
+                isolation_level=None,
+                check_same_thread=False,
+                cached_statements=512,
+            )
+        except sqlite3.Error as error:
+            raise self.error(error) from None
         self.execute = self._connection.execute
         try:
-            self._prepare(path, temporary)
+            self._prepare(temporary)
         except (sqlite3.Error, OSError) as error:
-            self.close()
-            if "locked" in str(error):
-                raise OSError(errno.EBUSY, f"{directory} is in use by another instance") from None
-            if isinstance(error, sqlite3.Error):
-                raise OSError(errno.EIO, f"{path}: {error}") from None
-            raise
+            self._connection.close()
+            raise error if isinstance(error, OSError) else self.error(error) from None
+        self._take_reserve()
 
-    def _prepare(self, path: str, temporary: bool) -> None:
+    def _prepare(self, temporary: bool) -> None:
         # The exclusive lock keeps other instances out, and lets WAL do without shared memory,
         # which network file systems lack. It must come first.
         self.execute("PRAGMA locking_mode = EXCLUSIVE")
-        found = self.value("PRAGMA user_version")
-        if found not in (0, FORMAT):
-            raise OSError(errno.ENOTSUP, f"{path} has format {found}; this release reads {FORMAT}")
+        found = self._check_format()
         if not found:
             self.execute("PRAGMA auto_vacuum = INCREMENTAL")
         # Either setting survives a killed process. Only a power cut tells them apart, and
         # nobody comes back for a temporary directory after one.
         self.execute(f"PRAGMA synchronous = {'OFF' if temporary else 'NORMAL'}")
         self.execute("PRAGMA journal_mode = WAL")
-        self.execute("PRAGMA wal_autocheckpoint = 4000")
+        self.execute(f"PRAGMA wal_autocheckpoint = {_LOG_PAGES}")
+        self.execute(f"PRAGMA journal_size_limit = {_RESERVE_BYTES}")
+        # Some builds overwrite what is deleted, which takes room in the log.
+        self.execute("PRAGMA secure_delete = OFF")
+        self.execute("PRAGMA temp_store = MEMORY")
         if not found:
             self._connection.executescript(_SCHEMA)
+        elif (verdict := self.value("PRAGMA quick_check(1)")) != "ok":
+            raise self.error(sqlite3.DatabaseError(f"malformed: {verdict.splitlines()[-1]}"))
+
+    def _check_format(self) -> bool:
+        """Whether the file holds a KVS already."""
+        if not self.value("SELECT count(*) FROM sqlite_master"):
+            return False
+        if self.value("PRAGMA application_id") != _APPLICATION:
+            raise OSError(errno.EINVAL, f"{self._path} was not written by Flux")
+        if (found := self.value("PRAGMA user_version")) != FORMAT:
+            problem = f"has format {found}, from a newer release; this one reads format {FORMAT}"
+            raise OSError(errno.ENOTSUP, f"the state directory {self._directory} {problem}")
+        return True
+
+    def error(self, error: Exception) -> OSError:
+        """SQLite's complaint, for a user. Python 3.10 gives only its text."""
+        text = str(error)
+        if "locked" in text:
+            sentence = f"the state directory {self._directory} is in use by another instance"
+            return OSError(errno.EBUSY, sentence)
+        if "malformed" in text or "not a database" in text:
+            return OSError(errno.EIO, f"{self._path} is damaged ({text}); restore or remove it")
+        if "full" in text:
+            advice = "free some space, or try 'flux job purge'"
+            return OSError(errno.ENOSPC, f"the disk that holds {self._directory} is full; {advice}")
+        return OSError(errno.EIO, f"the KVS cannot use {self._path}: {text}")
 
     def value(self, query: str, *parameters: Any) -> Any:
         """The first column of the first row, or None."""
@@ -122,5 +172,40 @@ class Database:
         """Make all that is committed safe from a power cut."""
         self.execute("PRAGMA wal_checkpoint(FULL)")
 
+    def make_room(self, use_reserve: bool) -> None:
+        """After a failed write: move the log into the file, if there is room for that."""
+        if use_reserve:
+            self._drop_reserve()
+        with suppress(sqlite3.Error):
+            self.execute("PRAGMA wal_checkpoint(RESTART)")
+
+    def shrink(self) -> None:
+        """Give free pages back to the file system, as far as it has room for the work."""
+        with suppress(sqlite3.Error):
+            if self.value("PRAGMA freelist_count") >= _PAGES_WORTH_FREEING:
+                self.execute("PRAGMA wal_checkpoint(RESTART)")
+                while self.value("PRAGMA freelist_count"):
+                    # Only a script runs this pragma to its end.
+                    self._connection.executescript(f"PRAGMA incremental_vacuum({_SHRINK_STEP})")
+                    self.execute("PRAGMA wal_checkpoint(RESTART)")
+                self.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+        self._take_reserve()
+
+    def _take_reserve(self) -> None:
+        if not self._reserve or os.path.exists(self._reserve):
+            return
+        try:
+            if shutil.disk_usage(self._directory).free >= _RESERVE_BYTES * 3 // 2:
+                with open(self._reserve, "wb") as file:
+                    os.posix_fallocate(file.fileno(), 0, _RESERVE_BYTES)
+        except OSError:
+            self._drop_reserve()
+
+    def _drop_reserve(self) -> None:
+        if self._reserve:
+            with suppress(OSError):
+                os.unlink(self._reserve)
+
     def close(self) -> None:
+        self._drop_reserve()
         self._connection.close()

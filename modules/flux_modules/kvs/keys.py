@@ -9,6 +9,7 @@ from flux._kvs_protocol import MAX_KEY, PRIMARY_NAMESPACE
 
 PRIMARY = "0"
 
+_JOB_DEPTH = 5
 _JOB_DIRECTORY = re.compile(r"0\.job\.((?:[0-9a-f]{4}\.){3}[0-9a-f]{4})(?:\.|\Z)")
 _GUEST_NAMESPACE = re.compile(r"job-([0-9]{1,19})")
 _UNUSABLE = re.compile("[\0\ud800-\udfff]")
@@ -21,19 +22,22 @@ def check_name(name: str, what: str) -> None:
         raise invalid(f"a {what} must be UTF-8 with no NUL in it")
 
 
-def is_builtin(namespace: str) -> bool:
-    return namespace == PRIMARY_NAMESPACE or bool(_GUEST_NAMESPACE.fullmatch(namespace))
-
-
-def root_of(namespace: str, numbers: dict[str, int]) -> str:
-    """The stored key of a namespace's root. A job's guest namespace is an alias."""
+def builtin_root(namespace: str) -> str | None:
+    """The stored key of a root that needs no creating. A job's guest namespace is an alias."""
     if namespace == PRIMARY_NAMESPACE:
         return PRIMARY
-    if guest := _GUEST_NAMESPACE.fullmatch(namespace):
-        return f"{PRIMARY}.{job_key(int(guest[1]))}.guest"
-    if namespace not in numbers:
-        raise OSError(errno.ENOTSUP, f"there is no KVS namespace {namespace}")
-    return str(numbers[namespace])
+    if (guest := _GUEST_NAMESPACE.fullmatch(namespace)) and int(guest[1]) < 1 << 63:
+        return job_directory(int(guest[1])) + ".guest"
+    return None
+
+
+def job_directory(jobid: int) -> str:
+    return f"{PRIMARY}.{job_key(jobid)}"
+
+
+def is_above_jobs(stored: str) -> bool:
+    """Whether this is one of the directories that exist only while there are jobs in them."""
+    return f"{stored}.".startswith(f"{PRIMARY}.job.") and stored.count(".") <= _JOB_DEPTH
 
 
 def join(root: str, key: str) -> str:
@@ -50,3 +54,10 @@ def job_of(stored: str) -> tuple[int, str] | None:
 def below(stored: str) -> tuple[str, str]:
     """The range of the keys under a directory. A slash sorts just after a dot."""
     return f"{stored}.", f"{stored}/"
+
+
+def root_of(stored: str) -> str:
+    """The root of the namespace that a key is in. For a job's guest keys, that is the alias."""
+    if (job := job_of(stored)) and job[1].startswith("guest."):
+        return f"{job_directory(job[0])}.guest"
+    return stored.partition(".")[0]

@@ -1,17 +1,19 @@
 """The KVS's requests. It runs on rank 0 alone, so every rank sees every commit at once.
 
-For users:
+For users, each with a ``namespace``:
 
-    kvs.commit   {namespace, changes: [[key, kind, data]], sync} -> {version}
+    kvs.commit   {changes: [[key, kind, data]], sync} -> {version}
     kvs.read     see ``reader``
-    kvs.list     {namespace, key} -> {entries: {name: is a directory}}, or None for a value
+    kvs.lookup   {key, follow, start} -> {kind, target, entries: {name: kind}, more}. There are
+                 entries only if ``start`` is given: "" at first, and then the last ``more``.
     kvs.version  {at_least} -> {version}
     kvs.namespace-create, -remove {name}; kvs.namespace-list -> {names}
 
-For the job manager: ``kvs.record`` commits rows, summaries and environments together, and
-``kvs.jobs-*`` read the index.
+For the job manager: ``kvs.record`` commits rows, summaries and environments together,
+``kvs.jobs-purge`` deletes jobs for good, and the other ``kvs.jobs-*`` read the index.
 """
 
+import asyncio
 import errno
 from collections.abc import Hashable, Iterable
 from functools import partial
@@ -19,13 +21,13 @@ from typing import Any
 
 from flux._errors import invalid, plain
 from flux._jobs.stored import Phase
-from flux._kvs_protocol import PRIMARY_NAMESPACE, Change
+from flux._kvs_protocol import PRIMARY_NAMESPACE, Change, Target
 from flux._module import LATER, Module, Request, request
-from flux_modules.kvs import keys
+from flux_modules.kvs import keys, purge
 from flux_modules.kvs.reader import Readers
 from flux_modules.kvs.storage import Storage
 
-_USER_CHANGES = (Change.PUT, Change.APPEND, Change.UNLINK, Change.MKDIR)
+_USER_CHANGES = set(Change) - {Change.JOBSPEC}
 
 
 class Kvs(Module):
@@ -34,59 +36,72 @@ class Kvs(Module):
         await super().start(args)
         named = self.host.attrs.get("statedir")
         await storage.open(named or self.host.attrs["rundir"], temporary=not named)
-        self._version = storage.tree.version
-        self._version_waiters: dict[Request, int] = {}
-        self._namespaces: dict[str, int] = await storage.read(
-            lambda: dict(storage.database.execute("SELECT name, number FROM namespaces"))
-        )
-        self._readers = Readers(storage, self._resolve)
+        self._version_waiters: dict[asyncio.Event, int] = {}
+        self._readers = Readers(storage)
         self.serve(self._readers)
 
     async def stop(self) -> None:
         await self._storage.close()
 
     def stats(self) -> dict[str, Any]:
-        watched = sum(isinstance(subject, str) for subject in self._readers.waiting)
         return {
-            "version": self._version,
+            "version": self._readers.version,
             "transactions": self._storage.transactions,
-            "watched_keys": watched,
+            "watched_keys": sum(isinstance(subject, str) for subject in self._readers.waiting),
         }
 
-    def _root(self, request: Request) -> str:
-        return keys.root_of(request.get("namespace", str, PRIMARY_NAMESPACE), self._namespaces)
-
-    def _resolve(self, request: Request) -> str:
-        return keys.join(self._root(request), request.get("key", str))
-
     def _committed(self, version: int, changed: Iterable[Hashable]) -> None:
-        self._version = version
-        if self._readers.waiting:
-            self._readers.wake(changed)
-        for waiter in [w for w, wanted in self._version_waiters.items() if wanted <= version]:
-            del self._version_waiters[waiter]
-            waiter.reply({"version": version})
+        self._readers.version = version
+        self._readers.wake(changed)
+        for reached, wanted in self._version_waiters.items():
+            if wanted <= version:
+                reached.set()
 
     @request("kvs.commit")
     def _commit(self, request: Request) -> Any:
-        root, storage = self._root(request), self._storage
-        changes = [_parse_change(root, change) for change in request.get("changes", list)]
+        namespace, storage = request.get("namespace", str, PRIMARY_NAMESPACE), self._storage
+        changes = [_parse_change(change) for change in request.get("changes", list)]
         sync = request.get("sync", bool, False)
 
-        def write() -> tuple[set[str], int]:
-            for key, _, _ in changes:
-                storage.jobs.check_writable(key)
-            return storage.tree.commit(changes), storage.tree.version
+        def write() -> tuple[int, set[str]]:
+            root = storage.names.root(namespace)
+            with storage.tree.commit() as touched:
+                for change in changes:
+                    self._apply(root, *change)
+            return storage.tree.version, touched
 
-        def written(result: tuple[set[str], int]) -> None:
-            self._committed(result[1], result[0])
+        def written(result: tuple[int, set[str]]) -> None:
+            self._committed(*result)
             if sync:
-                self.spawn(self._reply_when_synced(request, result[1]))
+                self.spawn(self._reply_when_synced(request, result[0]))
             else:
-                request.reply({"version": result[1]})
+                request.reply({"version": result[0]})
 
-        storage.write(write, written, request.fail)
+        frees = bool(changes) and all(change[1] == Change.UNLINK for change in changes)
+        storage.write(write, written, request.fail, frees)
         return LATER
+
+    def _apply(self, root: str, name: str, kind: Change, data: bytes) -> None:
+        """On the storage thread."""
+        names, tree = self._storage.names, self._storage.tree
+        key = self._writable(root, name)
+        if kind not in (Change.COPY, Change.MOVE):
+            tree.apply(key, kind, data)
+            return
+        origin = Target.decode(data)
+        root = names.root(origin.namespace) if origin.namespace else root
+        source = names.resolve(root, origin.key, follow=False)
+        if kind == Change.MOVE and f"{key}.".startswith(f"{self._writable(root, origin.key)}."):
+            raise invalid("a key cannot be moved into itself")
+        tree.copy(source, key, self._storage.jobs.whole_jobspec)
+        if kind == Change.MOVE and not source.startswith(f"{key}."):
+            tree.apply(source, Change.UNLINK, b"")
+
+    def _writable(self, root: str, name: str) -> str:
+        if (key := self._storage.names.resolve(root, name, follow=False)) == root:
+            raise invalid("the root of a namespace cannot be written")
+        self._storage.jobs.check_writable(key)
+        return key
 
     async def _reply_when_synced(self, request: Request, version: int) -> None:
         try:
@@ -95,79 +110,67 @@ class Kvs(Module):
             request.fail(error)
         request.reply({"version": version})
 
-    @request("kvs.list")
-    async def _list(self, request: Request) -> dict[str, Any]:
-        key, tree = self._resolve(request), self._storage.tree
-        is_root = key == self._root(request)
+    @request("kvs.lookup")
+    async def _lookup(self, request: Request) -> dict[str, Any]:
+        namespace, name = request.get("namespace", str, PRIMARY_NAMESPACE), request.get("key", str)
+        follow, start = request.get("follow", bool, True), request.get("start", str, None)
+        names, tree = self._storage.names, self._storage.tree
+        keys.check_name(start or "", "start")
 
-        def read() -> dict[str, bool] | None:
-            if tree.is_value(key):
-                return None
-            if not is_root and not tree.is_directory(key):
+        def read() -> dict[str, Any]:
+            root = names.root(namespace)
+            key = names.resolve(root, name, follow)
+            if (kind := Change.MKDIR if key == root else tree.kind(key)) is None:
                 raise plain(errno.ENOENT)
-            return tree.entries(key)
+            found: dict[str, Any] = {"kind": int(kind)}
+            if link := tree.link_among([key]):
+                found["target"] = link[1].encode()
+            if kind == Change.MKDIR and start is not None:
+                entries, found["more"] = tree.entries(key, start)
+                found["entries"] = {entry: int(its) for entry, its in entries.items()}
+            return found
 
-        return {"entries": await self._storage.read(read)}
+        return await self._storage.read(read)
 
     @request("kvs.version")
     def _get_version(self, request: Request) -> Any:
-        self._root(request)
+        namespace = request.get("namespace", str, PRIMARY_NAMESPACE)
         wanted = request.get("at_least", int, 0)
-        if wanted <= self._version:
-            return {"version": self._version}
-        self._version_waiters[request] = wanted
-        request.on_cancel = partial(self._version_waiters.pop, request)
+        request.on_cancel = self.spawn(self._await_version(request, namespace, wanted)).cancel
         return LATER
+
+    async def _await_version(self, request: Request, namespace: str, wanted: int) -> None:
+        reached = asyncio.Event()
+        self._version_waiters[reached] = wanted
+        try:
+            await self._storage.read(partial(self._storage.names.root, namespace))
+            if self._readers.version < wanted:
+                await reached.wait()
+            request.reply({"version": self._readers.version})
+        except OSError as error:
+            request.fail(error)
+        finally:
+            del self._version_waiters[reached]
 
     @request("kvs.namespace-create")
     def _create_namespace(self, request: Request) -> Any:
-        name, database = request.get("name", str), self._storage.database
-        keys.check_name(name, "namespace")
-
-        def write() -> int:
-            if keys.is_builtin(name) or database.value(
-                "SELECT 1 FROM namespaces WHERE name = ?", name
-            ):
-                raise plain(errno.EEXIST)
-            return (
-                database.execute("INSERT INTO namespaces (name) VALUES (?)", (name,)).lastrowid or 0
-            )
-
-        def written(number: int) -> None:
-            self._namespaces[name] = number
-            request.reply()
-
-        self._storage.write(write, written, request.fail)
+        create = partial(self._storage.names.create, request.get("name", str))
+        self._storage.write(create, request.reply, request.fail)
         return LATER
 
     @request("kvs.namespace-remove")
     def _remove_namespace(self, request: Request) -> Any:
-        name, storage = request.get("name", str), self._storage
-        if keys.is_builtin(name):
-            raise OSError(errno.ENOTSUP, f"the namespace {name} cannot be removed")
-        root = keys.root_of(name, self._namespaces)
-        # Forgotten now, so that no commit can follow the removal into storage.
-        number = self._namespaces.pop(name)
-
-        def write() -> int:
-            storage.database.execute("DELETE FROM namespaces WHERE number = ?", (number,))
-            storage.tree.commit([(root, Change.UNLINK, b"")])
-            return storage.tree.version
-
         def written(version: int) -> None:
-            self._committed(version, list(self._readers.waiting))
+            self._committed(version, self._readers.waiting)
             request.reply()
 
-        def failed(error: OSError) -> None:
-            self._namespaces[name] = number
-            request.fail(error)
-
-        storage.write(write, written, failed)
+        remove = partial(self._storage.names.remove, request.get("name", str))
+        self._storage.write(remove, written, request.fail, frees=True)
         return LATER
 
     @request("kvs.namespace-list")
-    def _list_namespaces(self, _: Request) -> dict[str, list[str]]:
-        return {"names": [*self._namespaces, PRIMARY_NAMESPACE]}
+    async def _list_namespaces(self, _: Request) -> dict[str, list[str]]:
+        return {"names": await self._storage.read(self._storage.names.namespaces)}
 
     @request("kvs.record")
     def _record(self, request: Request) -> Any:
@@ -215,11 +218,32 @@ class Kvs(Module):
             partial(self._storage.jobs.records, request.get("ids", list))
         )
 
+    @request("kvs.jobs-purge")
+    def _purge_jobs(self, request: Request) -> Any:
+        ids, storage = request.get("ids", list), self._storage
+        keep = request.get("keep", list, [])
 
-def _parse_change(root: str, change: Any) -> tuple[str, Change, bytes]:
+        def write() -> tuple[int, int]:
+            count = purge.delete_jobs(storage.database, storage.tree, ids, keep)
+            return storage.tree.version, count
+
+        def written(result: tuple[int, int]) -> None:
+            self._committed(result[0], ids)
+            request.reply({"count": result[1]})
+
+        storage.write(write, written, request.fail, frees=True)
+        return LATER
+
+    @request("kvs.jobs-last-id")
+    async def _last_job_id(self, _: Request) -> int:
+        return await self._storage.read(partial(purge.last_job_id, self._storage.database))
+
+
+def _parse_change(change: Any) -> tuple[str, Change, bytes]:
     match change:
         case [str(key), int(kind), bytes(data)] if kind in _USER_CHANGES:
-            if (stored := keys.join(root, key)) == root:
-                raise invalid("the root of a namespace cannot be written")
-            return stored, Change(kind), data
+            if kind == Change.LINK:
+                for part in Target.decode(data):
+                    keys.check_name(part, "link's target")
+            return key, Change(kind), data
     raise OSError(errno.EPROTO, "a change must be [key, kind, data]")

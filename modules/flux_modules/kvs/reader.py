@@ -10,17 +10,19 @@ Request: ``namespace``, ``key``, and optionally
 Each response has ``changes`` (each ``[version, kind, data]``), ``since``, and ``complete``: the
 version up to which all changes have now been sent. A reader is only a cursor, so when it joins,
 and how slowly it reads, change nothing in what it sees. A watch of a job's key ends with the job.
+Links are followed once, at the start.
 """
 
 import asyncio
 import errno
-from collections.abc import AsyncIterator, Callable, Hashable, Iterable, Iterator
+from collections.abc import AsyncIterator, Hashable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from flux._errors import invalid, plain
 from flux._jobs.stored import Phase
-from flux._kvs_protocol import Change
+from flux._kvs_protocol import PRIMARY_NAMESPACE, Change
 from flux._module import Request, stream
 from flux_modules.kvs import keys
 from flux_modules.kvs.storage import Storage
@@ -34,24 +36,31 @@ class _Cursor:
     """Moved by the storage thread, while its reader waits."""
 
     storage: Storage
-    key: str
-    jobid: int | None
+    namespace: str
+    name: str
     watch: bool
     base: bool
-    must_exist: bool
+    waitcreate: bool
+    resumed: bool
     since: int | None
-    after: int | None = None
+    #: The stored key that the name led to, and the job that it belongs to.
+    key: str = ""
+    jobid: int | None = None
+    root: str = ""
+    after: int = 0
     caught_up: bool = False
     finished: bool = False
 
     def advance(self) -> Page:
         tree, jobs = self.storage.tree, self.storage.jobs
-        sealed = self.jobid is not None and jobs.phase(self.jobid) == Phase.INACTIVE
+        root = self.storage.names.root(self.namespace)
         if self.since is None:
             self.since = tree.version
-        if self.after is None:
-            self._check_start(self.since)
-            self.after = tree.value_start(self.key, self.since) if self.base else self.since
+        if not self.key:
+            self._start(root, self.since)
+        elif root != self.root:
+            raise OSError(errno.ENOTSUP, "the namespace was removed")
+        sealed = self.jobid is not None and jobs.phase(self.jobid) == Phase.INACTIVE
         tree.check_held(self.key, max(self.after, self.since))
         until = tree.version if self.watch else self.since
         page = tree.page(self.key, self.after, until)
@@ -63,15 +72,20 @@ class _Cursor:
                 page.changes[at] = (version, Change.PUT, jobs.whole_jobspec(data))
         return page
 
-    def _check_start(self, since: int) -> None:
+    def _start(self, root: str, since: int) -> None:
         tree = self.storage.tree
         if not 0 <= since <= tree.version:
             raise invalid(f"there is no version {since}; the latest is {tree.version}")
-        if not tree.is_value(self.key):
-            if tree.is_directory(self.key):
-                raise plain(errno.EISDIR)
-            if self.must_exist:
-                raise plain(errno.ENOENT)
+        self.root, self.key = root, self.storage.names.resolve(root, self.name, follow=True)
+        self.jobid = job[0] if (job := keys.job_of(self.key)) else None
+        kind = tree.kind(self.key)
+        if kind is None and self.jobid is not None:
+            self.storage.jobs.phase(self.jobid)  # An unknown job is the better explanation.
+        if kind == Change.MKDIR and not self.resumed:
+            raise plain(errno.EISDIR)
+        if kind is None and not (self.resumed or self.waitcreate):
+            raise plain(errno.ENOENT)
+        self.after = tree.value_start(self.key, since) if self.base else since
 
 
 def _responses(page: Page, since: int | None) -> Iterator[dict[str, Any]]:
@@ -89,48 +103,55 @@ def _responses(page: Page, since: int | None) -> Iterator[dict[str, Any]]:
 
 
 class Readers:
-    def __init__(self, storage: Storage, resolve: Callable[[Request], str]) -> None:
+    def __init__(self, storage: Storage) -> None:
         self._storage = storage
-        self._resolve = resolve
+        #: The latest version that has been committed.
+        self.version = storage.tree.version
         #: By stored key, and by the id of the job whose end also ends the watch.
         self.waiting: dict[Hashable, dict[asyncio.Event, None]] = {}
 
     def wake(self, subjects: Iterable[Hashable]) -> None:
-        for subject in subjects:
+        for subject in subjects if self.waiting else ():
             for changed in self.waiting.get(subject, ()):
                 changed.set()
 
     @stream("kvs.read")
     async def _read(self, request: Request) -> AsyncIterator[dict[str, Any]]:
-        key = self._resolve(request)
-        job = keys.job_of(key)
         since = request.get("since", int, None)
         cursor = _Cursor(
             self._storage,
-            key,
-            job[0] if job else None,
+            request.get("namespace", str, PRIMARY_NAMESPACE),
+            request.get("key", str),
             watch=request.get("watch", bool, False),
             base=request.get("base", bool, True),
-            must_exist=since is None and not request.get("waitcreate", bool, False),
+            waitcreate=request.get("waitcreate", bool, False),
+            resumed=since is not None,
             since=since,
         )
+        page = await self._storage.read(cursor.advance)
+        with self._watching(cursor) as changed:
+            for response in _responses(page, cursor.since):
+                yield response
+            while not cursor.finished:
+                page.changes.clear()
+                if cursor.caught_up:
+                    await changed.wait()
+                changed.clear()
+                page = await self._storage.read(cursor.advance)
+                if page.changes or cursor.finished:
+                    for response in _responses(page, cursor.since):
+                        yield response
+
+    @contextmanager
+    def _watching(self, cursor: _Cursor) -> Iterator[asyncio.Event]:
         changed = asyncio.Event()
-        subjects = [key, job[0]] if job else [key]
+        if self.version > cursor.after:
+            changed.set()  # A commit came between the first read and now.
+        subjects = [s for s in (cursor.key, cursor.jobid) if s is not None and cursor.watch]
         for subject in subjects:
             self.waiting.setdefault(subject, {})[changed] = None
         try:
-            first = True
-            while not cursor.finished:
-                if cursor.caught_up:
-                    await changed.wait()
-                    if self._resolve(request) != key:
-                        raise OSError(errno.ENOTSUP, "the namespace was removed")
-                changed.clear()
-                page = await self._storage.read(cursor.advance)
-                if page.changes or first or not cursor.watch:
-                    for response in _responses(page, cursor.since):
-                        yield response
-                first = False
+            yield changed
         finally:
             for subject in subjects:
                 del self.waiting[subject][changed]

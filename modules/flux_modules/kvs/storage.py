@@ -7,12 +7,14 @@ nobody sees what might yet be lost, and a read sees every write that was asked f
 import asyncio
 import sqlite3
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from flux._module import Module, Stage
-from flux_modules.kvs.database import Database, storage_error
+from flux_modules.kvs.database import Database
 from flux_modules.kvs.job_index import JobIndex
+from flux_modules.kvs.names import Names
 from flux_modules.kvs.tree import Tree
 
 T = TypeVar("T")
@@ -22,6 +24,7 @@ class _Operation(NamedTuple):
     run: Callable[[], Any]
     on_result: Callable[[Any], None]
     on_error: Callable[[OSError], None]
+    frees: bool = False
 
 
 def _attempt(operation: _Operation) -> Any:
@@ -35,6 +38,7 @@ class Storage:
     database: Database
     tree: Tree
     jobs: JobIndex
+    names: Names
 
     def __init__(self, module: Module) -> None:
         self.transactions = 0
@@ -51,6 +55,7 @@ class Storage:
             self._opened = True
             self.tree = Tree(self.database)
             self.jobs = JobIndex(self.database)
+            self.names = Names(self.database, self.tree)
 
         await self.read(open_files)
 
@@ -66,8 +71,10 @@ class Storage:
         run: Callable[[], T],
         on_result: Callable[[T], None],
         on_error: Callable[[OSError], None],
+        frees: bool = False,
     ) -> None:
-        self._writes.append(_Operation(run, on_result, on_error))
+        """``run`` may be repeated. ``frees`` marks a deletion, which must work on a full disk."""
+        self._writes.append(_Operation(run, on_result, on_error, frees))
         self._module.later(self._submit, Stage.OUTPUT)
 
     def read(self, run: Callable[[], T]) -> "asyncio.Future[T]":
@@ -101,16 +108,38 @@ class Storage:
             try:
                 results.append(_attempt(read))
             except (sqlite3.Error, OverflowError) as error:
-                results.append(storage_error(error))
+                results.append(self.database.error(error))
         return results
 
     def _run_writes(self, writes: list[_Operation]) -> list[Any]:
+        try:
+            results = self._transact(writes)
+        except OSError:
+            # One by one, so that a large commit does not take the small ones down with it.
+            results = [self._write_alone(write) for write in writes]
+        if any(write.frees for write in writes):
+            self.database.shrink()
+        return results
+
+    def _transact(self, writes: list[_Operation]) -> list[Any]:
         try:
             with self.database.transaction():
                 return [_attempt(write) for write in writes]
         except Exception as error:
             self.tree.reload()
-            return [storage_error(error)] * len(writes)
+            raise self.database.error(error) from None
+
+    def _write_alone(self, write: _Operation) -> Any:
+        try:
+            # The log may be all that has filled up, and then a checkpoint lets it start again.
+            self.database.make_room(use_reserve=write.frees)
+            (result,) = self._transact([write])
+        except OSError as error:
+            return error
+        if write.frees:
+            with suppress(OSError):
+                self._transact([write._replace(run=partial(self.tree.prune, 0, 0))])
+        return result
 
     def _finish(self, operations: list[_Operation], results: list[Any]) -> None:
         self._busy = False

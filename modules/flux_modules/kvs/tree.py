@@ -7,12 +7,14 @@ after that the key's horizon moves up. Rows that were only ever appended to are 
 
 import errno
 from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from flux._errors import plain
-from flux._kvs_protocol import Change
+from flux._kvs_protocol import Change, Target
 from flux_modules.kvs.database import Database
-from flux_modules.kvs.keys import below
+from flux_modules.kvs.keys import below, is_above_jobs
 
 HISTORY_ROWS = 100_000
 HISTORY_BYTES = 64 << 20
@@ -20,6 +22,7 @@ _PAGE_BYTES = 1 << 20
 _PAGE_ROWS = 4096
 
 _INSERT = "INSERT INTO changes (key, version, kind, data)"
+_LIVE_LINK = f"kind = {Change.LINK:d} AND ended IS NULL"
 _VALUE_KINDS = (Change.PUT, Change.APPEND, Change.JOBSPEC)
 
 
@@ -33,6 +36,7 @@ class Page(NamedTuple):
 class Tree:
     def __init__(self, database: Database) -> None:
         self._database = database
+        self._touched: set[str] = set()
         self.reload()
 
     def reload(self) -> None:
@@ -56,63 +60,69 @@ class Tree:
         self.version = version = self.version + 1
         self._database.insert(_INSERT, [(f"{root}.{k}", version, *rest) for k, *rest in rows])
 
-    def commit(self, changes: list[tuple[str, Change, bytes]]) -> set[str]:
-        """Apply all of ``changes`` or none. Returns the keys that changed."""
-        version = self.version + 1
-        touched: set[str] = set()
+    @contextmanager
+    def commit(self) -> Iterator[set[str]]:
+        """All that is applied within makes one version, or nothing. Gives the changed keys."""
+        self._touched = set()
         with self._database.all_or_nothing():
-            for key, kind, data in changes:
-                self._apply(key, kind, data, version, touched)
-        self.version = version
-        self._database.execute("UPDATE clock SET version = ?", (version,))
-        self._prune(version)
-        return touched
-
-    def _apply(self, key: str, kind: Change, data: bytes, version: int, touched: set[str]) -> None:
-        if kind != Change.UNLINK:
-            self._make_parents(key, version, touched)
-        if kind != Change.APPEND:
-            self._remove(key, version, touched, with_tombstone=kind == Change.UNLINK)
-        elif self.is_directory(key):
-            raise plain(errno.EISDIR)
-        if kind != Change.UNLINK:
-            self._database.insert(_INSERT, [(key, version, int(kind), data)])
-            touched.add(key)
-
-    def _make_parents(self, key: str, version: int, touched: set[str]) -> None:
-        parent = key.rpartition(".")[0]
-        while "." in parent and self._kind(parent) != Change.MKDIR:
-            self._end("key = ?", (parent,), version)
-            self._database.insert(_INSERT, [(parent, version, int(Change.MKDIR), b"")])
-            touched.add(parent)
-            parent = parent.rpartition(".")[0]
-
-    def _remove(self, key: str, version: int, touched: set[str], with_tombstone: bool) -> None:
-        removed = self._end("key >= ? AND key < ?", below(key), version)
-        if self._end("key = ?", (key,), version) and with_tombstone:
-            removed.append(key)
-        tombstones = [(gone, version, int(Change.UNLINK), b"", version) for gone in removed]
-        self._database.insert("INSERT INTO changes (key, version, kind, data, ended)", tombstones)
-        touched.update(removed)
-
-    def _end(self, where: str, parameters: tuple[str, ...], version: int) -> list[str]:
-        execute = self._database.execute
-        live = f"WHERE {where} AND ended IS NULL"
-        keys = [key for (key,) in execute(f"SELECT DISTINCT key FROM changes {live}", parameters)]
-        if keys:
-            execute(f"UPDATE changes SET ended = {version} {live}", parameters)
-        return keys
-
-    def _prune(self, version: int) -> None:
-        execute = self._database.execute
-        rows, size = execute(
-            "SELECT count(*), total(length(data)) FROM changes WHERE ended = ?", (version,)
+            yield self._touched
+        self.tick()
+        rows, size = self._database.execute(
+            "SELECT count(*), total(length(data)) FROM changes WHERE ended = ?", (self.version,)
         ).fetchone()
         if rows:
-            self._history.append((version, rows, int(size)))
+            self._history.append((self.version, rows, int(size)))
             self._history_rows += rows
             self._history_bytes += int(size)
-        while self._history_rows > HISTORY_ROWS or self._history_bytes > HISTORY_BYTES:
+            self.prune(HISTORY_ROWS, HISTORY_BYTES)
+
+    def tick(self) -> None:
+        self.version += 1
+        self._database.execute("UPDATE clock SET version = ?", (self.version,))
+
+    def apply(self, key: str, kind: Change, data: bytes) -> None:
+        if kind == Change.UNLINK:
+            self._remove(key, with_tombstone=True)
+            return
+        self._make_parents(key)
+        if kind != Change.APPEND:
+            self._remove(key, with_tombstone=False)
+        elif (present := self.kind(key)) == Change.MKDIR:
+            raise plain(errno.EISDIR)
+        elif present == Change.LINK:
+            raise OSError(errno.ENOTSUP, "a link cannot be appended to")
+        self._add(key, kind, data)
+
+    def copy(self, source: str, key: str, whole_jobspec: Callable[[bytes], bytes]) -> None:
+        """Make ``key`` what ``source`` is now, with all that is under it."""
+        if (source_kind := self.kind(source)) is None:
+            raise plain(errno.ENOENT)
+        is_directory = source_kind == Change.MKDIR
+        select = "SELECT id FROM changes INDEXED BY changes_by_key WHERE ended IS NULL AND"
+        where = "key >= ? AND key < ?" if is_directory else "key = ?"
+        originals = self._database.execute(
+            f"{select} {where} ORDER BY id", below(source) if is_directory else (source,)
+        ).fetchall()
+        self.apply(key, Change.MKDIR if is_directory else Change.UNLINK, b"")
+        self._make_parents(key)
+        for original in originals:
+            name, kind, data = self._database.execute(
+                "SELECT key, kind, data FROM changes WHERE id = ?", original
+            ).fetchone()
+            if kind == Change.JOBSPEC:
+                kind, data = Change.PUT, whole_jobspec(data)
+            self._add(key + name.removeprefix(source), kind, data)
+
+    def erase(self, directory: str) -> None:
+        """Delete a directory for good, history and all."""
+        for table in ("changes", "horizons"):
+            self._database.execute(
+                f"DELETE FROM {table} WHERE key >= ? AND key < ?", below(directory)
+            )
+
+    def prune(self, keep_rows: int, keep_bytes: int) -> None:
+        execute = self._database.execute
+        while self._history_rows > keep_rows or self._history_bytes > keep_bytes:
             ended, rows, size = self._history.popleft()
             self._history_rows -= rows
             self._history_bytes -= size
@@ -121,9 +131,44 @@ class Tree:
             )
             execute("DELETE FROM changes WHERE ended = ?", (ended,))
 
+    def _add(self, key: str, kind: int, data: bytes) -> None:
+        self._database.insert(_INSERT, [(key, self.version + 1, int(kind), data)])
+        self._touched.add(key)
+
+    def _make_parents(self, key: str) -> None:
+        parent = key.rpartition(".")[0]
+        while "." in parent and not is_above_jobs(parent):
+            if self._last_change(parent) == Change.MKDIR:
+                return
+            self._end(parent)
+            self._add(parent, Change.MKDIR, b"")
+            parent = parent.rpartition(".")[0]
+
+    def _remove(self, key: str, with_tombstone: bool) -> None:
+        execute, version = self._database.execute, self.version + 1
+        live = "INDEXED BY changes_by_key {} WHERE key >= ? AND key < ? AND ended IS NULL"
+        rows = execute(f"SELECT DISTINCT key FROM changes {live.format('')}", below(key))
+        if removed := [inner for (inner,) in rows]:
+            execute(f"UPDATE changes {live.format('SET ended = ?')}", (version, *below(key)))
+        if self._end(key) and with_tombstone:
+            removed.append(key)
+        tombstones = [(gone, version, int(Change.UNLINK), b"", version) for gone in removed]
+        self._database.insert("INSERT INTO changes (key, version, kind, data, ended)", tombstones)
+        self._touched.update(removed)
+
+    def _end(self, key: str) -> bool:
+        """End what the key itself holds, without a walk through all its history."""
+        version = self.version + 1
+        return bool(
+            self._database.execute(
+                "UPDATE changes SET ended = ? WHERE key = ? AND version > ? AND ended IS NULL",
+                (version, key, self.value_start(key, version)),
+            ).rowcount
+        )
+
     # Reading
 
-    def _kind(self, key: str) -> int | None:
+    def _last_change(self, key: str) -> int | None:
         kind: int | None = self._database.value(
             "SELECT kind FROM changes WHERE key = ? ORDER BY version DESC, id DESC LIMIT 1", key
         )
@@ -138,23 +183,41 @@ class Tree:
         )
         return key
 
-    def is_value(self, key: str) -> bool:
-        return self._kind(key) in _VALUE_KINDS
+    def kind(self, key: str) -> Change | None:
+        """PUT for a value, MKDIR for a directory, LINK, or None if there is no such key."""
+        last = self._last_change(key)
+        if last in _VALUE_KINDS:
+            return Change.PUT
+        if last in (Change.MKDIR, Change.LINK):
+            return Change(last)
+        return Change.MKDIR if "." not in key or self._first_live(*below(key)) else None
 
-    def is_directory(self, key: str) -> bool:
-        return (
-            "." not in key or self._kind(key) == Change.MKDIR or bool(self._first_live(*below(key)))
+    def link_among(self, keys: list[str]) -> tuple[str, Target] | None:
+        """The one of these keys that is a link, and its target."""
+        for key in keys if self._has_links() else ():
+            row = self._database.execute(
+                f"SELECT data FROM changes INDEXED BY links WHERE key = ? AND {_LIVE_LINK}", (key,)
+            ).fetchone()
+            if row:
+                return key, Target.decode(row[0])
+        return None
+
+    def _has_links(self) -> bool:
+        return bool(
+            self._database.value(f"SELECT 1 FROM changes INDEXED BY links WHERE {_LIVE_LINK}")
         )
 
-    def entries(self, directory: str) -> dict[str, bool]:
-        """The names in a directory, and whether each is a directory itself."""
+    def entries(self, directory: str, start: str) -> tuple[dict[str, Change], str | None]:
+        """Some names in a directory with their kinds, and the ``start`` for more if there are."""
         prefix, stop = below(directory)
-        found, cursor = {}, prefix
-        while key := self._first_live(cursor, stop):
+        found: dict[str, Change] = {}
+        while key := self._first_live(prefix + start, stop):
+            if len(found) == _PAGE_ROWS:
+                return found, start
             name, deeper, _ = key.removeprefix(prefix).partition(".")
-            found[name] = bool(deeper) or self._kind(key) == Change.MKDIR
-            cursor = f"{prefix}{name}/" if deeper else f"{key}\x01"
-        return found
+            found[name] = Change.MKDIR if deeper else self.kind(key) or Change.PUT
+            start = f"{name}/" if deeper else f"{name}\x01"
+        return found, None
 
     def value_start(self, key: str, version: int) -> int:
         """The version after which come the changes that make up the value at ``version``."""

@@ -1,8 +1,14 @@
 """Runs commands on this rank, in a launcher of its own so that it outlasts job-exec.
 
-``rexec.run {token, command, cwd, environment}`` is a stream of ``{pid}``, then ``{stream, data}``,
-then ``{status}`` or ``{error, exit_code}``. The command is killed when the stream is given up.
-The caller chooses the token, and names the command by it:
+A launch is ``{command, cwd, environment, by_line, label}``. A command's outcome is ``{status}``,
+or ``{error, exit_code}`` if it could not run.
+
+    rexec.run         {token, input, ...launch}  a stream of {stream, data}, then the outcome. The
+                                                 command is killed when the stream is given up.
+    rexec.background  {waitable, ...launch}      -> {pid} or the outcome. Its output is logged.
+    rexec.attach      {token, name}              like run, for a background command's pid or label
+
+The caller chooses the token, and names the command by it while its stream is open:
 
     rexec.input   {token, data, end}  answers when there is room for more
     rexec.signal  {token, signum}
@@ -11,8 +17,8 @@ The caller chooses the token, and names the command by it:
 import asyncio
 import errno
 import signal
+import syslog
 from collections import deque
-from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,9 +35,21 @@ from flux_modules._launcher.protocol import CREDIT_STEP, Launch
 @dataclass(slots=True)
 class _Command:
     serial: int
-    #: The launcher's window bounds this.
-    reports: asyncio.Queue[list[Any]] = field(default_factory=asyncio.Queue)
+    program: str
+    label: str | None
+    background: bool
+    waitable: bool
+    pid: int = 0
+    status: int = 0
+    outcome: dict[str, Any] | None = None
+    #: The request that waits to hear whether a background command has started.
+    starter: Request | None = None
+    #: What the open stream has yet to send. The launcher's window bounds it.
+    unsent: asyncio.Queue[dict[str, Any]] | None = None
+    owed: int = 0
     inputs: deque[Request] = field(default_factory=deque)
+    #: Input that came before the command had started.
+    early_input: list[tuple[bytes, bool]] = field(default_factory=list)
 
 
 class Rexec(Module):
@@ -48,69 +66,149 @@ class Rexec(Module):
             await self._launcher.stop()
 
     def stats(self) -> dict[str, Any]:
-        return {"commands": len(self._by_token)}
+        return {"commands": len(self._by_serial)}
+
+    # The launcher
 
     def _order(self, *order: Any) -> None:
         if self._launcher:
             self._launcher.send(dumps([order]))
 
+    def _launch(self, request: Request, background: bool) -> _Command:
+        launch = _parse_launch(request, self.host.attrs["local-uri"])
+        label = request.get("label", str, None)
+        if label and any(other.label == label for other in self._by_serial.values()):
+            raise OSError(errno.EEXIST, f"the label {label} is in use")
+        self._launcher = self._launcher or LauncherProcess(self, self._on_reports, self._on_death)
+        self._last_serial = serial = self._last_serial + 1
+        waitable = request.get("waitable", bool, False)
+        command = _Command(serial, launch.program.command[0], label, background, waitable)
+        self._order("start", serial, launch.to_wire(launch.program.encode()))
+        self._by_serial[serial] = command
+        if not request.get("input", bool, False):
+            command.early_input.append((b"", True))
+        return command
+
     def _on_reports(self, reports: bytes) -> None:
         for name, serial, *details in loads(reports):
-            if not (command := self._by_serial.get(serial)):
+            command = self._by_serial.get(serial)
+            if not command or command.outcome:
                 continue
-            if name == "took":
-                command.inputs.popleft().reply()
-            else:
-                command.reports.put_nowait([name, *details])
+            match name, details:
+                case "started", [[pid], *_]:
+                    command.pid = pid
+                    while command.early_input:
+                        self._order("input", serial, *command.early_input.pop(0), None)
+                    if command.starter:
+                        command.starter.reply({"pid": pid})
+                case "took", _ if command.inputs:
+                    command.inputs.popleft().reply()
+                case "relay", [which, data]:
+                    self._on_output(command, which, data)
+                case "exited", [_, _, _, status, *_]:
+                    command.status = status
+                case "exception", [note, exit_code, *_]:
+                    self._order("terminate", serial, int(signal.SIGKILL))
+                    self._end(command, {"error": note, "exit_code": exit_code})
+                case "finished", [exit_code, *_]:
+                    self._end(command, {"status": command.status or exit_code << 8})
 
     def _on_death(self) -> None:
         self._launcher = None
-        for command in self._by_serial.values():
-            command.reports.put_nowait(["exception", "the launcher has died", 1])
+        for command in [c for c in self._by_serial.values() if not c.outcome]:
+            self._end(command, {"error": "the launcher has died", "exit_code": 1})
+
+    def _on_output(self, command: _Command, which: str, data: bytes) -> None:
+        if command.background:
+            level = syslog.LOG_INFO if which == "stdout" else syslog.LOG_ERR
+            for line in data.decode(errors="replace").splitlines():
+                self.log(level, f"{command.label or command.program}[{command.pid}]: {line}")
+        if command.unsent:
+            command.unsent.put_nowait({"stream": which, "data": data})
+        else:
+            self._give_credit(command, len(data))
+
+    def _give_credit(self, command: _Command, size: int) -> None:
+        command.owed += size
+        if command.owed >= CREDIT_STEP:
+            self._order("credit", command.serial, command.owed)
+            command.owed = 0
+
+    def _end(self, command: _Command, outcome: dict[str, Any]) -> None:
+        command.outcome = outcome
+        while command.inputs:
+            command.inputs.popleft().reply()
+        if command.starter:
+            command.starter.reply(outcome)
+        if command.unsent:
+            command.unsent.put_nowait(outcome)
+        if command.unsent or not (command.waitable and command.pid):
+            del self._by_serial[command.serial]
+
+    # Requests
 
     @stream("rexec.run")
-    async def _run(self, request: Request) -> AsyncIterator[dict[str, Any]]:
-        token, launch = request.get("token", int), _parse_launch(request)
-        if token in self._by_token:
-            raise OSError(errno.EEXIST, "that token is in use")
-        self._launcher = self._launcher or LauncherProcess(self, self._on_reports, self._on_death)
-        self._last_serial = serial = self._last_serial + 1
-        self._order("start", serial, launch.to_wire(launch.program.encode()))
-        command = self._by_token[token] = self._by_serial[serial] = _Command(serial)
-        owed = status = 0
-        try:
-            while True:
-                match await command.reports.get():
-                    case ["started", [pid]]:
-                        yield {"pid": pid}
-                    case ["relay", name, data]:
-                        yield {"stream": name, "data": data}
-                        if (owed := owed + len(data)) >= CREDIT_STEP:
-                            self._order("credit", serial, owed)
-                            owed = 0
-                    case ["exited", _, _, _, status]:
-                        pass
-                    case ["exception", note, exit_code]:
-                        yield {"error": note, "exit_code": exit_code}
-                        return
-                    case ["finished", _]:
-                        yield {"status": status}
-                        return
-        finally:
-            del self._by_token[token], self._by_serial[serial]
-            self._order("terminate", serial, int(signal.SIGKILL))
-            for waiting in command.inputs:
-                waiting.reply()
+    def _run(self, request: Request) -> None:
+        token = self._new_token(request)
+        self._open_stream(request, token, self._launch(request, background=False))
 
-    def _command(self, request: Request) -> _Command:
-        if command := self._by_token.get(request.get("token", int)):
-            return command
-        raise OSError(errno.ESRCH, "the command has ended")
+    @request("rexec.background")
+    def _background(self, request: Request) -> Any:
+        self._launch(request, background=True).starter = request
+        return LATER
+
+    @stream("rexec.attach")
+    def _attach(self, request: Request) -> None:
+        token, name = self._new_token(request), request.get("name", str)
+        for command in self._by_serial.values():
+            if command.background and name in (command.label, str(command.pid)):
+                if command.unsent:
+                    raise OSError(errno.EBUSY, "another client is attached to it")
+                self._open_stream(request, token, command)
+                return
+        raise OSError(errno.ESRCH, "no background process has that pid or label")
+
+    def _new_token(self, request: Request) -> int:
+        if (token := request.get("token", int)) in self._by_token:
+            raise OSError(errno.EEXIST, "that token is in use")
+        return token
+
+    def _open_stream(self, request: Request, token: int, command: _Command) -> None:
+        """The token is known at once, since input may follow in the same packet."""
+        self._by_token[token] = command
+        unsent = command.unsent = asyncio.Queue()
+        if command.outcome:
+            self._end(command, command.outcome)
+
+        async def send() -> None:
+            while True:
+                request.reply(response := await unsent.get())
+                if "data" not in response:
+                    request.end()
+                    return
+                self._give_credit(command, len(response["data"]))
+                await request.wait_for_credit()
+
+        def close(_: object) -> None:
+            del self._by_token[token]
+            command.unsent = None
+            while not unsent.empty():
+                self._give_credit(command, len(unsent.get_nowait().get("data", b"")))
+            if not (command.background or command.outcome):
+                self._order("terminate", command.serial, int(signal.SIGKILL))
+
+        sender = self.spawn(send())
+        sender.add_done_callback(close)
+        request.on_cancel = sender.cancel
 
     @request("rexec.input")
     def _input(self, request: Request) -> Any:
         command, end = self._command(request), request.get("end", bool, False)
-        self._order("input", command.serial, request.get("data", bytes, b""), end, None)
+        data = request.get("data", bytes, b"")
+        if command.pid:
+            self._order("input", command.serial, data, end, None)
+        else:
+            command.early_input.append((data, end))
         command.inputs.append(request)
         return LATER
 
@@ -118,14 +216,21 @@ class Rexec(Module):
     def _signal(self, request: Request) -> None:
         if not 0 < (number := request.get("signum", int)) < signal.NSIG:
             raise invalid(f"{number} is not a signal")
-        self._order("signal", self._command(request).serial, number)
+        command = self._command(request)
+        self._order("signal" if command.pid else "terminate", command.serial, number)
+
+    def _command(self, request: Request) -> _Command:
+        command = self._by_token.get(request.get("token", int))
+        if not command or command.outcome:
+            raise OSError(errno.ESRCH, "the command has ended")
+        return command
 
 
-def _parse_launch(request: Request) -> Launch:
+def _parse_launch(request: Request, uri: str) -> Launch:
     words = [os_text(word, "each word of the command") for word in request.get("command", list)]
     if not words:
         raise invalid("the command is empty")
-    environment = request.get("environment", dict)
+    environment = request.get("environment", dict) | {"FLUX_URI": uri}
     check_environment(environment)
     cwd = os_text(request.get("cwd", str, ""), "the directory")
     to = Destination(by_line=request.get("by_line", bool, False))

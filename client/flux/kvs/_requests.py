@@ -1,0 +1,99 @@
+"""The KVS's requests, in bytes. ``flux.kvs`` and the ``flux kvs`` command both stand on these."""
+
+import errno
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from flux._errors import plain
+from flux._kvs_protocol import Change, Target
+from flux.constants import FLUX_RPC_STREAMING
+from flux.core.handle import Flux
+from flux.kvs._changes import ChangeDecoder, KVSChange, namespace_or_default
+from flux.rpc import RPC
+
+
+class Operation(NamedTuple):
+    key: str
+    kind: Change
+    data: bytes = b""
+
+
+class CommitFuture(RPC):
+    """Its result is the commit's version."""
+
+    def __init__(
+        self,
+        handle: Flux,
+        operations: Sequence[Operation],
+        namespace: str | None,
+        sync: bool = False,
+    ) -> None:
+        request = {
+            "namespace": namespace_or_default(namespace),
+            "changes": [(key, int(kind), data) for key, kind, data in operations],
+            "sync": sync,
+        }
+        super().__init__(handle, "kvs.commit", request)
+
+    def _decode(self, payload: Any) -> list[Any]:
+        return [payload["version"]]
+
+
+class ChangeStream(RPC):
+    """Its results are ``KVSChange``s."""
+
+    def __init__(self, handle: Flux, decoder: ChangeDecoder) -> None:
+        self._decoder = decoder
+        super().__init__(handle, "kvs.read", decoder.request, flags=FLUX_RPC_STREAMING)
+
+    def _decode(self, payload: Any) -> list[Any]:
+        return self._decoder.feed(payload)
+
+    def changes(self) -> Iterator[KVSChange]:
+        return self._stream()
+
+    def first_value(self) -> bytes:
+        for change in self.changes():
+            if change.raw is not None:
+                return change.raw
+        raise plain(errno.ENOENT)
+
+
+def read_value(handle: Flux, key: str, namespace: str | None) -> bytes:
+    return ChangeStream(handle, ChangeDecoder(key, namespace, watch=False)).first_value()
+
+
+def _lookup(handle: Flux, key: str, namespace: str | None, **options: Any) -> Any:
+    request = {"namespace": namespace_or_default(namespace), "key": key, **options}
+    return handle.rpc("kvs.lookup", request).get()
+
+
+def kind_of(handle: Flux, key: str, namespace: str | None, follow: bool = True) -> Change | None:
+    """PUT for a value, MKDIR for a directory, LINK, or None if there is no such key."""
+    try:
+        return Change(_lookup(handle, key, namespace, follow=follow)["kind"])
+    except FileNotFoundError:
+        return None
+
+
+def read_link(handle: Flux, key: str, namespace: str | None) -> Target:
+    if (target := _lookup(handle, key, namespace, follow=False).get("target")) is None:
+        raise plain(errno.EINVAL)
+    return Target.decode(target)
+
+
+def list_directory(handle: Flux, key: str, namespace: str | None) -> dict[str, Change]:
+    """The names in a directory, sorted, with their kinds."""
+    entries: dict[str, int] = {}
+    start = ""
+    while start is not None:
+        page = _lookup(handle, key, namespace, start=start)
+        if page["kind"] != Change.MKDIR:
+            raise plain(errno.ENOTDIR)
+        entries |= page["entries"]
+        start = page["more"]
+    return {name: Change(entries[name]) for name in sorted(entries)}
+
+
+def key_in(directory: str, name: str) -> str:
+    return f"{directory.rstrip('.')}.{name}".lstrip(".")

@@ -1,0 +1,26 @@
+import os
+import re
+from typing import Annotated
+
+from typer import Argument
+
+from flux_cmd.commands.python import bindings_path
+from flux_cmd.replace import replace_with
+
+_SPECIAL_IN_QUOTES = re.compile(r'["$`\\]')
+
+
+def main(command: Annotated[list[str] | None, Argument(metavar="COMMAND...")] = None) -> int:
+    """Print the variables that lead a program to Flux, or run a command with them set.
+
+    Example: eval "$(flux env)"
+    """
+    search_path = [bindings_path(), *os.environ.get("PYTHONPATH", "").split(":")]
+    os.environ["PYTHONPATH"] = ":".join(dict.fromkeys(filter(None, search_path)))
+    if command:
+        return replace_with(["env", *command])
+    for name in ("PYTHONPATH", "FLUX_URI", "FLUX_KVS_NAMESPACE"):
+        if name in os.environ:
+            value = _SPECIAL_IN_QUOTES.sub(r"\\\g<0>", os.environ[name])
+            print(f'export {name}="{value}"')
+    return 0

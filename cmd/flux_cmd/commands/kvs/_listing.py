@@ -1,0 +1,149 @@
+"""``flux kvs ls`` and ``flux kvs dir``."""
+
+import errno
+import re
+import shutil
+import sys
+from collections.abc import Iterator
+from typing import Annotated
+
+from typer import Argument, Option
+
+import flux
+from flux._errors import describe, plain
+from flux._kvs_protocol import Change
+from flux.core.handle import Flux
+from flux.kvs._requests import key_in, kind_of, list_directory, read_link, read_value
+from flux_cmd.commands.kvs._shared import At, Namespace, about, refuse_hashes
+
+_Recursive = Annotated[bool, Option("-R", "--recursive", help="Go into subdirectories.")]
+_Width = Annotated[
+    int | None, Option("-w", "--width", metavar="N", min=0, help="Fit N columns; 0 is no limit.")
+]
+_MARKS = {Change.MKDIR: ".", Change.LINK: "@"}
+_GAP = 4
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+
+
+def _columns(width: int | None) -> int:
+    return shutil.get_terminal_size().columns if width is None else width or sys.maxsize
+
+
+def ls(
+    keys: Annotated[list[str] | None, Argument(metavar="KEY...")] = None,
+    namespace: Namespace = None,
+    recursive: _Recursive = False,
+    directory: Annotated[
+        bool, Option("-d", "--directory", help="List directories, not what is in them.")
+    ] = False,
+    width: _Width = None,
+    single: Annotated[bool, Option("-1", "--1", help="One name on each line.")] = False,
+    classify: Annotated[
+        bool, Option("-F", "--classify", help="Mark directories with . and links with @.")
+    ] = False,
+) -> int:
+    """List the names in directories, as ls does.
+
+    Example: flux kvs ls -RF results
+    """
+    handle, keys = flux.Flux(), keys or ["."]
+    singles: dict[str, Change] = {}
+    directories: list[str] = []
+    exit_code = 0
+    for given in sorted(keys):
+        key = given.rstrip(".") or "."
+        try:
+            kind = _kind_to_list(handle, given, namespace, follow=not (directory or classify))
+        except OSError as error:
+            print(f"{key}: {describe(error)}", file=sys.stderr)
+            exit_code = 1
+            continue
+        if kind == Change.MKDIR and not directory:
+            directories.append(key)
+        else:
+            singles[key] = kind
+
+    def show(entries: dict[str, Change]) -> None:
+        names = [name + _MARKS.get(kind, "") * classify for name, kind in entries.items()]
+        cell = max(map(len, entries), default=0) + _GAP
+        in_a_row = 1 if single else max(_columns(width) // cell, 1)
+        for start in range(0, len(names), in_a_row):
+            print("".join(name.ljust(cell) for name in names[start : start + in_a_row]).rstrip())
+
+    show(singles)
+    gap = "\n" if singles else ""
+    for top in directories:
+        for key, entries in _listings(handle, top, namespace, recursive):
+            if recursive or len(keys) > 1:
+                print(f"{gap}{key}:")
+            show(entries)
+            gap = "\n"
+    return exit_code
+
+
+def _kind_to_list(handle: Flux, key: str, namespace: str | None, follow: bool) -> Change:
+    if (kind := kind_of(handle, key, namespace, follow=False)) is None:
+        raise plain(errno.ENOENT)
+    if kind == Change.LINK and (follow or key.endswith(".")):
+        kind = Change.MKDIR if kind_of(handle, key, namespace) == Change.MKDIR else kind
+    if key.endswith(".") and kind != Change.MKDIR:
+        raise plain(errno.ENOTDIR)
+    return kind
+
+
+def _listings(
+    handle: Flux, top: str, namespace: str | None, recursive: bool
+) -> Iterator[tuple[str, dict[str, Change]]]:
+    waiting = [top]
+    while waiting:
+        key = waiting.pop()
+        with about(key):
+            entries = list_directory(handle, key, namespace)
+        yield key, entries
+        if recursive:
+            waiting += [key_in(key, n) for n in reversed(entries) if entries[n] == Change.MKDIR]
+
+
+def dir_(
+    key: Annotated[str, Argument(metavar="[KEY]")] = ".",
+    namespace: Namespace = None,
+    recursive: _Recursive = False,
+    directory: Annotated[bool, Option("-d", "--directory", help="Show no values.")] = False,
+    width: _Width = None,
+    at: At = None,
+) -> None:
+    """List the keys in a directory with their values, each cut to one line.
+
+    Example: flux kvs dir -R results
+    """
+    refuse_hashes(at=at)
+    handle = flux.Flux()
+
+    def entries(inner: str) -> list[tuple[str, Change]]:
+        with about(inner):
+            listing = list_directory(handle, inner, namespace)
+        return [(key_in(inner, name), listing[name]) for name in reversed(listing)]
+
+    waiting = entries(key)
+    while waiting:
+        key, kind = waiting.pop()
+        if kind == Change.MKDIR and recursive and (inside := entries(key)):
+            waiting += inside
+        elif kind == Change.MKDIR:
+            print(f"{key}.")
+        elif kind == Change.LINK:
+            print(f"{key} -> {read_link(handle, key, namespace)}")
+        elif directory:
+            print(key)
+        else:
+            with about(key):
+                print(_one_line(key, read_value(handle, key, namespace), _columns(width)))
+
+
+def _one_line(key: str, value: bytes, columns: int) -> str:
+    text = value.decode(errors="replace")
+    shown = _CONTROL.split(text, maxsplit=1)[0] if columns != sys.maxsize else text
+    room = columns - len(f"{key} = ")
+    if shown != text or len(shown) > max(room, len("...")):
+        shown = shown[: max(room - len("..."), 0)] + "..."
+    return f"{key} = {shown}"

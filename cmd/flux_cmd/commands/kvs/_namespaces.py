@@ -1,0 +1,55 @@
+"""Make, remove and list namespaces: separate trees of keys."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+import flux
+from flux.kvs import namespace_create, namespace_list, namespace_remove
+from flux_cmd.commands.kvs._shared import about, refuse_hashes
+
+_Names = Annotated[list[str], Argument(metavar="NAME...")]
+
+
+def create(
+    names: _Names,
+    owner: Annotated[
+        int | None, Option("-o", "--owner", metavar="UID", help="The owner, who must be you.")
+    ] = None,
+    rootref: Annotated[str | None, Option("-r", "--rootref", hidden=True)] = None,
+) -> None:
+    """Make empty namespaces.
+
+    Example: flux kvs namespace create scratch
+    """
+    refuse_hashes(rootref=rootref)
+    handle = flux.Flux()
+    for name in names:
+        with about(name):
+            namespace_create(handle, name, owner)
+
+
+def remove(names: _Names) -> None:
+    """Delete namespaces, with their keys.
+
+    Example: flux kvs namespace remove scratch
+    """
+    handle = flux.Flux()
+    for name in names:
+        with about(name):
+            namespace_remove(handle, name)
+
+
+def list_() -> None:
+    """List the namespaces, but for those of jobs.
+
+    Example: flux kvs namespace list
+    """
+    handle = flux.Flux()
+    owner = handle.attr_get("security.owner")
+    print(f"{'NAMESPACE':<36} {'OWNER':>10} {'FLAGS':>10}")
+    for name in namespace_list(handle):
+        print(f"{name:<36} {owner:>10} 0x00000000")
+
+
+COMMANDS = {"create": create, "remove": remove, "list": list_}

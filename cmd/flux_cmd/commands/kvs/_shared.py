@@ -1,0 +1,46 @@
+"""What the subcommands of ``flux kvs`` share."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated
+
+from typer import Argument, Option
+
+from flux._errors import describe
+from flux_cmd.cli import Options
+
+Namespace = Annotated[
+    str | None,
+    Option("-N", "--namespace", metavar="NAME", help="By default FLUX_KVS_NAMESPACE, or primary."),
+]
+Keys = Annotated[list[str], Argument(metavar="KEY...")]
+Waitcreate = Annotated[bool, Option("-W", "--waitcreate", help="Wait for the key to exist.")]
+At = Annotated[str | None, Option("-a", "--at", hidden=True)]
+Treeobj = Annotated[bool, Option("-t", "--treeobj", hidden=True)]
+Blobref = Annotated[bool, Option("-b", "--blobref", hidden=True)]
+Sequence = Annotated[bool, Option("-s", "--sequence", help="Print the version of the KVS.")]
+
+
+class CommitOptions(Options):
+    namespace: Namespace = None
+    sequence: Sequence = False
+    treeobj_root: Annotated[bool, Option("-O", "--treeobj-root", hidden=True)] = False
+    blobref: Blobref = False
+
+
+def refuse_hashes(**options: object) -> None:
+    for name, given in options.items():
+        if given:
+            reason = "this KVS has no tree objects or blobrefs"
+            raise ValueError(f"--{name.replace('_', '-')} is not supported: {reason}")
+
+
+@contextmanager
+def about(subject: str) -> Iterator[None]:
+    """Have errors name their key."""
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise OSError(error.errno, f"{subject}: {describe(error)}") from None

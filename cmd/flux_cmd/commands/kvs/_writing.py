@@ -1,0 +1,156 @@
+"""The subcommands that commit. Each makes one commit, however many keys it is given."""
+
+import os
+import sys
+from typing import Annotated
+
+from typer import Argument, Option
+
+import flux
+from flux._kvs_protocol import Change, Target
+from flux._wire import MAX_MESSAGE
+from flux.core.handle import Flux
+from flux.kvs._changes import namespace_or_default
+from flux.kvs._requests import CommitFuture, Operation, kind_of, list_directory
+from flux_cmd.commands.kvs._shared import CommitOptions, Keys, Treeobj, about, refuse_hashes
+
+Source = Annotated[str, Argument(metavar="SOURCE")]
+Destination = Annotated[str, Argument(metavar="DESTINATION")]
+SourceNamespace = Annotated[
+    str | None, Option("-S", "--src-namespace", metavar="NAME", help="The source's namespace.")
+]
+DestinationNamespace = Annotated[
+    str | None, Option("-D", "--dst-namespace", metavar="NAME", help="The destination's.")
+]
+
+
+def _commit(
+    handle: Flux, options: CommitOptions, operations: list[Operation], sync: bool = False
+) -> None:
+    refuse_hashes(treeobj_root=options.treeobj_root, blobref=options.blobref)
+    with about(operations[0].key if len(operations) == 1 else "commit"):
+        version = CommitFuture(handle, operations, options.namespace, sync).get()
+    if options.sequence:
+        print(version)
+
+
+def put(
+    options: CommitOptions,
+    settings: Annotated[list[str], Argument(metavar="KEY=VALUE...")],
+    raw: Annotated[bool, Option("-r", "--raw", help="Read a VALUE of - from stdin.")] = False,
+    append: Annotated[bool, Option("-A", "--append", help="Add to the values' ends.")] = False,
+    sync: Annotated[bool, Option("-S", "--sync", help="Wait until it is on disk.")] = False,
+    no_merge: Annotated[
+        bool, Option("-n", "--no-merge", help="Commit on its own, as is always done.")
+    ] = False,
+    treeobj: Treeobj = False,
+) -> None:
+    """Store values, all of them or none.
+
+    Example: flux kvs put run.seed=42 run.model=large
+    """
+    refuse_hashes(treeobj=treeobj)
+    operations = []
+    for setting in settings:
+        key, equals, value = setting.partition("=")
+        if not equals or not key:
+            raise ValueError("put: you must specify a value as key=value")
+        data = _standard_input() if raw and value == "-" else os.fsencode(value)
+        operations.append(Operation(key, Change.APPEND if append else Change.PUT, data))
+    _commit(flux.Flux(), options, operations, sync)
+
+
+def _standard_input() -> bytes:
+    data = sys.stdin.buffer.read(MAX_MESSAGE)
+    if len(data) == MAX_MESSAGE:
+        raise ValueError(f"a commit has a limit of {MAX_MESSAGE >> 20} MiB; add more with --append")
+    return data
+
+
+def mkdir(options: CommitOptions, keys: Keys) -> None:
+    """Make empty directories, in the place of whatever is there.
+
+    Example: flux kvs mkdir results
+    """
+    _commit(flux.Flux(), options, [Operation(key, Change.MKDIR) for key in keys])
+
+
+def unlink(
+    options: CommitOptions,
+    keys: Keys,
+    recursive: Annotated[
+        bool, Option("-R", "--recursive", help="Remove directories that hold keys too.")
+    ] = False,
+    force: Annotated[bool, Option("-f", "--force", help="Accept keys that do not exist.")] = False,
+) -> None:
+    """Remove keys.
+
+    Example: flux kvs unlink -R results
+    """
+    handle, namespace = flux.Flux(), options.namespace
+    for key in keys:
+        kind = kind_of(handle, key, namespace, follow=False)
+        if kind is None and not force:
+            raise ValueError(f"cannot unlink '{key}': No such file or directory")
+        if kind == Change.MKDIR and not recursive and list_directory(handle, key, namespace):
+            raise ValueError(f"cannot unlink '{key}': Directory not empty")
+    _commit(handle, options, [Operation(key, Change.UNLINK) for key in keys])
+
+
+def link(
+    options: CommitOptions,
+    target: Annotated[str, Argument(metavar="TARGET")],
+    name: Annotated[str, Argument(metavar="LINKNAME")],
+    target_namespace: Annotated[
+        str, Option("-T", "--target-namespace", metavar="NAME", help="The target's namespace.")
+    ] = "",
+) -> None:
+    """Give a key, which need not exist, another name.
+
+    Example: flux kvs link results.run7 latest
+    """
+    data = Target(target_namespace, target).encode()
+    _commit(flux.Flux(), options, [Operation(name, Change.LINK, data)])
+
+
+def copy(
+    source: Source,
+    destination: Destination,
+    source_namespace: SourceNamespace = None,
+    destination_namespace: DestinationNamespace = None,
+) -> None:
+    """Copy a key, with all that is under it.
+
+    Example: flux kvs copy results backup
+    """
+    _transfer(Change.COPY, source, source_namespace, destination, destination_namespace)
+
+
+def move(
+    source: Source,
+    destination: Destination,
+    source_namespace: SourceNamespace = None,
+    destination_namespace: DestinationNamespace = None,
+) -> None:
+    """Move a key, with all that is under it.
+
+    Example: flux kvs move results old.results
+    """
+    _transfer(Change.MOVE, source, source_namespace, destination, destination_namespace)
+
+
+def _transfer(
+    kind: Change, source: str, source_namespace: str | None, key: str, namespace: str | None
+) -> None:
+    origin = Target(namespace_or_default(source_namespace), source)
+    handle = flux.Flux()
+    with about(f"{source} to {key}"):
+        CommitFuture(handle, [Operation(key, kind, origin.encode())], namespace).get()
+
+
+def sync() -> None:
+    """Wait until every commit is on disk, and so safe from a power cut.
+
+    Example: flux kvs sync
+    """
+    CommitFuture(flux.Flux(), [], "primary", sync=True).get()
