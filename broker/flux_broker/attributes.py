@@ -20,6 +20,16 @@ def _positive_number(text: str) -> None:
         raise ValueError("it must be a whole number above zero")
 
 
+def _whole_number(text: str) -> None:
+    if not text.isdecimal():
+        raise ValueError("it must be a whole number")
+
+
+def _switch(text: str) -> None:
+    if text not in ("0", "1"):
+        raise ValueError("it must be 0 or 1")
+
+
 def _level(text: str) -> None:
     if not text.removeprefix("-").isdecimal():
         raise ValueError("it must be a syslog level, from 0 to 7")
@@ -27,8 +37,13 @@ def _level(text: str) -> None:
 
 #: The default of each setting, and its check. Settings named ``tbon.*`` may be in TOML too.
 _SETTINGS: dict[str, tuple[str | None, Callable[[str], object]]] = {
+    "broker.boot-method": (None, str),
     "broker.quorum": (None, _positive_number),
     "broker.quorum-timeout": ("2m", _positive_duration),
+    "broker.quorum-warn": (None, _positive_duration),
+    "broker.rc2_none": (None, str),
+    "broker.rc2_pgrp": (None, str),
+    "broker.shutdown-timeout": (None, _positive_duration),
     "hostname": (None, str),
     "log-filename": (None, str),
     "log-forward-level": ("3", _level),
@@ -36,14 +51,20 @@ _SETTINGS: dict[str, tuple[str | None, Callable[[str], object]]] = {
     "log-ring-size": ("1024", _positive_number),
     "log-stderr-level": ("3", _level),
     "rundir": (None, str),
+    "rundir-cleanup": (None, _switch),
     "statedir": (None, str),
+    "statedir-cleanup": (None, _switch),
+    "tbon.connect_timeout": (None, parse_fsd),
+    "tbon.interface-hint": (None, str),
     "tbon.peer-timeout": ("1m", _positive_duration),
-    "tbon.topo": ("kary:32", str),
+    "tbon.prefertcp": (None, _whole_number),
+    "tbon.tcp_user_timeout": (None, parse_fsd),
+    "tbon.topo": (None, str),
 }
 _LIVE_SETTINGS = {"log-forward-level", "log-level", "log-stderr-level"}
 
 _FACTS = {
-    *("broker.boot-method", "broker.pid", "broker.starttime", "config.path", "hostlist"),
+    *("broker.pid", "broker.starttime", "config.path", "hostlist"),
     *("instance-level", "jobid", "jobid-path", "local-uri", "parent-uri", "rank"),
     *("security.owner", "size", "tbon.descendants", "tbon.endpoint", "tbon.level"),
     *("tbon.maxlevel", "tbon.parent-endpoint", "version"),

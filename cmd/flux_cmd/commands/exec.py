@@ -96,8 +96,8 @@ def _targets(handle: Flux, jobid: str | None, wanted: str, excluded: str) -> lis
 
 
 def _ranks_of_job(handle: Flux, text: str) -> list[int]:
-    from flux.kvs._requests import read_value
     from flux.job import JobID
+    from flux.kvs._requests import read_value
 
     directory = JobID(text).kvs
     try:

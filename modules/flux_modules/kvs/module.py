@@ -200,7 +200,8 @@ class Kvs(Module):
     @request("kvs.jobs-page")
     async def _job_page(self, request: Request) -> list[Any]:
         phase, after = request.get("phase", int), request.get("after", tuple, None)
-        return await self._storage.read(partial(self._storage.jobs.page, phase, after))
+        where = request.get("where", dict, None)
+        return await self._storage.read(partial(self._storage.jobs.page, phase, after, where))
 
     @request("kvs.jobs-latest")
     async def _latest_jobs(self, request: Request) -> list[int]:
