@@ -1,16 +1,126 @@
-"""What a broker takes from the job or launcher that started it, and what it leaves behind."""
+"""What a broker takes from the job or launcher that started it, and what it tells its parent.
 
+An instance that runs as a job hands its resource module three attributes, on rank 0:
+
+* ``resource.inherited``: the job's R, with ranks, cores and GPUs numbered from zero, as the brokers
+  see them. It is left out unless there is one broker on each node.
+* ``resource.expiration``: when the job's time runs out, if ever.
+* ``resource.memory``: the bytes that the job reserved on each rank, if any, as a JSON list.
+
+Everything here blocks, so it runs before the broker's loop does, or on another thread.
+"""
+
+import json
 import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import flux
+from flux._errors import describe
+from flux._jobs.allocation import decode_r, encode_r
+from flux.constants import FLUX_RPC_STREAMING
+from flux.idset import IDset
+from flux.job import JobID
+from flux.util import get_treedict
 
 _OUTER_JOB_VARIABLES = (
-    *("FLUX_JOB_ID", "FLUX_JOB_SIZE", "FLUX_JOB_NNODES", "FLUX_JOB_TMPDIR", "FLUX_TASK_RANK"),
-    *("FLUX_TASK_LOCAL_ID", "FLUX_KVS_NAMESPACE", "FLUX_PMI_LIBRARY_PATH", "I_MPI_PMI_LIBRARY"),
+    *("FLUX_JOB_ID", "FLUX_JOB_SIZE", "FLUX_JOB_NNODES", "FLUX_TASK_RANK", "FLUX_TASK_LOCAL_ID"),
+    *("FLUX_JOB_ID_PATH", "FLUX_ENCLOSING_ID", "FLUX_KVS_NAMESPACE"),
+    *("FLUX_PMI_LIBRARY_PATH", "I_MPI_PMI_LIBRARY"),
 )
 _LAUNCHER_PREFIXES = ("PMI_", "PMIX_", "SLURM_", "PALS_")
+_PATIENCE_SECONDS = 60.0
 
 
-def enter(attrs: dict[str, str], rank: int) -> None:
-    """Keep what the launcher told this process from what this process starts."""
-    for name in list(os.environ):
-        if name in _OUTER_JOB_VARIABLES or name.startswith(_LAUNCHER_PREFIXES):
-            del os.environ[name]
+def enter(attrs: dict[str, str], rank: int, size: int | None = None) -> None:
+    """Learn of the job that we are, if any, and keep its variables from what we start."""
+    outer = {
+        name: os.environ.pop(name)
+        for name in list(os.environ)
+        if name in _OUTER_JOB_VARIABLES or name.startswith(_LAUNCHER_PREFIXES)
+    }
+    uri = os.environ.get("FLUX_URI")
+    if not uri or "FLUX_JOB_ID" not in outer:
+        return
+    with _or_warn("this instance starts as if it were not a job"), flux.Flux(uri) as parent:
+        jobid = JobID(outer["FLUX_JOB_ID"])
+        theirs = _ask(parent, "attr.list", {})
+        if rank == 0:
+            attrs |= _inheritance(parent, jobid, size or int(attrs.get("size", 1)))
+        attrs |= {
+            "instance-level": str(int(theirs["instance-level"]) + 1),
+            "jobid": jobid.f58,
+            "jobid-path": f"{theirs['jobid-path'].rstrip('/')}/{jobid.f58}",
+            "parent-uri": uri,
+            "parent-kvs-namespace": f"job-{jobid.dec}",
+        }
+        os.environ["FLUX_ENCLOSING_ID"] = str(jobid)
+
+
+def announce(attrs: dict[str, str]) -> None:
+    """Tell the parent where this instance can be reached, now that it takes jobs."""
+    uri = f"ssh://{attrs['hostname']}{attrs['local-uri'].removeprefix('local://')}"
+    with _or_warn("the parent does not know our URI"), flux.Flux(attrs["parent-uri"]) as parent:
+        _ask(parent, "job-manager.memo", {"id": int(JobID(attrs["jobid"])), "memo": {"uri": uri}})
+
+
+def signal_jobs(attrs: dict[str, str], number: int) -> None:
+    """Pass a signal that this instance got as a job on to the jobs that run in it."""
+    with _or_warn("the jobs did not get the signal"), flux.Flux(attrs["local-uri"]) as ours:
+        _ask(ours, "job-manager.killall", {"signum": number})
+
+
+@contextmanager
+def _or_warn(consequence: str) -> Iterator[None]:
+    # The variables may be stale, or from another implementation of Flux.
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        print(f"flux-start: {consequence}: {describe(error)}", file=sys.stderr)
+
+
+def _ask(handle: flux.Flux, topic: str, payload: Any) -> Any:
+    return handle.rpc(topic, payload).wait_for(_PATIENCE_SECONDS).get()
+
+
+def _read(handle: flux.Flux, key: str) -> bytes:
+    stream = handle.rpc("kvs.read", {"key": key}, flags=FLUX_RPC_STREAMING)
+    responses = stream.wait_for(_PATIENCE_SECONDS)._stream()
+    return b"".join(change[2] for response in responses for change in response["changes"])
+
+
+def _inheritance(parent: flux.Flux, jobid: JobID, size: int) -> dict[str, str]:
+    allocation = _read(parent, f"{jobid.kvs}.R")
+    execution, inherited = json.loads(allocation)["execution"], {}
+    if expiration := execution.get("expiration"):
+        inherited["resource.expiration"] = str(expiration)
+    shares = decode_r(allocation)
+    if len(shares) != size:
+        return inherited
+    ours = tuple(
+        share._replace(rank=rank, cores=_from_zero(share.cores), gpus=_from_zero(share.gpus))
+        for rank, share in enumerate(shares)
+    )
+    whole = json.loads(encode_r(ours, execution.get("starttime", 0.0), expiration or 0.0))
+    our_rank = {share.rank: rank for rank, share in enumerate(shares)}
+    if properties := execution.get("properties"):
+        whole["execution"]["properties"] = {
+            name: str(IDset(our_rank[rank] for rank in IDset(ranks)))
+            for name, ranks in properties.items()
+        }
+    inherited["resource.inherited"] = json.dumps(whole)
+    jobspec = json.loads(_read(parent, f"{jobid.kvs}.jobspec"))
+    if per_slot := get_treedict(jobspec, "attributes.system.memory"):
+        top = jobspec["resources"][0]
+        if not top.get("exclusive"):
+            slot = top["with"][0] if top["type"] == "node" else top
+            cores = next(part["count"] for part in slot["with"] if part["type"] == "core")
+            memory = [share.cores.bit_count() // cores * per_slot for share in shares]
+            inherited["resource.memory"] = json.dumps(memory)
+    return inherited
+
+
+def _from_zero(ids: int) -> int:
+    return (1 << ids.bit_count()) - 1
