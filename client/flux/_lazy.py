@@ -15,6 +15,7 @@ def lazy_attributes(
     """
     home_of = {name: home for home, names in homes.items() for name in names.split()}
     submodules = {home.partition(".")[0] for home in homes}
+    package["__all__"] = sorted(home_of)
 
     def get(name: str) -> Any:
         if name in home_of:

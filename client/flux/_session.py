@@ -1,6 +1,7 @@
 """A client's side of the protocol, with no I/O, so that any kind of connection can use it."""
 
 import errno
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -30,7 +31,7 @@ class Session:
         self._on_message = on_message
         self._reader = FrameReader()
         self._pending: dict[int, tuple[Receiver, bool]] = {}
-        self._last_tag = 0
+        self._tags = itertools.count(1)
 
     def check(self) -> None:
         if self.error:
@@ -43,7 +44,7 @@ class Session:
     def request(self, topic: str, payload: Any, rank: int, flags: int, receiver: Receiver) -> int:
         """Returns the request's tag. ``receiver`` always gets a last response, or an error."""
         self.check()
-        tag = self._last_tag = self._last_tag + 1
+        tag = next(self._tags)
         frame = Message(REQUEST, topic, payload, tag, rank, flags).encode()
         self._pending[tag] = (receiver, bool(flags & STREAMING))
         self._write(frame)

@@ -1,12 +1,12 @@
 """A request, and the future of its responses."""
 
 import errno
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from flux._wire import REQUEST, STREAM_WINDOW, STREAMING, Message
 from flux.constants import FLUX_NODEID_ANY, FLUX_RPC_NORESPONSE
 from flux.future import Future
+from flux.message import decode_payload, encode_payload
 
 if TYPE_CHECKING:
     from flux.core.handle import Flux
@@ -15,27 +15,39 @@ if TYPE_CHECKING:
 class RPC(Future):
     """A stream ends with an ``OSError``, whose errno is ENODATA when all went well."""
 
+    _credit_owed = _tag = 0
+    _refused = False
+
     def __init__(
         self,
         flux_handle: "Flux",
-        topic: str,
+        topic: str | bytes,
         payload: Any = None,
         nodeid: int = FLUX_NODEID_ANY,
         flags: int = 0,
     ) -> None:
         super().__init__(flux_handle)
+        if isinstance(topic, bytes):
+            topic = topic.decode()
+        if not (isinstance(topic, str) and isinstance(nodeid, int)):
+            raise TypeError("a request needs a string as its topic and an integer as its rank")
+        payload = decode_payload(payload)
         self._session = flux_handle._connection.session
-        self._credit_owed = self._tag = 0
+        self._streaming = flags & STREAMING
         if flags & FLUX_RPC_NORESPONSE:
             self._session.send(Message(REQUEST, topic, payload, 0, nodeid))
             self._fulfill(OSError(errno.EINVAL, "the request asked for no response"))
         else:
             self._tag = self._session.request(
-                topic, payload, nodeid, flags & STREAMING, self._receive
+                topic, payload, nodeid, self._streaming, self._receive
             )
 
-    def cancel(self) -> None:
-        """End a stream, or a request that is waiting."""
+    def get_str(self) -> str | None:
+        """The response as JSON text."""
+        return encode_payload(self.get())
+
+    def cancel(self, stop: bool = False) -> None:
+        super().cancel(stop)
         self._session.cancel(self._tag)
 
     def reset(self) -> None:
@@ -47,35 +59,22 @@ class RPC(Future):
         return [payload]
 
     def _receive(self, response: Message) -> None:
+        if self._refused:
+            return
         if response.errnum:
             self._fulfill(response.error())
             return
         self._credit_owed += 1
+        self._ended = not self._streaming
         try:
-            self._fulfill(*self._decode(response.payload))
-        except OSError as error:
-            self._fulfill(error)
-            self.cancel()
+            results = self._decode(response.payload)
+        except Exception as error:  # It is this future's own, and must not hurt the others.
+            results, self._refused = [error], True
+            self._session.cancel(self._tag)
+        self._fulfill(*results)
         self._return_credit()
 
     def _return_credit(self) -> None:
         if self._credit_owed >= STREAM_WINDOW // 2 and not self._results:
             owed, self._credit_owed = self._credit_owed, 0
             self._session.grant(self._tag, owed)
-
-    def _next(self) -> Any:
-        """Take the next result of a stream. None at its end."""
-        try:
-            result = self.get()
-        except OSError as error:
-            if error.errno == errno.ENODATA:
-                return None
-            raise
-        self.reset()
-        return result
-
-    def _stream(self) -> Iterator[Any]:
-        try:
-            yield from iter(self._next, None)
-        finally:
-            self.cancel()

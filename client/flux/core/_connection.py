@@ -1,61 +1,136 @@
-"""A blocking connection to a broker's socket."""
+"""A connection to a broker's socket.
 
+All waiting is done in ``poll``, where Ctrl-C does no harm. Moving bytes between the socket and the
+session never blocks, and is shielded from Ctrl-C and from other threads, so a handle that was
+interrupted has lost nothing and can still be used.
+"""
+
+import _signal  # type: ignore[import-not-found]  # `signal` converts to enums, at ten times the cost.
 import errno
 import select
 import socket
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
 
 from flux._session import Receiver, Session
 from flux._uri import open_socket
 
 _READ_SIZE = 1 << 18
+_LONGEST_POLL = 86400.0
+# A program that only sends must not leave the answers to pile up in its broker.
+_WRITES_PER_READ = 256
+# Threads should not share a handle. If they do, one may read the answer that another polls for.
+_LOOK_AGAIN_SECONDS = 1.0
+
+
+def milliseconds(seconds: float) -> float:
+    """A timeout for ``poll``."""
+    return min(max(seconds, 0), _LONGEST_POLL) * 1000
 
 
 class Connection:
     def __init__(self, url: str | bytes | None, on_message: Receiver) -> None:
         self.session = Session(self._write, on_message)
-        self._unsent = memoryview(b"")
+        #: Set by an event loop that calls ``exchange`` itself. Writing then never waits.
+        self.on_full: Callable[[], None] | None = None
+        self.unsent: deque[memoryview] = deque()
         self._socket = open_socket(url)
+        self._writes = 0
+        self._exchanging = self._interrupted = False
+        self._lock = threading.RLock()
 
     def fileno(self) -> int:
         return self._socket.fileno()
 
-    def read(self, timeout: float | None = None) -> None:
-        """Wait for something to arrive, and hand it on."""
-        self.session.check()
-        self._flush()
-        if timeout is None or self._poll(select.POLLIN, timeout):
-            self._receive()
+    def wait(self, until: Callable[[], object], seconds: float = -1) -> bool:
+        """Hand on what arrives until the condition holds. False if the time ran out first."""
+        deadline = time.monotonic() + (seconds if seconds >= 0 else float("inf"))
+        while not until():
+            self.session.check()
+            if self._poll(min(deadline - time.monotonic(), _LOOK_AGAIN_SECONDS)):
+                self.exchange()
+            if time.monotonic() >= deadline:
+                return bool(until())
+        return True
+
+    def exchange(self, read: bool = True) -> None:
+        """Read what has come, and write what fits."""
+        with self._lock:
+            if self._exchanging:
+                return  # A receiver has written something, which goes out below.
+            shield = (
+                _signal.getsignal(_signal.SIGINT) is _signal.default_int_handler
+                and threading.current_thread() is threading.main_thread()
+            )
+            try:
+                if shield:
+                    _signal.signal(_signal.SIGINT, self._note_interrupt)
+                self._exchanging = True
+                if read:
+                    self._receive()
+                self._send()
+            finally:
+                self._exchanging = False
+                if shield:
+                    _signal.signal(_signal.SIGINT, _signal.default_int_handler)
+            if self._interrupted:
+                self._interrupted = False
+                raise KeyboardInterrupt
+
+    def events(self) -> int:
+        """What to poll for."""
+        return select.POLLIN | select.POLLOUT if self.unsent else select.POLLIN
 
     def close(self) -> None:
         self.session.fail(OSError(errno.ENOTCONN, "the Flux handle is closed"))
         self._socket.close()
 
-    def _receive(self) -> None:
+    def _note_interrupt(self, *_: object) -> None:
+        self._interrupted = True
+
+    def _receive(self) -> bool:
+        if self.session.error:
+            return False
         try:
-            data = self._socket.recv(_READ_SIZE)
-        except ConnectionError:
+            data = self._socket.recv(_READ_SIZE, socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            return False
+        except OSError:
             data = b""
         self.session.feed(data)
+        return True
+
+    def _send(self) -> None:
+        unsent = self.unsent
+        try:
+            while unsent and not self.session.error:
+                sent = self._socket.send(unsent[0], socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+                if sent == len(unsent[0]):
+                    unsent.popleft()
+                else:
+                    unsent[0] = unsent[0][sent:]
+        except BlockingIOError:
+            if self.on_full:
+                self.on_full()
+            return
+        except OSError:
+            while self._receive():  # The broker may have said why, before it hung up.
+                pass
+            self.session.feed(b"")
+        if self.session.error:
+            unsent.clear()
 
     def _write(self, frame: bytes) -> None:
-        # What is unsent is left from an interrupted write, and must go first.
-        self._unsent = memoryview(bytes(self._unsent) + frame if self._unsent else frame)
-        self._flush()
+        self.unsent.append(memoryview(frame))
+        self._writes += 1
+        self.exchange(read=not self._writes % _WRITES_PER_READ)
+        while self.unsent and not (self.on_full or self._exchanging):
+            self._poll(_LOOK_AGAIN_SECONDS)
+            self.exchange()
 
-    def _flush(self) -> None:
-        while self._unsent and not self.session.error:
-            try:
-                sent = self._socket.send(self._unsent, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
-                self._unsent = self._unsent[sent:]
-            except BlockingIOError:
-                # Read meanwhile, or the answers to a long burst would pile up in the broker.
-                if self._poll(select.POLLIN | select.POLLOUT, None) & select.POLLIN:
-                    self._receive()
-            except ConnectionError:
-                self._receive()  # The broker may have said why, before it hung up.
-
-    def _poll(self, events: int, timeout: float | None) -> int:
+    def _poll(self, seconds: float) -> bool:
         poller = select.poll()
-        poller.register(self._socket, events)
-        ready = poller.poll(None if timeout is None else min(max(timeout, 0), 86400) * 1000)
-        return ready[0][1] if ready else 0
+        poller.register(self._socket, self.events())
+        return bool(poller.poll(milliseconds(seconds)))

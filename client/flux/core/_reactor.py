@@ -10,20 +10,29 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from flux.core._connection import Connection
+from flux.core._connection import Connection, milliseconds
 
 Callback = Callable[[], None]
+
+_ALWAYS = select.POLLERR | select.POLLHUP | select.POLLNVAL
 
 
 class Reactor:
     def __init__(self, connection: Connection) -> None:
         #: Whatever keeps ``run`` going, such as a future with a callback.
         self.active: set[object] = set()
+        #: By owner: a descriptor, the poll events wanted, and what to tell of those that came.
+        self.descriptors: dict[object, tuple[int, int, Callable[[int], None]]] = {}
+        #: By owner: what to call in every round, before and after its wait.
+        self.before_wait: dict[object, Callback] = {}
+        self.after_wait: dict[object, Callback] = {}
+        #: While there are any, the loop does not wait.
+        self.idlers: dict[object, Callback] = {}
+        self.running = False
         self._connection = connection
         self._ready: deque[Callback] = deque()
         self._timers: list[tuple[float, int, list[Callback]]] = []
         self._order = itertools.count()
-        self._descriptors: dict[int, tuple[int, Callback]] = {}
         self._stopped = False
 
     def soon(self, callback: Callback) -> None:
@@ -36,10 +45,10 @@ class Reactor:
         return holder.clear
 
     def watch(self, descriptor: int, callback: Callback, events: int = select.POLLIN) -> None:
-        self._descriptors[descriptor] = (events, callback)
+        self.descriptors[descriptor] = (descriptor, events, lambda _: callback())
 
     def unwatch(self, descriptor: int) -> None:
-        self._descriptors.pop(descriptor, None)
+        self.descriptors.pop(descriptor, None)
 
     @contextmanager
     def catching(self, numbers: list[int], callback: Callable[[int], None]) -> Iterator[None]:
@@ -67,29 +76,53 @@ class Reactor:
     def stop(self) -> None:
         self._stopped = True
 
-    def run(self) -> None:
+    def run(self, once: bool = False, block: bool = True) -> None:
+        """An exception from a callback ends the run. What was due stays due for the next."""
         self._stopped = False
-        while self.active and not self._stopped:
-            self._wait()
-            for _ in range(len(self._ready)):
-                if not self._stopped:
-                    self._ready.popleft()()
+        was_running, self.running = self.running, True
+        try:
+            while self.active and not self._stopped:
+                self._round(block)
+                if once:
+                    break
+        finally:
+            self.running = was_running
 
-    def _wait(self) -> None:
+    def _round(self, block: bool) -> None:
+        self._call_all(self.before_wait)
+        self._wait(block and not (self._ready or self.idlers or self._stopped))
+        self._call_all(self.after_wait)
+        if not self._ready:
+            self._call_all(self.idlers)
+        for _ in range(len(self._ready)):
+            if self._ready and not self._stopped:
+                self._ready.popleft()()
+
+    def _call_all(self, callbacks: dict[object, Callback]) -> None:
+        for owner in list(callbacks):
+            if owner in callbacks:
+                callbacks[owner]()
+
+    def _wait(self, block: bool) -> None:
         connection, timers = self._connection, self._timers
-        poller = select.poll()
-        for descriptor, (events, _) in self._descriptors.items():
-            poller.register(descriptor, events)
         if not self._ready:
             connection.session.check()
-        if not connection.session.error:
-            poller.register(connection.fileno(), select.POLLIN)
-        seconds = 0.0 if self._ready else timers[0][0] - time.monotonic() if timers else 86400
-        for descriptor, _ in poller.poll(min(max(seconds, 0), 86400) * 1000):
-            if descriptor in self._descriptors:
-                self._descriptors[descriptor][1]()
-            elif descriptor == connection.fileno() and not connection.session.error:
-                connection.read(0)
-        while timers and timers[0][0] <= time.monotonic():
-            for callback in heapq.heappop(timers)[2]:
-                callback()
+        wanted = {} if connection.session.error else {connection.fileno(): connection.events()}
+        for descriptor, events, _ in self.descriptors.values():
+            wanted[descriptor] = wanted.get(descriptor, 0) | events
+        poller = select.poll()
+        for descriptor, events in wanted.items():
+            poller.register(descriptor, events)
+        while timers and not timers[0][2]:
+            heapq.heappop(timers)
+        seconds = timers[0][0] - time.monotonic() if timers else float("inf")
+        came = dict(poller.poll(milliseconds(seconds) if block and self.active else 0))
+        if connection.fileno() in came:
+            connection.exchange()
+        for owner, (descriptor, events, callback) in list(self.descriptors.items()):
+            if (some := came.get(descriptor, 0) & (events | _ALWAYS)) and owner in self.descriptors:
+                callback(some)
+        now = time.monotonic()
+        while timers and timers[0][0] <= now:
+            for due in heapq.heappop(timers)[2]:
+                due()

@@ -1,21 +1,79 @@
 """Submit, watch and control jobs."""
 
+import sys
 from typing import TYPE_CHECKING
 
 from flux._lazy import lazy_attributes
 
 if TYPE_CHECKING:
+    from flux.job._control import cancel as cancel
+    from flux.job._control import cancel_async as cancel_async
+    from flux.job._control import job_raise as job_raise
+    from flux.job._control import job_raise_async as job_raise_async
+    from flux.job._control import kill as kill
+    from flux.job._control import kill_async as kill_async
     from flux.job._id import JobID as JobID
+    from flux.job._id import id_encode as id_encode
+    from flux.job._id import id_parse as id_parse
     from flux.job._jobspec import JobspecV1 as JobspecV1
+    from flux.job._jobspec import validate_jobspec as validate_jobspec
+    from flux.job._jobspec_base import Jobspec as Jobspec
+    from flux.job._submit import SubmitFuture as SubmitFuture
+    from flux.job._submit import submit as submit
+    from flux.job._submit import submit_async as submit_async
+    from flux.job._submit import submit_get_id as submit_get_id
+    from flux.job._timeleft import timeleft as timeleft
+    from flux.job._wait import JobResultFuture as JobResultFuture
+    from flux.job._wait import JobWaitFuture as JobWaitFuture
+    from flux.job._wait import JobWaitResult as JobWaitResult
+    from flux.job._wait import result as result
+    from flux.job._wait import result_async as result_async
+    from flux.job._wait import wait as wait
+    from flux.job._wait import wait_async as wait_async
+    from flux.job._wait import wait_get_status as wait_get_status
+    from flux.job.event import MAIN_EVENTS as MAIN_EVENTS
+    from flux.job.event import EventLogEvent as EventLogEvent
+    from flux.job.event import JobEventWatchFuture as JobEventWatchFuture
+    from flux.job.event import JobException as JobException
+    from flux.job.event import event_wait as event_wait
+    from flux.job.event import event_watch as event_watch
+    from flux.job.event import event_watch_async as event_watch_async
+    from flux.job.executor import FluxExecutor as FluxExecutor
+    from flux.job.executor import FluxExecutorFuture as FluxExecutorFuture
+    from flux.job.journal import JournalConsumer as JournalConsumer
+    from flux.job.kvslookup import JobKVSLookup as JobKVSLookup
+    from flux.job.kvslookup import job_info_lookup as job_info_lookup
+    from flux.job.kvslookup import job_kvs_lookup as job_kvs_lookup
+    from flux.job.output import job_output as job_output
+    from flux.job.output import output_event_watch as output_event_watch
+    from flux.job.output import output_event_watch_async as output_event_watch_async
+    from flux.job.output import output_watch as output_watch
+    from flux.job.output import output_watch_async as output_watch_async
+    from flux.job.output import output_watch_lines as output_watch_lines
+    from flux.job.output import output_watch_lines_async as output_watch_lines_async
 else:
     __getattr__, __dir__ = lazy_attributes(
         globals(),
         {
             "_control": "cancel cancel_async job_raise job_raise_async kill kill_async",
-            "_id": "JobID",
-            "_jobspec": "JobspecV1",
-            "_submit": "submit submit_async submit_get_id",
-            "_wait": "wait wait_async wait_get_status",
-            "event": "EventLogEvent JobException event_wait event_watch event_watch_async",
+            "_id": "JobID id_encode id_parse",
+            "_jobspec": "JobspecV1 validate_jobspec",
+            "_jobspec_base": "Jobspec",
+            "_submit": "SubmitFuture submit submit_async submit_get_id",
+            "_timeleft": "timeleft",
+            "_wait": "JobResultFuture JobWaitFuture JobWaitResult result result_async wait "
+            "wait_async wait_get_status",
+            "event": "MAIN_EVENTS EventLogEvent JobEventWatchFuture JobException "
+            "event_wait event_watch event_watch_async",
+            "executor": "FluxExecutor FluxExecutorFuture",
+            "journal": "JournalConsumer",
+            "kvslookup": "JobKVSLookup job_info_lookup job_kvs_lookup",
+            "output": "job_output output_event_watch output_event_watch_async output_watch "
+            "output_watch_async output_watch_lines output_watch_lines_async",
         },
     )
+
+# In flux-core these are modules too, as in `from flux.job.JobID import JobID`. Real modules of
+# these names would replace the classes and functions here, so the package stands in for them.
+for _name in ("JobID", "Jobspec", "kill", "submit", "timeleft", "wait"):
+    sys.modules[f"{__name__}.{_name}"] = sys.modules[__name__]

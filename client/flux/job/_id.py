@@ -14,14 +14,21 @@ def _ascii_only() -> bool:
 class JobID(int):
     """A job's id, made from a number or from its decimal, hex, dothex or F58 text."""
 
-    __slots__ = ()
+    _orig: str | None = None
 
     def __new__(cls, value: int | str) -> "JobID":
         if isinstance(value, str):
-            value = fluid.parse(value)
+            jobid = super().__new__(cls, fluid.parse(value))
+            jobid._orig = value
+            return jobid
         if not isinstance(value, int) or not 0 <= value < 1 << 64:
             raise ValueError(f"{value!r} is not a job id")
         return super().__new__(cls, value)
+
+    @property
+    def orig(self) -> str:
+        """The id as it was given."""
+        return self._orig or self.dec
 
     @property
     def f58(self) -> str:
@@ -57,3 +64,11 @@ class JobID(int):
 
     def __repr__(self) -> str:
         return f"JobID({self.dec})"
+
+
+def id_parse(jobid_str: str) -> int:
+    return int(JobID(jobid_str))
+
+
+def id_encode(jobid: int, encoding: str = "f58") -> str:
+    return JobID(jobid).encode(encoding)

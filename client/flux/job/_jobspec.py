@@ -1,14 +1,15 @@
-"""Jobspecs: what a job needs, and what it runs (RFC 25)."""
+"""Jobspecs of version 1: what a job needs, and what it runs (RFC 25)."""
 
 import json
-import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from flux._environment import user_environment
-from flux.util import get_treedict, parse_fsd, set_treedict
+from flux._errors import describe
+from flux.job._jobspec_base import Jobspec, Path, Table, check_command
+from flux.util import get_treedict
 
-_Path = str | os.PathLike[str]
+J = TypeVar("J", bound="JobspecV1")
 
 
 def _at_least_one(name: str, value: Any) -> int:
@@ -32,42 +33,46 @@ def _resources(
     return [slot]
 
 
-class JobspecV1:
+class JobspecV1(Jobspec):
     def __init__(
-        self,
-        resources: list[dict[str, Any]],
-        tasks: list[dict[str, Any]],
-        attributes: dict[str, Any],
-        version: int = 1,
+        self, resources: list[Table], tasks: list[Table], attributes: Table, version: int = 1
     ) -> None:
-        self.jobspec: dict[str, Any] = {
-            "resources": resources,
-            "tasks": tasks,
-            "attributes": attributes,
-            "version": version,
-        }
+        super().__init__(resources, tasks, attributes, version)
+        if version != 1:
+            raise ValueError("version must be 1")
+        if not isinstance(get_treedict(attributes, "system.duration"), (int, float)):
+            raise ValueError("attributes.system.duration is a required key, and must be a number")
 
     @classmethod
-    def _of(
-        cls, command: Sequence[str], resources: list[dict[str, Any]], count: dict[str, int]
-    ) -> "JobspecV1":
-        if isinstance(command, str):
-            raise TypeError("the command must be a list of words, not a string")
+    def _of(cls: type[J], command: Sequence[str], resources: list[Table], count: Table) -> J:
+        check_command(command)
         tasks = [{"command": list(command), "slot": "task", "count": count}]
         return cls(resources, tasks, {"system": {"duration": 0}})
 
     @classmethod
     def from_command(
-        cls,
+        cls: type[J],
         command: Sequence[str],
         num_tasks: int = 1,
         cores_per_task: int = 1,
         gpus_per_task: int | None = None,
         num_nodes: int | None = None,
         exclusive: bool = False,
+        duration: Any = None,
         environment: Mapping[str, Any] | None = None,
-    ) -> "JobspecV1":
-        """A job of ``num_tasks`` copies of a command, in this process's environment."""
+        env_expand: Mapping[str, str] | None = None,
+        cwd: Path | None = None,
+        rlimits: Mapping[str, int] | None = None,
+        name: str | None = None,
+        input: Path | None = None,
+        output: Path | None = None,
+        error: Path | None = None,
+        label_io: bool = False,
+        unbuffered: bool = False,
+        queue: str | None = None,
+        bank: str | None = None,
+    ) -> J:
+        """A job of ``num_tasks`` copies of a command, by default in this process's environment."""
         slots, count = _at_least_one("the task count", num_tasks), {"per_slot": 1}
         if num_nodes is not None:
             if _at_least_one("the node count", num_nodes) > num_tasks:
@@ -78,11 +83,34 @@ class JobspecV1:
         resources = _resources(num_nodes, slots, cores_per_task, gpus_per_task, exclusive)
         jobspec = cls._of(command, resources, count)
         jobspec.environment = user_environment() if environment is None else environment
+        properties = {
+            "duration": duration,
+            "cwd": cwd,
+            "queue": queue,
+            "stdin": input,
+            "stdout": output,
+            "stderr": error,
+            "unbuffered": unbuffered or None,
+        }
+        for key, value in properties.items():
+            if value is not None:
+                setattr(jobspec, key, value)
+        attributes = {
+            "job.name": name,
+            "bank": bank,
+            "shell.options.env-expand": env_expand and dict(env_expand),
+            "shell.options.rlimit": rlimits and dict(rlimits),
+            "shell.options.output.stdout.label": label_io,
+            "shell.options.output.stderr.label": label_io,
+        }
+        for key, value in attributes.items():
+            if value:
+                jobspec.setattr(key, value)
         return jobspec
 
     @classmethod
     def per_resource(
-        cls,
+        cls: type[J],
         command: Sequence[str],
         ncores: int | None = None,
         nnodes: int | None = None,
@@ -90,9 +118,12 @@ class JobspecV1:
         per_resource_count: int | None = None,
         gpus_per_node: int | None = None,
         exclusive: bool = False,
-        environment: Mapping[str, Any] | None = None,
-    ) -> "JobspecV1":
-        """A job of so many nodes or cores, with so many tasks on each ``node`` or ``core``."""
+        **kwargs: Any,
+    ) -> J:
+        """A job of so many nodes or cores, with so many tasks on each ``node`` or ``core``.
+
+        The other keyword arguments are those of ``from_command``, from ``duration`` on.
+        """
         if nnodes is not None:
             if (ncores or 0) % _at_least_one("the node count", nnodes):
                 raise ValueError("number of cores must be evenly divisible by node count")
@@ -103,91 +134,102 @@ class JobspecV1:
         elif gpus_per_node:
             raise ValueError("gpus_per_node requires a node count")
         else:
-            resources = _resources(
-                None, _at_least_one("the core count", ncores), 1, None, exclusive
-            )
-        jobspec = cls._of(command, resources, {"per_slot": 1})
-        if per_resource_type is not None:
+            slots = _at_least_one("the core count", ncores)
+            resources = _resources(None, slots, 1, None, exclusive)
+        jobspec = cls.from_command(command, 1, 1, None, None, False, **kwargs)
+        jobspec.jobspec["resources"] = resources
+        if per_resource_type is not None or per_resource_count is not None:
+            if per_resource_type not in ("node", "core"):
+                raise ValueError("per_resource_type must be 'node' or 'core'")
             count = 1 if per_resource_count is None else per_resource_count
             per = {"type": per_resource_type, "count": _at_least_one("the task count", count)}
             jobspec.setattr_shell_option("per-resource", per)
-        jobspec.environment = user_environment() if environment is None else environment
         return jobspec
 
-    @property
-    def attributes(self) -> dict[str, Any]:
-        attributes: dict[str, Any] = self.jobspec["attributes"]
-        return attributes
+    @classmethod
+    def from_nest_command(
+        cls: type[J],
+        command: Sequence[str],
+        num_slots: int = 1,
+        cores_per_slot: int = 1,
+        gpus_per_slot: int | None = None,
+        num_nodes: int | None = None,
+        broker_opts: Sequence[str] | None = None,
+        exclusive: bool = False,
+        conf: Mapping[str, Any] | str | None = None,
+        **kwargs: Any,
+    ) -> J:
+        """A job that is an instance of its own, with ``command`` as its initial program.
 
-    def getattr(self, key: str) -> Any:
-        return get_treedict(self.jobspec, self._full_key(key))
+        ``conf`` is its configuration: a mapping, or what ``flux batch --conf`` takes. The other
+        keyword arguments are those of ``from_command``, from ``duration`` on.
+        """
+        if command or isinstance(command, str):
+            check_command(command)
+        options = [*(broker_opts or ()), *([] if conf is None else ["-c{{tmpdir}}/conf.json"])]
+        jobspec = cls.from_command(
+            ["flux", "broker", *options, *command],
+            *(num_slots, cores_per_slot, gpus_per_slot, num_nodes, exclusive),
+            **kwargs,
+        )
+        jobspec.setattr_shell_option("per-resource.type", "node")
+        jobspec.setattr_shell_option("mpi", "none")
+        jobspec.setattr_shell_option("exit-timeout", "none")
+        if isinstance(conf, str):
+            from flux._config import from_option
 
-    def setattr(self, key: str, val: Any) -> None:
-        """Set a dotted key under ``attributes``, in ``system`` unless it says ``user``."""
-        set_treedict(self.jobspec, self._full_key(key), val)
+            conf = from_option(conf)
+        if conf is not None:
+            jobspec.add_file("conf.json", conf)
+        return jobspec
 
-    def setattr_shell_option(self, key: str, val: Any) -> None:
-        self.setattr(f"system.shell.options.{key}", val)
+    @classmethod
+    def from_batch_command(
+        cls: type[J],
+        script: str,
+        jobname: str | None,
+        args: Sequence[str] | None = None,
+        num_slots: int = 1,
+        cores_per_slot: int = 1,
+        gpus_per_slot: int | None = None,
+        num_nodes: int | None = None,
+        broker_opts: Sequence[str] | None = None,
+        exclusive: bool = False,
+        conf: Mapping[str, Any] | str | None = None,
+        **kwargs: Any,
+    ) -> J:
+        """As ``from_nest_command``, for the text of a script, which travels in the jobspec."""
+        script = script.removeprefix("\ufeff")
+        if not script.startswith("#!"):
+            raise ValueError(f"{jobname or 'the script'} does not appear to start with '#!'")
+        if script.partition("\n")[0].endswith("\r"):
+            script = script.replace("\r\n", "\n")
+        jobspec = cls.from_nest_command(
+            ["{{tmpdir}}/script", *(args or ())],
+            *(num_slots, cores_per_slot, gpus_per_slot, num_nodes, broker_opts, exclusive, conf),
+            **{"name": jobname, **kwargs},
+        )
+        jobspec.add_file("script", script, 0o700, "utf-8")
+        return jobspec
 
-    @staticmethod
-    def _full_key(key: str) -> str:
-        key = key.removeprefix("attributes.")
-        explicit = key.partition(".")[0] in ("system", "user", "")
-        return f"attributes.{key.lstrip('.')}" if explicit else f"attributes.system.{key}"
 
-    @property
-    def duration(self) -> Any:
-        """The time limit in seconds, or 0 for none. It may be set from a duration's text."""
-        return self.getattr("duration")
+def validate_jobspec(
+    jobspec: str | bytes | Mapping[str, Any] | Jobspec, require_version: int | None = None
+) -> tuple[bool, Jobspec]:
+    """Returns ``(True, jobspec)``, or raises the ``ValueError`` or ``TypeError`` that says why not.
 
-    @duration.setter
-    def duration(self, value: float | str) -> None:
-        seconds = parse_fsd(str(value))
-        self.setattr("duration", 0 if seconds == float("inf") else seconds)
+    Version 1 gets the checks of a submission, but for those that depend on the instance.
+    """
+    from flux._jobs.spec import parse_spec
+    from flux.job._submission import split
 
-    @property
-    def cwd(self) -> Any:
-        return self.getattr("cwd")
-
-    @cwd.setter
-    def cwd(self, value: _Path) -> None:
-        self.setattr("cwd", os.fspath(value))
-
-    @property
-    def environment(self) -> Any:
-        return self.getattr("environment")
-
-    @environment.setter
-    def environment(self, value: Mapping[str, Any]) -> None:
-        self.setattr("environment", dict(value))
-
-    def _redirect(self, key: str, path: _Path) -> None:
-        self.setattr_shell_option(f"{key}.type", "file")
-        self.setattr_shell_option(f"{key}.path", os.fspath(path))
-
-    @property
-    def stdin(self) -> Any:
-        return self.getattr("shell.options.input.stdin.path")
-
-    @stdin.setter
-    def stdin(self, path: _Path) -> None:
-        self._redirect("input.stdin", path)
-
-    @property
-    def stdout(self) -> Any:
-        return self.getattr("shell.options.output.stdout.path")
-
-    @stdout.setter
-    def stdout(self, path: _Path) -> None:
-        self._redirect("output.stdout", path)
-
-    @property
-    def stderr(self) -> Any:
-        return self.getattr("shell.options.output.stderr.path")
-
-    @stderr.setter
-    def stderr(self, path: _Path) -> None:
-        self._redirect("output.stderr", path)
-
-    def dumps(self, **kwargs: Any) -> str:
-        return json.dumps(self.jobspec, **kwargs)
+    table = json.loads(jobspec) if isinstance(jobspec, (str, bytes)) else jobspec
+    general = Jobspec._from_table(getattr(table, "jobspec", table))
+    if 1 not in (general.version, require_version):
+        return True, general
+    checked = JobspecV1(**general.jobspec)
+    try:
+        parse_spec(split(checked)[0])
+    except OSError as error:
+        raise ValueError(describe(error)) from None
+    return True, checked

@@ -1,14 +1,21 @@
 """Jobs as they are submitted: each jobspec apart from its environment, many to a request."""
 
+import errno
 import json
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from flux._errors import invalid
 from flux._jobs.eventlog import compact_json
-from flux.constants import FLUX_JOB_URGENCY_DEFAULT
+from flux.constants import (
+    FLUX_JOB_DEBUG,
+    FLUX_JOB_NOVALIDATE,
+    FLUX_JOB_URGENCY_DEFAULT,
+    FLUX_JOB_WAITABLE,
+)
 from flux.util import get_treedict
 
+MAX_JOBSPEC = 24 << 20
 _JOBS_PER_REQUEST = 512
 _BYTES_PER_REQUEST = 1 << 20
 
@@ -48,6 +55,33 @@ def split(jobspec: Any) -> tuple[str, str | None]:
         return compact_json(rest), encode_environment(variables)
     except (TypeError, ValueError, RecursionError) as error:
         raise invalid(f"the jobspec is not valid JSON: {error}") from None
+
+
+def prepare(
+    jobspec: Any,
+    urgency: int = FLUX_JOB_URGENCY_DEFAULT,
+    waitable: bool = False,
+    debug: bool = False,
+    pre_signed: bool = False,
+    novalidate: bool = False,
+) -> Submission:
+    """Refuses here whatever could spoil a request that this job shares with others."""
+    if pre_signed:
+        raise invalid("pre_signed is not supported: an instance has one user, and signs nothing")
+    if jobspec is None:
+        raise invalid("the jobspec must not be None")
+    if not isinstance(urgency, int) or urgency.bit_length() > 32:
+        raise invalid("urgency must be an integer from 0 to 31")
+    spec, environment = split(jobspec)
+    if (size := len(spec) + len(environment or "")) > MAX_JOBSPEC:
+        sentence = f"a jobspec of {size} bytes is over the limit of {MAX_JOBSPEC >> 20} MiB"
+        raise OSError(errno.EMSGSIZE, sentence)
+    flags = (
+        (FLUX_JOB_WAITABLE if waitable else 0)
+        | (FLUX_JOB_DEBUG if debug else 0)
+        | (FLUX_JOB_NOVALIDATE if novalidate else 0)
+    )
+    return Submission(spec, environment, {}, int(urgency), flags)
 
 
 def requests(submissions: Iterable[Submission]) -> Iterator[dict[str, Any]]:

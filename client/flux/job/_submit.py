@@ -5,7 +5,7 @@ from typing import Any
 from flux import constants
 from flux.core.handle import Flux
 from flux.job._id import JobID
-from flux.job._submission import Submission, requests, split
+from flux.job._submission import prepare, requests
 from flux.rpc import RPC
 
 
@@ -25,10 +25,11 @@ def submit_async(
     urgency: int = constants.FLUX_JOB_URGENCY_DEFAULT,
     waitable: bool = False,
     debug: bool = False,
+    pre_signed: bool = False,
+    novalidate: bool = False,
 ) -> SubmitFuture:
     """Send a job, given as a ``JobspecV1`` or as JSON, without waiting for its id."""
-    flags = waitable * constants.FLUX_JOB_WAITABLE | debug * constants.FLUX_JOB_DEBUG
-    (payload,) = requests([Submission(*split(jobspec), {}, urgency, flags)])
+    (payload,) = requests([prepare(jobspec, urgency, waitable, debug, pre_signed, novalidate)])
     return SubmitFuture(flux_handle, "job-manager.submit", payload)
 
 
@@ -42,6 +43,7 @@ def submit(
     urgency: int = constants.FLUX_JOB_URGENCY_DEFAULT,
     waitable: bool = False,
     debug: bool = False,
+    pre_signed: bool = False,
 ) -> JobID:
     """Submit a job. Once its id is returned, it is stored."""
-    return submit_async(flux_handle, jobspec, urgency, waitable, debug).get_id()
+    return submit_async(flux_handle, jobspec, urgency, waitable, debug, pre_signed).get_id()

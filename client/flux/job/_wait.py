@@ -1,11 +1,19 @@
-"""Collecting the results of waitable jobs."""
+"""Waiting for jobs to end."""
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from flux.constants import FLUX_JOBID_ANY
+from flux.constants import FLUX_JOB_STATE_INACTIVE, FLUX_JOBID_ANY
 from flux.core.handle import Flux
 from flux.job._id import JobID
 from flux.rpc import RPC
+
+if TYPE_CHECKING:
+    from flux.job.info import JobInfo
+
+_RESULT_KEYS = (
+    *("id", "result", "waitstatus", "t_submit", "t_run", "t_cleanup"),
+    *("exception_occurred", "exception_type", "exception_note", "exception_severity"),
+)
 
 
 class JobWaitResult(NamedTuple):
@@ -25,7 +33,7 @@ class JobWaitFuture(RPC):
 
 
 def wait_async(flux_handle: Flux, jobid: int = FLUX_JOBID_ANY) -> JobWaitFuture:
-    return JobWaitFuture(flux_handle, "job-manager.wait", {"id": int(jobid)})
+    return JobWaitFuture(flux_handle, "job-manager.wait", {"id": int(JobID(jobid))})
 
 
 def wait_get_status(future: JobWaitFuture) -> JobWaitResult:
@@ -35,3 +43,24 @@ def wait_get_status(future: JobWaitFuture) -> JobWaitResult:
 def wait(flux_handle: Flux, jobid: int = FLUX_JOBID_ANY) -> JobWaitResult:
     """Wait for a job that was submitted as waitable, or for any. Each result is given once."""
     return wait_async(flux_handle, jobid).get_status()
+
+
+class JobResultFuture(RPC):
+    def get_dict(self) -> dict[str, Any]:
+        job = self.get()["job"]
+        return {key: job[key] for key in _RESULT_KEYS if key in job}
+
+    def get_info(self) -> "JobInfo":
+        from flux.job.info import JobInfo
+
+        return JobInfo(self.get()["job"])
+
+
+def result_async(flux_handle: Flux, jobid: int, flags: int = 0) -> JobResultFuture:
+    request = {"id": int(JobID(jobid)), "attrs": ["all"], "state": FLUX_JOB_STATE_INACTIVE}
+    return JobResultFuture(flux_handle, "job-list.list-id", request)
+
+
+def result(flux_handle: Flux, jobid: int, flags: int = 0) -> "JobInfo":
+    """Wait for any job to become inactive. It may be asked any number of times."""
+    return result_async(flux_handle, jobid, flags).get_info()

@@ -12,6 +12,14 @@ from flux.core.handle import Flux
 from flux.job._id import JobID
 from flux.rpc import RPC
 
+#: The events that a ``FluxExecutor`` reports.
+MAIN_EVENTS = frozenset(
+    {
+        *("submit", "depend", "priority", "urgency", "alloc", "start", "retry", "finish"),
+        *("release", "free", "clean", "exception", "flux-restart", "debug"),
+    }
+)
+
 
 class EventLogEvent(dict[str, Any]):
     """One event, made from its JSON text or from a mapping."""
@@ -39,6 +47,10 @@ class EventLogEvent(dict[str, Any]):
 
     def __str__(self) -> str:
         return f"{self.timestamp:.5f}: {self.name} {self.context}"
+
+
+def event_of(timestamp: float, name: str, context: dict[str, Any] | None) -> EventLogEvent:
+    return EventLogEvent({"timestamp": timestamp, "name": name, "context": context or {}})
 
 
 class JobException(Exception):
@@ -83,14 +95,7 @@ class JobEventWatchFuture(RPC):
 
     def get_event(self, autoreset: bool = True) -> EventLogEvent | None:
         """The next event, or None when the log has ended."""
-        try:
-            event: EventLogEvent = self.get()
-        except OSError as error:
-            if error.errno == errno.ENODATA:
-                return None
-            raise
-        if autoreset:
-            self.reset()
+        event: EventLogEvent | None = self._next(autoreset)
         return event
 
 
@@ -105,7 +110,8 @@ def event_watch_async(
 def event_watch(
     flux_handle: Flux, jobid: int, eventlog: str = "eventlog"
 ) -> Iterator[EventLogEvent]:
-    return event_watch_async(flux_handle, jobid, eventlog)._stream()
+    """Every event of a log, from its first, until the job is over."""
+    yield from event_watch_async(flux_handle, jobid, eventlog)._stream()
 
 
 def event_wait(
@@ -121,4 +127,4 @@ def event_wait(
             return event
         if raiseJobException and event.name == "exception" and not event.context["severity"]:
             raise JobException(event)
-    raise OSError(errno.ENODATA, f"eventlog ended before event={name}")
+    raise OSError(errno.ENODATA, f"eventlog ended before event={name!r}")

@@ -1,0 +1,239 @@
+"""Watchers call back from a handle's reactor, which runs as long as any is started.
+
+Each is made by the handle's method ``*_watcher_create``, and does nothing before ``start``.
+"""
+
+import os
+import select
+import signal
+import time
+from collections.abc import Callable
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from flux import constants
+from flux.message import Message
+
+if TYPE_CHECKING:
+    from flux.core.handle import Flux
+
+W = TypeVar("W", bound="Watcher")
+Callback = Callable[..., object]
+
+_POLL_EVENTS = {
+    constants.FLUX_POLLIN: select.POLLIN | select.POLLHUP,
+    constants.FLUX_POLLOUT: select.POLLOUT,
+    constants.FLUX_POLLERR: select.POLLERR | select.POLLNVAL,
+}
+
+
+class Watcher:
+    """Also a context manager, which starts and stops it."""
+
+    def __init__(self, flux_handle: "Flux", callback: Callback | None, args: Any = None) -> None:
+        self.flux_handle = flux_handle
+        self.callback = callback
+        self.args = args
+        self._reactor = flux_handle._reactor
+        self._started = False
+        self._referenced = True
+
+    def start(self: W) -> W:
+        if not self._started:
+            self._enter()
+            self._started = True
+            self._count()
+        return self
+
+    def stop(self: W) -> W:
+        if self._started:
+            self._started = False
+            self._leave()
+            self._count()
+        return self
+
+    def destroy(self) -> None:
+        self.stop()
+
+    def unref(self: W) -> W:
+        """Let the reactor end although this watcher is started."""
+        self._referenced = False
+        self._count()
+        return self
+
+    def ref(self: W) -> W:
+        self._referenced = True
+        self._count()
+        return self
+
+    def __enter__(self: W) -> W:
+        return self.start()
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def _count(self) -> None:
+        active = self._reactor.active
+        (active.add if self._started and self._referenced else active.discard)(self)
+
+    def _call(self, *details: Any) -> None:
+        if self.callback:
+            self.callback(self.flux_handle, self, *details, self.args)
+
+    def _enter(self) -> None:
+        raise NotImplementedError
+
+    def _leave(self) -> None:
+        raise NotImplementedError
+
+
+class TimerWatcher(Watcher):
+    """Calls ``callback(handle, watcher, 0, args)`` after some seconds, then every ``repeat``."""
+
+    def __init__(
+        self,
+        flux_handle: "Flux",
+        after: float,
+        callback: Callback,
+        repeat: float = 0,
+        args: Any = None,
+    ) -> None:
+        if not (after >= 0 and repeat >= 0):
+            raise ValueError("a timer cannot be set to a negative time")
+        super().__init__(flux_handle, callback, args)
+        self.after = after
+        self.repeat = repeat
+
+    def reset(self, after: float | None = None, repeat: float | None = None) -> None:
+        """Change the times. A timer that is started counts from now."""
+        self.after = self.after if after is None else after
+        self.repeat = self.repeat if repeat is None else repeat
+        if self._started:
+            self.stop().start()
+
+    def _enter(self) -> None:
+        self._due = time.monotonic() + self.after
+        self._cancel = self._reactor.after(self.after, self._fire)
+
+    def _leave(self) -> None:
+        self._cancel()
+
+    def _fire(self) -> None:
+        if self.repeat:
+            now = time.monotonic()
+            self._due = max(self._due + self.repeat, now)
+            self._cancel = self._reactor.after(self._due - now, self._fire)
+        else:
+            self.stop()
+        self._call(0)
+
+
+class FDWatcher(Watcher):
+    """Calls ``callback(handle, watcher, fd, events, args)`` while a descriptor is ready."""
+
+    def __init__(
+        self, flux_handle: "Flux", fd_int: int, events: int, callback: Callback, args: Any = None
+    ) -> None:
+        super().__init__(flux_handle, callback, args)
+        self.fd_int = fd_int
+        self.events = events
+
+    def _enter(self) -> None:
+        wanted = sum(theirs for ours, theirs in _POLL_EVENTS.items() if ours & self.events)
+        self._reactor.descriptors[self] = (self.fd_int, wanted, self._fire)
+
+    def _leave(self) -> None:
+        del self._reactor.descriptors[self]
+
+    def _fire(self, came: int) -> None:
+        self._call(self.fd_int, sum(ours for ours, theirs in _POLL_EVENTS.items() if theirs & came))
+
+
+class SignalWatcher(Watcher):
+    """Calls ``callback(handle, watcher, signum, args)``. For the main thread only."""
+
+    def __init__(
+        self, flux_handle: "Flux", signal_int: int, callback: Callback, args: Any = None
+    ) -> None:
+        super().__init__(flux_handle, callback, args)
+        self.signal_int = signal.Signals(signal_int).value
+
+    def _enter(self) -> None:
+        self._previous = signal.signal(self.signal_int, signal.getsignal(self.signal_int))
+        self._bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK | os.EFD_SEMAPHORE)
+        signal.signal(self.signal_int, lambda *_: os.eventfd_write(self._bell, 1))
+        self._reactor.descriptors[self] = (self._bell, select.POLLIN, self._fire)
+
+    def _leave(self) -> None:
+        signal.signal(self.signal_int, self._previous)
+        del self._reactor.descriptors[self]
+        os.close(self._bell)
+
+    def _fire(self, _: int) -> None:
+        os.eventfd_read(self._bell)
+        self._call(self.signal_int)
+
+
+class _RoundWatcher(Watcher):
+    def _group(self) -> dict[object, Callable[[], None]]:
+        raise NotImplementedError
+
+    def _enter(self) -> None:
+        self._group()[self] = lambda: self._call(0)
+
+    def _leave(self) -> None:
+        del self._group()[self]
+
+
+class PrepareWatcher(_RoundWatcher):
+    """Calls ``callback(handle, watcher, 0, args)`` before each wait of the reactor."""
+
+    def _group(self) -> dict[object, Callable[[], None]]:
+        return self._reactor.before_wait
+
+
+class CheckWatcher(_RoundWatcher):
+    """Calls ``callback(handle, watcher, 0, args)`` after each wait of the reactor."""
+
+    def _group(self) -> dict[object, Callable[[], None]]:
+        return self._reactor.after_wait
+
+
+class IdleWatcher(_RoundWatcher):
+    """Keeps the reactor from waiting, and calls back when it has nothing else to do."""
+
+    def _group(self) -> dict[object, Callable[[], None]]:
+        return self._reactor.idlers
+
+
+class MessageWatcher(Watcher):
+    """Calls ``callback(handle, watcher, message, args)`` for events or requests.
+
+    A request whose callback raises is answered with the error, and the reactor raises it too.
+    """
+
+    def __init__(
+        self,
+        flux_handle: "Flux",
+        type_mask: int,
+        callback: Callback,
+        topic_glob: str | bytes | None = "*",
+        args: Any = None,
+    ) -> None:
+        super().__init__(flux_handle, callback, args)
+        self.type_mask = type_mask
+        self.topic_glob = os.fsdecode(topic_glob or "*")
+
+    def matches(self, message: Message) -> bool:
+        return bool(message.type & self.type_mask) and fnmatchcase(message.topic, self.topic_glob)
+
+    def deliver(self, message: Message) -> None:
+        if self._started:
+            self._call(message)
+
+    def _enter(self) -> None:
+        self.flux_handle._mailbox.watchers.append(self)
+        self.flux_handle._mailbox.schedule()
+
+    def _leave(self) -> None:
+        self.flux_handle._mailbox.watchers.remove(self)
