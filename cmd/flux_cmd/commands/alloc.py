@@ -1,0 +1,59 @@
+import os
+import sys
+from typing import Annotated
+
+from typer import Argument, Option
+
+import flux
+from flux.job import JobID
+from flux.job._control import cancel
+from flux.job.event import event_watch
+from flux_cmd.attachment import Attachment
+from flux_cmd.submission.nest import NestOptions
+from flux_cmd.submission.options import submit_one, whole_jobspec
+
+
+def main(
+    options: NestOptions,
+    command: Annotated[list[str] | None, Argument(metavar="[COMMAND...]")] = None,
+    background: Annotated[
+        bool, Option("--bg", help="Print the id once the instance is ready, and leave it running.")
+    ] = False,
+) -> int:
+    """Run a shell or a command in an instance of its own, and exit with its code.
+
+    Example: flux alloc -N2 -t 1h
+    """
+    on_terminal = os.isatty(0) and not background
+    if background and not command:
+        options.broker_opts = [*(options.broker_opts or ()), "-Sbroker.rc2_none=1"]
+    jobspec = options.nest_jobspec(command or [])
+    if on_terminal:
+        jobspec.setattr_shell_option("pty.interactive", 1)
+    submission = options.submission(jobspec)
+    if options.dry_run:
+        print(whole_jobspec(submission))
+        return 0
+    if not (command or background or on_terminal):
+        raise ValueError("stdin is not a tty, so there can be no shell: give a command, or --bg")
+    handle = flux.Flux()
+    jobid = submit_one(handle, submission)
+    if options.verbose:
+        print(f"jobid: {jobid}", file=sys.stderr)
+    if not background:
+        return Attachment(handle, jobid, options.label_io, options.verbose > 1).run()
+    if not _becomes_ready(handle, jobid):
+        return Attachment(handle, jobid, read_only=True).run() or 1
+    if not options.quiet:
+        print(jobid)
+    return 0
+
+
+def _becomes_ready(handle: flux.Flux, jobid: JobID) -> bool:
+    try:
+        events = event_watch(handle, jobid)
+        return any(event.name == "memo" and "uri" in event.context for event in events)
+    except KeyboardInterrupt:
+        # Its id was never printed, and it would hold its nodes for good.
+        cancel(flux.Flux(), jobid, "interrupted by ctrl-C")
+        raise

@@ -1,0 +1,79 @@
+import re
+from typing import Annotated
+
+from typer import Argument, Option, TyperException
+
+import flux
+from flux_cmd import cli
+from flux_cmd.submission.directives import find_directives
+from flux_cmd.submission.files import MAX_CARRIED, in_words, packed, read_text
+from flux_cmd.submission.nest import NestOptions
+from flux_cmd.submission.options import submit_one, whole_jobspec
+
+
+def main(
+    options: NestOptions,
+    command: Annotated[list[str] | None, Argument(metavar="[SCRIPT [ARGUMENT...]]")] = None,
+    wrap: Annotated[
+        bool, Option("--wrap", help="Make a /bin/sh script of the words, or of standard input.")
+    ] = False,
+) -> int:
+    """Queue a script, to run in an instance of its own, and print the job's id.
+
+    The script is copied now, from standard input if none is named. Its lines that start with
+    "# flux:" hold options, which those given here override. Its output goes to flux-{{id}}.out.
+
+    Example: flux batch -N4 -t 30m experiment.sh
+    """
+    words = command or []
+    source = words[0] if words and not wrap else "-"
+    if wrap:
+        script = "#!/bin/sh\n" + (" ".join(words) + "\n" if words else _read(source))
+    else:
+        script = _read(source)
+    if not script.startswith("#!"):
+        raise ValueError(f"{in_words(source)} does not appear to start with '#!'; or use --wrap")
+    _add_directives(options, script, in_words(source))
+    options.output = options.output or "flux-{{id}}.out"
+    options.job_name = options.job_name or (words[0] if words else "batch")
+    jobspec = options.nest_jobspec(["{{tmpdir}}/script", *words[1:]])
+    jobspec.setattr("files.script", packed(script.encode(errors="surrogateescape"), 0o700))
+    submission = options.submission(jobspec)
+    if options.dry_run:
+        print(whole_jobspec(submission))
+        return 0
+    jobid = submit_one(flux.Flux(), submission)
+    if not options.quiet:
+        print(jobid)
+    return 0
+
+
+def _read(path: str) -> str:
+    # A script may carry an archive at its end, but its first line is text.
+    script = read_text(path, MAX_CARRIED, nul_ok=True)
+    if "\0" in script.partition("\n")[0]:
+        raise ValueError(f"{in_words(path)} is not a script in UTF-8; to run a program, use --wrap")
+    return re.sub(r"\A\s+(?=#!)", "", script)
+
+
+def _add_directives(options: NestOptions, script: str, name: str) -> None:
+    """A list starts with the script's values. Otherwise the last value counts."""
+    directives = find_directives(script, name)
+    parser = cli.build(_no_more) if directives else None
+    for number, words in reversed(directives):
+        assert parser
+        try:
+            values = parser.make_context("flux batch", words).params
+        except TyperException as error:
+            raise ValueError(f"{name}: line {number}: {error.format_message()}") from None
+        options.given = parser.given + options.given
+        for key, value in values.items():
+            later = vars(options)[key]
+            if isinstance(value, (list, tuple)):
+                vars(options)[key] = [*value, *(later or ())]
+            elif later == getattr(NestOptions, key):
+                vars(options)[key] = value
+
+
+def _no_more(options: NestOptions) -> None:
+    """A directive has options, and no other words."""
