@@ -1,6 +1,9 @@
-"""Durations (RFC 23), and dotted keys in nested dictionaries."""
+"""Durations (RFC 23), dates, and dotted keys in nested dictionaries."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from datetime import datetime
 
 _SECONDS = {"ms": 0.001, "s": 1.0, "m": 60.0, "h": 3600.0, "d": 86400.0}
 
@@ -28,6 +31,13 @@ def fsd(secs: float) -> str:
         return f"{secs:.3f}s"
     unit = next(unit for unit in "dhms" if secs >= _SECONDS[unit])
     return f"{secs / _SECONDS[unit]:.4g}{unit}"
+
+
+def parse_datetime(string: str, now: "datetime | None" = None) -> "datetime":
+    """A moment such as ``-6h``, ``+30m``, ``yesterday``, ``2030-06-21 6am`` or ``last Monday``."""
+    from flux._moments import parse
+
+    return parse(string, now)
 
 
 def set_treedict(in_dict: dict[str, Any], key: str, val: Any) -> None:

@@ -10,7 +10,7 @@ A format is Python's, with additions::
     {field!D}            a timestamp in ISO 8601
     {field!d:%R::>8}     a timestamp by strftime, and then the usual layout
     {field!F} {field!H}  seconds as a duration (RFC 23), and as H:MM:SS
-    {field!P}            a fraction as a percentage
+    {field!P} {field!B}  a fraction as a percentage; bytes in K, M, G or T
 
 A field is an attribute of a row, and dots lead to the attributes of that. Values are never taken
 for formats, and their control characters are shown as escapes.
@@ -51,6 +51,12 @@ def _percent(fraction: float) -> str:
     return f"{percent:.2g}%" if percent < 1 else f"{percent:.3g}%"
 
 
+def _size(count: float) -> str:
+    power = min(max(int(count).bit_length() - 1, 0) // 10, 4)
+    scaled = count / 1024**power
+    return f"{scaled:.{1 if power and scaled < 100 else 0}f}{' KMGT'[power]}".strip()
+
+
 def _strftime(pattern: str) -> Callable[[float], str]:
     return lambda timestamp: time.strftime(pattern, time.localtime(timestamp)) if timestamp else ""
 
@@ -61,6 +67,7 @@ _CONVERSIONS: dict[str, Callable[[Any], str]] = {
     "F": fsd,
     "H": _clock,
     "P": _percent,
+    "B": _size,
     "s": str,
     "r": repr,
     "a": ascii,

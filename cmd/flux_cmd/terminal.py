@@ -23,6 +23,12 @@ def printable(text: str) -> str:
     return text if text.isprintable() else "".join(map(_escaped, text))
 
 
+def remark(text: str) -> None:
+    """Print a line on standard error, after all that has been printed on standard output."""
+    sys.stdout.flush()
+    print(printable(text), file=sys.stderr)
+
+
 def _cells(character: str) -> int:
     if unicodedata.combining(character):
         return 0

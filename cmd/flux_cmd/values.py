@@ -2,6 +2,8 @@
 
 import json
 import signal
+import sys
+from collections.abc import Iterable
 from typing import Any
 
 from flux import constants
@@ -11,6 +13,10 @@ _URGENCIES = {
     "default": constants.FLUX_JOB_URGENCY_DEFAULT,
     "expedite": constants.FLUX_JOB_URGENCY_EXPEDITE,
 }
+
+
+def ids_or_stdin(given: list[str] | None) -> Iterable[str]:
+    return given or (word for line in sys.stdin for word in line.removeprefix("\ufeff").split())
 
 
 def parse_count(option: str, text: str | None) -> int | None:

@@ -1,30 +1,48 @@
-"""The constraints of job listings (RFC 43), as predicates on summaries."""
+"""The constraints of job listings (RFC 43), as predicates on summaries.
+
+A filter also says what it can of its matches in terms that the index understands, so that most
+jobs that fail it are never read.
+"""
 
 import operator
 import re
 from collections.abc import Callable
+from functools import lru_cache, reduce
 from typing import Any, NamedTuple
 
 from flux import constants
 from flux._errors import invalid
+from flux._wire import dumps
 from flux.hostlist import Hostlist
 from flux.idset import IDset
 
 Summary = dict[str, Any]
 
-_ALL_STATES = constants.FLUX_JOB_STATE_ACTIVE | constants.FLUX_JOB_STATE_INACTIVE
+#: A status is the state of an active job, or the result of an inactive one, shifted by this.
+RESULT_SHIFT = 8
+ANY_RESULT = 0xF << RESULT_SHIFT
+_ANY_STATUS = constants.FLUX_JOB_STATE_ACTIVE | ANY_RESULT
 _TIMES = ("t_submit", "t_depend", "t_run", "t_cleanup", "t_inactive")
 _COMPARISONS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
 _MAX_DEPTH = 32
+_MAX_HOSTS = 1 << 16
 
 
 class Filter(NamedTuple):
-    matches: Callable[[Summary], bool]
-    #: The states that a match can be in, which spares reading the jobs in the others.
-    states: int = _ALL_STATES
+    #: A mask of the statuses that a match can have.
+    statuses: int = _ANY_STATUS
+    #: What else it must pass, if anything.
+    test: Callable[[Summary], bool] | None = None
+    #: Bytes that its encoded summary has in it.
+    containing: bytes = b""
+
+    def matches(self, job: Summary) -> bool:
+        status = job.get("result", 0) << RESULT_SHIFT or job["state"]
+        return bool(status & self.statuses) and (not self.test or self.test(job))
 
 
-def parse(constraint: Any, depth: int = 0) -> Filter:
+def parse(constraint: Any, owner: int, depth: int = 0) -> Filter:
+    """``owner`` is the user whose instance it is, and so all of its jobs."""
     if not isinstance(constraint, dict) or not all(
         isinstance(v, list) for v in constraint.values()
     ):
@@ -32,27 +50,33 @@ def parse(constraint: Any, depth: int = 0) -> Filter:
     if depth > _MAX_DEPTH:
         raise invalid(f"a constraint may be nested at most {_MAX_DEPTH} deep")
     try:
-        return _all_of([_operator(name, values, depth) for name, values in constraint.items()])
+        return _all_of([_operator(*term, owner, depth) for term in constraint.items()])
     except (TypeError, ValueError, AttributeError) as error:
         raise invalid(f"bad constraint: {error}") from None
 
 
 def _all_of(parts: list[Filter]) -> Filter:
-    if len(parts) == 1:
-        return parts[0]
-    states = _ALL_STATES
-    for part in parts:
-        states &= part.states
-    return Filter(lambda job: all(part.matches(job) for part in parts), states)
+    tests = [part.test for part in parts if part.test]
+    return Filter(
+        reduce(operator.and_, (part.statuses for part in parts), _ANY_STATUS),
+        (lambda job: all(test(job) for test in tests)) if tests else None,
+        max((part.containing for part in parts), key=len, default=b""),
+    )
 
 
 def _any_of(parts: list[Filter]) -> Filter:
-    if not parts:
-        return _all_of([])
-    states = 0
-    for part in parts:
-        states |= part.states
-    return Filter(lambda job: any(part.matches(job) for part in parts), states)
+    if len(parts) < 2:
+        return _all_of(parts)
+    statuses = reduce(operator.or_, (part.statuses for part in parts))
+    if not any(part.test for part in parts):
+        return Filter(statuses)
+    return Filter(statuses, lambda job: any(part.matches(job) for part in parts))
+
+
+def _negated(inner: Filter) -> Filter:
+    if inner.test:
+        return Filter(test=lambda job: not inner.matches(job))
+    return Filter(_ANY_STATUS & ~inner.statuses)
 
 
 def _mask(kind: str, values: list[Any]) -> int:
@@ -65,30 +89,37 @@ def _mask(kind: str, values: list[Any]) -> int:
     return mask
 
 
-def _operator(name: str, values: list[Any], depth: int) -> Filter:
+def _placed(attribute: str, overlaps: Callable[[str], bool]) -> Filter:
+    remembered = lru_cache(maxsize=4096)(overlaps)
+    return Filter(test=lambda job: attribute in job and remembered(job[attribute]))
+
+
+def _operator(name: str, values: list[Any], owner: int, depth: int) -> Filter:
     if name in ("and", "or", "not"):
-        parts = [parse(value, depth + 1) for value in values]
+        parts = [parse(value, owner, depth + 1) for value in values]
         combined = _any_of(parts) if name == "or" else _all_of(parts)
-        return Filter(lambda job: not combined.matches(job)) if name == "not" else combined
-    if name == "userid" and constants.FLUX_USERID_UNKNOWN in values:
-        return _all_of([])
-    if name in ("userid", "name", "queue"):
-        return Filter(lambda job: job.get(name) in values)
+        return _negated(combined) if name == "not" else combined
+    if name == "userid":
+        return Filter() if owner in values or constants.FLUX_USERID_UNKNOWN in values else Filter(0)
+    if name in ("name", "queue"):
+        names = frozenset(values)
+        containing = dumps(name) + dumps(values[0]) if len(values) == 1 else b""
+        return Filter(test=lambda job: job.get(name) in names, containing=containing)
     if name == "states":
         states = _mask("STATE", values)
-        return Filter(lambda job: bool(job["state"] & states), states)
+        inactive = ANY_RESULT if states & constants.FLUX_JOB_STATE_INACTIVE else 0
+        return Filter(states & constants.FLUX_JOB_STATE_ACTIVE | inactive)
     if name == "results":
-        results = _mask("RESULT", values)
-        return Filter(
-            lambda job: bool(job.get("result", 0) & results), constants.FLUX_JOB_STATE_INACTIVE
-        )
+        return Filter(_mask("RESULT", values) << RESULT_SHIFT & ANY_RESULT)
     if name == "hostlist":
-        hosts = set(Hostlist(values))
-        return Filter(lambda job: not hosts.isdisjoint(Hostlist(job.get("nodelist", ""))))
+        if len(hostlist := Hostlist(values)) > _MAX_HOSTS:
+            raise ValueError(f"a hostlist may name at most {_MAX_HOSTS} hosts")
+        hosts = set(hostlist)
+        return _placed("nodelist", lambda nodelist: not hosts.isdisjoint(Hostlist(nodelist)))
     if name == "ranks":
         ranks = IDset().union(*map(str, values))
-        return Filter(lambda job: bool(ranks.intersect(job.get("ranks", ""))))
+        return _placed("ranks", lambda assigned: bool(ranks.intersect(assigned)))
     if name in _TIMES and len(values) == 1 and (match := re.fullmatch("([<>]=?)(.+)", values[0])):
         compare, limit = _COMPARISONS[match[1]], float(match[2])
-        return Filter(lambda job: name in job and compare(job[name], limit))
+        return Filter(test=lambda job: name in job and compare(job[name], limit))
     raise ValueError(f"{name} cannot take {values}" if name in _TIMES else f"no operator {name}")

@@ -1,79 +1,148 @@
 """The ``job-list`` service (RFC 43). It reads the index in the KVS, so it shows what is committed.
 
-job-list.list       {max_entries, attrs, since, constraint} -> {jobs}
-job-list.stream     the same, a page at a time, for listings too long for one message
-job-list.list-id    {id, attrs, state} -> {job}, once the job has reached ``state``
-job-list.latest     {count} -> {ids}
-job-list.job-stats  -> {tally: [[queue, state, result, count]]}
+job-list.list        {max_entries, attrs, since, constraint} or {ids, attrs} -> {jobs}
+job-list.stream      the same, a page at a time: each the bytes of an encoded list of jobs
+job-list.list-id     {id, attrs, state} -> {job}, once the job has reached ``state``
+job-list.list-attrs  -> {attrs}
+job-list.latest      {count} -> {ids}
+job-list.job-stats   -> {job_states: {name: count}, successful, failed, ..., queues: [the same]}
+
+Summaries are stored encoded. Those that a client wants whole reach it without being decoded here.
 """
 
+import asyncio
 from collections.abc import AsyncIterator
 from functools import partial
 from typing import Any
 
 from flux import constants
+from flux._errors import invalid
 from flux._jobs.stored import Phase
 from flux._module import LATER, Module, Request, request, stream
-from flux._wire import loads
+from flux._wire import dumps, loads
 from flux_modules.job_manager import filters
 from flux_modules.job_manager.filters import Summary
 from flux_modules.job_manager.ledger import Batch
 from flux_modules.job_manager.lifecycle import Lifecycle
 
-_STATES_OF = {
+_STATUSES_OF = {
     Phase.PENDING: constants.FLUX_JOB_STATE_PENDING,
     Phase.RUNNING: constants.FLUX_JOB_STATE_RUNNING,
-    Phase.INACTIVE: constants.FLUX_JOB_STATE_INACTIVE,
+    Phase.INACTIVE: filters.ANY_RESULT,
 }
+_ATTRIBUTES = (
+    *("userid", "urgency", "priority", "state", "name", "cwd", "queue", "project", "bank"),
+    *("t_submit", "t_depend", "t_priority", "t_sched", "t_run", "t_cleanup", "t_inactive"),
+    *("ntasks", "ncores", "nnodes", "ranks", "nodelist", "duration", "expiration"),
+    *("exception_occurred", "exception_type", "exception_severity", "exception_note"),
+    *("success", "result", "waitstatus", "annotations", "dependencies"),
+    *("ndependencies", "retries_used", "cputime", "maxrss"),
+)
+_COUNTED_STATES = ("depend", "priority", "sched", "run", "cleanup", "inactive")
+_COUNTED_RESULTS = {
+    "successful": constants.FLUX_JOB_RESULT_COMPLETED,
+    "failed": constants.FLUX_JOB_RESULT_FAILED,
+    "canceled": constants.FLUX_JOB_RESULT_CANCELED,
+    "timeout": constants.FLUX_JOB_RESULT_TIMEOUT,
+}
+_IDS_PER_PAGE = 250
+_BYTES_PER_RESPONSE = 1 << 20
+# CBOR's brackets for a list that does not give its length.
+_LIST_START, _LIST_END = b"\x9f", b"\xff"
 
 
-def _chosen(summary: Summary, attrs: list[Any]) -> Summary:
-    if "all" in attrs:
-        return summary
-    return {name: value for name, value in summary.items() if name in attrs or name == "id"}
+def _wanted_attributes(request: Request) -> set[str] | None:
+    """None stands for all."""
+    names = request.get("attrs", list, ["all"])
+    for name in names:
+        if name not in (*_ATTRIBUTES, "id", "all"):
+            raise invalid(f"{name} is not a valid attribute")
+    return None if "all" in names else {"id", *names}
+
+
+def _chosen(summary: Summary, names: set[str] | None) -> Summary:
+    return summary if names is None else {k: v for k, v in summary.items() if k in names}
+
+
+def _counts(tally: list[tuple[bytes, int, int, int]]) -> dict[str, Any]:
+    states = {
+        name: sum(n for _, state, _, n in tally if state == getattr(constants, constant))
+        for name, constant in ((name, f"FLUX_JOB_STATE_{name.upper()}") for name in _COUNTED_STATES)
+    }
+    results = {
+        name: sum(n for _, _, result, n in tally if result == wanted)
+        for name, wanted in _COUNTED_RESULTS.items()
+    }
+    return {"job_states": states | {"total": sum(states.values())}, **results, "inactive_purged": 0}
 
 
 class Listing:
     def __init__(self, module: Module, jobs: Lifecycle) -> None:
         self._module = module
         self._jobs = jobs
+        self._owner = int(module.host.attrs["security.owner"])
         self._waiters: dict[int, dict[Request, int]] = {}
         jobs.ledger.listeners.append(self._on_commit)
 
     @request("job-list.list")
     async def _list(self, request: Request) -> dict[str, Any]:
-        return {"jobs": [job async for page in self._pages(request) for job in page["jobs"]]}
+        return {"jobs": [job async for page in self._stream(request) for job in loads(page)]}
 
     @stream("job-list.stream")
-    async def _pages(self, request: Request) -> AsyncIterator[dict[str, Any]]:
-        wanted = filters.parse(request.get("constraint", dict, {}))
-        attrs, since = request.get("attrs", list, ["all"]), request.get("since", float, 0.0)
+    async def _stream(self, request: Request) -> AsyncIterator[bytes]:
+        names, ids = _wanted_attributes(request), request.get("ids", list, None)
+        async for page in self._matching(request) if ids is None else self._identified(ids):
+            if names is not None:
+                page = [dumps(_chosen(loads(data), names)) for data in page]
+            step = max(_BYTES_PER_RESPONSE // max(map(len, page), default=1), 1)
+            for start in range(0, len(page), step):
+                yield b"".join([_LIST_START, *page[start : start + step], _LIST_END])
+
+    async def _identified(self, ids: list[Any]) -> AsyncIterator[list[bytes]]:
+        async def summary(jobid: Any) -> bytes:
+            try:
+                return bytes(await self._module.rpc("kvs.jobs-summary", {"id": jobid}))
+            except FileNotFoundError:
+                return b""
+
+        for start in range(0, len(ids), _IDS_PER_PAGE):
+            found = await asyncio.gather(*map(summary, ids[start : start + _IDS_PER_PAGE]))
+            yield [data for data in found if data]
+
+    async def _matching(self, request: Request) -> AsyncIterator[list[bytes]]:
+        wanted = filters.parse(request.get("constraint", dict, {}), self._owner)
+        since = request.get("since", float, 0.0)
         room = request.get("max_entries", int, 0) or constants.FLUX_JOBID_ANY
-        # A job that moves on while we read would be met again in a later phase.
+        # A job that moves on while we read would be met again.
         met_active: set[int] = set()
-        for phase in (phase for phase in Phase if _STATES_OF[phase] & wanted.states):
-            after = None
-            while room > 0:
-                rows = await self._module.rpc(
-                    "kvs.jobs-page", {"phase": phase.value, "after": after}
-                )
-                if phase == Phase.INACTIVE:
-                    rows = [row for row in rows if -row[0] > since]
-                if not rows:
+        for phase in Phase:
+            statuses = wanted.statuses & _STATUSES_OF[phase]
+            where: dict[str, Any] = {"containing": wanted.containing} if wanted.containing else {}
+            if phase == Phase.INACTIVE:
+                where |= {"results": statuses >> filters.RESULT_SHIFT, "before": -since}
+            else:
+                where["states"] = statuses
+            query: dict[str, Any] = {"phase": phase.value, "after": None, "where": where}
+            while statuses and room > 0:
+                if not wanted.test:
+                    where["limit"] = room
+                if not (rows := await self._module.rpc("kvs.jobs-page", query)):
                     break
-                after = rows[-1][:2]
-                summaries = (loads(data) for _, jobid, data in rows if jobid not in met_active)
-                jobs = [_chosen(job, attrs) for job in summaries if wanted.matches(job)][:room]
+                query["after"] = rows[-1][:2]
+                found = {
+                    jobid: data
+                    for _, jobid, data in rows
+                    if jobid not in met_active and (not wanted.test or wanted.test(loads(data)))
+                }
                 if phase != Phase.INACTIVE:
-                    met_active.update(job["id"] for job in jobs)
-                room -= len(jobs)
-                if jobs:
-                    yield {"jobs": jobs}
+                    met_active.update(found)
+                yield list(found.values())[:room]
+                room -= len(found)
 
     @request("job-list.list-id")
     def _list_id(self, request: Request) -> Any:
         jobid, state = request.get("id", int), request.get("state", int, 0)
-        request.get("attrs", list, [])
+        _wanted_attributes(request)
         job = self._jobs.active.get(jobid)
         if not job or job.stored_state >= state:
             return self._look_up(request, jobid)
@@ -83,7 +152,7 @@ class Listing:
 
     async def _look_up(self, request: Request, jobid: int) -> dict[str, Summary]:
         summary = loads(await self._module.rpc("kvs.jobs-summary", {"id": jobid}))
-        return {"job": _chosen(summary, request.get("attrs", list, ["all"]))}
+        return {"job": _chosen(summary, _wanted_attributes(request))}
 
     @request("job-list.latest")
     async def _latest(self, request: Request) -> dict[str, list[int]]:
@@ -91,10 +160,19 @@ class Listing:
             "ids": await self._module.rpc("kvs.jobs-latest", {"count": request.get("count", int)})
         }
 
+    @request("job-list.list-attrs")
+    def _list_attributes(self, _: Request) -> dict[str, list[str]]:
+        return {"attrs": [*_ATTRIBUTES, "all"]}
+
     @request("job-list.job-stats")
     async def _stats(self, _: Request) -> dict[str, Any]:
         rows = await self._module.rpc("kvs.jobs-tally")
-        return {"tally": [(queue.decode(errors="surrogateescape"), *rest) for queue, *rest in rows]}
+        queues = [
+            {"name": name.decode(errors="surrogateescape")}
+            | _counts([row for row in rows if row[0] == name])
+            for name in sorted({row[0] for row in rows} - {b""})
+        ]
+        return _counts(rows) | {"queues": queues}
 
     def _forget(self, jobid: int, request: Request) -> None:
         del self._waiters[jobid][request]
@@ -106,6 +184,4 @@ class Listing:
             for waiter, state in list(self._waiters.get(job.id, {}).items()):
                 if job.stored_state >= state:
                     self._forget(job.id, waiter)
-                    waiter.reply(
-                        {"job": _chosen(entry.summary, waiter.get("attrs", list, ["all"]))}
-                    )
+                    waiter.reply({"job": _chosen(entry.summary, _wanted_attributes(waiter))})

@@ -1,0 +1,36 @@
+"""The jobs and resources of an instance, in brief: the ``instance.*`` fields of listings."""
+
+from importlib import import_module
+
+from flux.core.handle import Flux
+from flux.job.stats import JobStats
+
+
+class _BriefStats(JobStats):
+    def __str__(self) -> str:
+        failed = self.failed + self.canceled + self.timeout
+        return f"PD:{self.pending} R:{self.running} CD:{self.successful} F:{failed}"
+
+
+def _fraction(part: int, whole: int) -> float | str:
+    return part / whole if whole else ""
+
+
+class InstanceInfo:
+    def __init__(self, handle: Flux) -> None:
+        resources = import_module("flux.resource").resource_list(handle)
+        self.stats = _BriefStats(handle).update_sync()
+        self.resources = resources.get()
+        used, everything = self.resources.allocated, self.resources.all
+        self.utilization = _fraction(used.ncores, everything.ncores)
+        self.gpu_utilization = _fraction(used.ngpus, everything.ngpus)
+        self.progress = _fraction(self.stats.inactive, self.stats.total)
+
+    @classmethod
+    def reach(cls, uri: str) -> "InstanceInfo | None":
+        """None for an instance that has ended since it was listed, or is not up yet."""
+        try:
+            with Flux(uri) as handle:
+                return cls(handle)
+        except OSError:
+            return None

@@ -1,0 +1,263 @@
+"""What a listing tells of a job, in the forms that people read."""
+
+import json
+import os
+import pwd
+import signal
+import time
+from collections.abc import Mapping
+from functools import cache, cached_property
+from typing import Any, NamedTuple
+
+from flux import constants
+from flux.job._id import JobID
+from flux.util import fsd, get_treedict
+
+_STATES = {
+    constants.FLUX_JOB_STATE_NEW: ("NEW", "N", "🎁"),
+    constants.FLUX_JOB_STATE_DEPEND: ("DEPEND", "D", "🛑"),
+    constants.FLUX_JOB_STATE_PRIORITY: ("PRIORITY", "P", "🚦"),
+    constants.FLUX_JOB_STATE_SCHED: ("SCHED", "S", "📅"),
+    constants.FLUX_JOB_STATE_RUN: ("RUN", "R", "🏃"),
+    constants.FLUX_JOB_STATE_CLEANUP: ("CLEANUP", "C", "🧹"),
+    constants.FLUX_JOB_STATE_INACTIVE: ("INACTIVE", "I", "💀"),
+}
+_RESULTS = {
+    0: ("", "", ""),
+    constants.FLUX_JOB_RESULT_COMPLETED: ("COMPLETED", "CD", "😀"),
+    constants.FLUX_JOB_RESULT_FAILED: ("FAILED", "F", "💩"),
+    constants.FLUX_JOB_RESULT_CANCELED: ("CANCELED", "CA", "💥"),
+    constants.FLUX_JOB_RESULT_TIMEOUT: ("TIMEOUT", "TO", "⌛"),
+}
+_SHELL_FAILURES = {126: "Command invoked cannot execute", 127: "command not found"}
+_SIGNAL_BASE = 128
+
+
+def statetostr(stateid: int, fmt: str = "L") -> str:
+    """A state's name (``L``) or letter (``S``); in lower case for ``l`` and ``s``."""
+    text = _STATES[stateid][fmt in "Ss"]
+    return text.lower() if fmt.islower() else text
+
+
+def resulttostr(resultid: int | str, fmt: str = "L") -> str:
+    text = _RESULTS[int(resultid or 0)][fmt in "Ss"]
+    return text.lower() if fmt.islower() else text
+
+
+def statustostr(stateid: int, resultid: int | str, fmt: str = "L") -> str:
+    inactive = stateid == constants.FLUX_JOB_STATE_INACTIVE
+    return resulttostr(resultid, fmt) if inactive else statetostr(stateid, fmt)
+
+
+@cache
+def get_username(userid: int) -> str:
+    try:
+        return pwd.getpwuid(userid).pw_name
+    except KeyError:
+        return str(userid)
+
+
+class ExceptionInfo(NamedTuple):
+    """A job's most severe exception. What there is nothing to say about is an empty string."""
+
+    occurred: bool | str
+    severity: int | str
+    type: str
+    note: str
+
+
+class AnnotationsInfo:
+    """Nested annotations, read as attributes. One that is not there is empty, at any depth."""
+
+    def __init__(self, annotationsDict: Mapping[str, Any]) -> None:
+        self.annotationsDict = annotationsDict
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        value = self.annotationsDict.get(name, {})
+        return AnnotationsInfo(value) if isinstance(value, dict) else value
+
+    def __bool__(self) -> bool:
+        return bool(self.annotationsDict)
+
+    def __repr__(self) -> str:
+        return json.dumps(self.annotationsDict) if self else ""
+
+    def __format__(self, spec: str) -> str:
+        return format(repr(self), spec)
+
+
+class InfoList(list[str]):
+    def __str__(self) -> str:
+        return ",".join(self)
+
+
+class JobInfo:
+    """One job of a listing. What does not apply to it yet is an empty string, or a time of 0."""
+
+    t_submit = t_depend = t_priority = t_sched = t_run = t_cleanup = t_inactive = 0.0
+    duration = expiration = 0.0
+    name = cwd = queue = project = bank = ranks = nodelist = ""
+    userid: Any = ""
+    urgency: Any = ""
+    priority: Any = ""
+    ntasks: Any = ""
+    ncores: Any = ""
+    nnodes: Any = ""
+    success: Any = ""
+    waitstatus: Any = ""
+    #: Seconds of CPU that the tasks used, and the bytes of memory of the largest.
+    cputime: Any = ""
+    maxrss: Any = ""
+    retries_used = 0
+
+    def __init__(self, info_resp: Mapping[str, Any]) -> None:
+        # Properties take precedence over these, so ``state`` and the like stay as they came.
+        self.__dict__.update(info_resp)
+        self.id = JobID(info_resp["id"])
+        self.state_id: int = info_resp.get("state", 0)
+        self.result_id: int | str = info_resp.get("result", "")
+
+    def __repr__(self) -> str:
+        return f"<JobInfo {self.id} {self.status}>"
+
+    def _state(self, form: int) -> str:
+        return _STATES[self.state_id][form] if self.state_id else ""
+
+    def _result(self, form: int) -> str:
+        return _RESULTS[int(self.result_id or 0)][form]
+
+    state = property(lambda self: self._state(0))
+    state_single = property(lambda self: self._state(1))
+    state_emoji = property(lambda self: self._state(2))
+    result = property(lambda self: self._result(0))
+    result_abbrev = property(lambda self: self._result(1))
+    result_emoji = property(lambda self: self._result(2))
+    status = property(lambda self: self._result(0) or self._state(0))
+    status_abbrev = property(lambda self: self._result(1) or self._state(1))
+    status_emoji = property(lambda self: self._result(2) or self._state(2))
+
+    @property
+    def username(self) -> str:
+        return "" if self.userid == "" else get_username(self.userid)
+
+    @property
+    def annotations(self) -> AnnotationsInfo:
+        return AnnotationsInfo(self.__dict__.get("annotations", {}))
+
+    sched = property(lambda self: self.annotations.sched)
+    user = property(lambda self: self.annotations.user)
+
+    @property
+    def uri(self) -> str | None:
+        """Where a job that is itself a Flux instance can be reached."""
+        uri = get_treedict(self.__dict__, "annotations.user.uri")
+        return uri if isinstance(uri, str) else None
+
+    @property
+    def dependencies(self) -> InfoList:
+        return InfoList(self.__dict__.get("dependencies", ()))
+
+    @property
+    def exception(self) -> ExceptionInfo:
+        found = (self.__dict__.get(f"exception_{name}", "") for name in ExceptionInfo._fields)
+        return ExceptionInfo(*found)
+
+    def get_runtime(self) -> float:
+        return max((self.t_cleanup or time.time()) - self.t_run, 0.0) if self.t_run else 0.0
+
+    def get_remaining_time(self) -> float:
+        running = self.state_id == constants.FLUX_JOB_STATE_RUN
+        return max(self.expiration - time.time(), 0.0) if running else 0.0
+
+    runtime = property(get_runtime)
+    t_remaining = property(get_remaining_time)
+
+    @property
+    def returncode(self) -> int | str:
+        """The exit code, or minus the signal. It is -128 for a job canceled before it started."""
+        if self.waitstatus != "":
+            number = self.waitstatus & 0x7F
+            return -number if number else os.WEXITSTATUS(self.waitstatus)
+        if self.result_id == constants.FLUX_JOB_RESULT_CANCELED:
+            return -_SIGNAL_BASE
+        return 1 if self.result_id else ""
+
+    @property
+    def contextual_time(self) -> float:
+        pending = self.state_id & constants.FLUX_JOB_STATE_PENDING
+        return self.duration if pending else self.get_runtime()
+
+    @property
+    def contextual_info(self) -> str:
+        if self.state_id == constants.FLUX_JOB_STATE_DEPEND:
+            return f"depends:{self.dependencies}"
+        if self.state_id == constants.FLUX_JOB_STATE_PRIORITY:
+            return "priority-wait"
+        if self.state_id != constants.FLUX_JOB_STATE_SCHED:
+            return self.nodelist
+        if self.priority == 0:
+            return "priority-hold" if self.urgency else "held"
+        if estimate := get_treedict(self.__dict__, "annotations.sched.t_estimate"):
+            wait = estimate - time.time()
+            return f"eta:{fsd(wait) if wait > 0 else 'now'}"
+        return ""
+
+    @property
+    def inactive_reason(self) -> str:
+        exception, code = self.exception, self.returncode
+        if not self.result_id or isinstance(code, str):
+            return ""
+        if self.result_id == constants.FLUX_JOB_RESULT_TIMEOUT:
+            return "Timeout"
+        if self.result_id == constants.FLUX_JOB_RESULT_CANCELED:
+            return f"Canceled: {exception.note}" if exception.note else "Canceled"
+        if exception.severity == 0 and not (exception.type == "exec" and code in _SHELL_FAILURES):
+            note = f" note={exception.note}" if exception.note else ""
+            return f"Exception: type={exception.type}{note}"
+        number = -code if code < 0 else code - _SIGNAL_BASE
+        if 0 < number < signal.NSIG:
+            return signal.strsignal(number) or f"Signal {number}"
+        return _SHELL_FAILURES.get(code, f"Exit {code}")
+
+    @cached_property
+    def instance(self) -> Any:
+        """The jobs and resources of a job that is a running instance; else all empty."""
+        from flux.job._instance import InstanceInfo
+
+        running = self.state_id == constants.FLUX_JOB_STATE_RUN
+        return (running and self.uri and InstanceInfo.reach(self.uri)) or AnnotationsInfo({})
+
+    def get_instance_info(self) -> "JobInfo":
+        """Fetch ``instance`` now."""
+        _ = self.instance
+        return self
+
+    def to_dict(self, filtered: bool = True) -> dict[str, Any]:
+        """Plain data, fit for JSON. ``filtered`` leaves out what the job does not have yet."""
+        exception = self.exception
+        values = {name: getattr(self, name) for name in _EXPORTED}
+        values["jobid"] = self.id.f58
+        values["dependencies"] = list(self.dependencies)
+        values["annotations"] = self.__dict__.get("annotations", {})
+        values["exception"] = exception._asdict() | {"occurred": bool(exception.occurred)}
+        if self.uri:
+            values["uri"] = self.uri
+        if not filtered:
+            return values
+        if not exception.occurred:
+            values["exception"] = {"occurred": False}
+        return {k: v for k, v in values.items() if v != "" and (v or k not in _ZERO_WHEN_UNSET)}
+
+
+_ZERO_WHEN_UNSET = (
+    *("t_submit", "t_depend", "t_priority", "t_sched", "t_run", "t_cleanup", "t_inactive"),
+    *("t_remaining", "expiration", "runtime", "retries_used"),
+)
+_EXPORTED = (
+    *("id", "name", "userid", "username", "urgency", "priority", "state", "status"),
+    *("cwd", "queue", "project", "bank", "ntasks", "ncores", "nnodes", "ranks", "nodelist"),
+    *("duration", *_ZERO_WHEN_UNSET),
+    *("result", "success", "waitstatus", "returncode", "cputime", "maxrss"),
+)

@@ -1,0 +1,41 @@
+from typing import Annotated
+
+from typer import Argument, Option
+
+import flux
+from flux.job import JobID
+from flux.job._control import cancel_async
+from flux_cmd.job_control import Message, States, User, act_on, counted, raise_on_all
+from flux_cmd.terminal import remark
+
+
+def main(
+    jobids: Annotated[list[str] | None, Argument(metavar="[JOBID]...")] = None,
+    everything: Annotated[bool, Option("--all", help="Cancel all active jobs.")] = False,
+    user: User = None,
+    states: States = None,
+    message: Message = None,
+    dry_run: Annotated[bool, Option("-n", "--dry-run", help="Only count the jobs.")] = False,
+    quiet: Annotated[bool, Option("-q", "--quiet", help="Say nothing if no job matches.")] = False,
+) -> int:
+    """Cancel jobs. Running tasks get SIGTERM, and SIGKILL if they stay.
+
+    Example: flux cancel --states=pending
+    """
+    by_selection = everything or user is not None or states is not None
+    if jobids and by_selection:
+        raise ValueError("Do not specify a list of jobids with --all,--user,--states options")
+    if not (jobids or by_selection):
+        raise ValueError("No target jobs were provided")
+    ids, handle = [JobID(text) for text in jobids or ()], flux.Flux()
+    if ids and not dry_run:
+        return 1 if act_on(ids, lambda jobid: cancel_async(handle, jobid, message)) else 0
+    exception = {"type": "cancel", "note": message}
+    count = len(ids) or raise_on_all(handle, exception, states, user, dry_run)
+    if count and dry_run:
+        remark(f"flux-cancel: Would cancel {counted(count)}")
+    elif count:
+        remark(f"flux-cancel: Canceled {counted(count)} (0 errors)")
+    elif not quiet:
+        remark("flux-cancel: Matched 0 jobs")
+    return 0

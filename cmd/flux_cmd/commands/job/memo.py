@@ -1,0 +1,30 @@
+import sys
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+import flux
+from flux.job import JobID
+from flux.util import set_treedict
+from flux_cmd.values import parse_setting
+
+
+def main(
+    jobid: Annotated[str, Argument(metavar="JOBID")],
+    settings: Annotated[list[str], Argument(metavar="KEY=VALUE...")],
+    volatile: Annotated[bool, Option("--volatile", help="Keep it out of the eventlog.")] = False,
+) -> None:
+    """Attach notes to an active job. Listings show them as {user.KEY}.
+
+    A value is JSON or else text. null removes the key, and - is read from standard input.
+
+    Example: flux job memo $(flux job last) sweep.step=3
+    """
+    memo: dict[str, Any] = {}
+    for setting in settings:
+        key, equals, value = setting.partition("=")
+        if not (key and equals):
+            raise ValueError(f"memo: {setting!r} is not KEY=VALUE")
+        set_treedict(memo, *parse_setting(f"{key}={sys.stdin.read() if value == '-' else value}"))
+    request = {"id": int(JobID(jobid)), "memo": memo, "volatile": volatile}
+    flux.Flux().rpc("job-manager.memo", request).get()

@@ -1,0 +1,227 @@
+import json
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+import flux
+from flux.core.handle import Flux
+from flux.hostlist import Hostlist
+from flux.idset import IDset
+from flux.job.info import JobInfo
+from flux.job.list import JobList
+from flux.job.stats import JobStats
+from flux.util import parse_datetime
+from flux_cmd import job_table, terminal
+from flux_cmd.job_table import Selection, split_commas
+from flux_cmd.named_formats import choose_format
+from flux_cmd.terminal import remark
+
+_DEFAULT_COUNT = 1000
+
+
+def main(
+    selection: Selection,
+    jobids: Annotated[list[str] | None, Argument(metavar="[JOBID]...")] = None,
+    inactive_too: Annotated[bool, Option("-a", help="Include inactive jobs.")] = False,
+    no_header: Annotated[
+        bool, Option("-n", "--no-header", "--suppress-header", help="Print no headings.")
+    ] = False,
+    name: Annotated[
+        list[str] | None, Option("--name", metavar="NAME", help="Only jobs of this name.")
+    ] = None,
+    include: Annotated[
+        str | None,
+        Option("-i", "--include", metavar="HOSTS|RANKS", help="Only jobs on any of these nodes."),
+    ] = None,
+    count: Annotated[
+        int | None,
+        Option("-c", "--count", metavar="N", min=0, help="At most N jobs (1000); 0 is no limit."),
+    ] = None,
+    since: Annotated[
+        str | None,
+        Option("--since", metavar="WHEN", help="Jobs active since -2h, yesterday, or a date."),
+    ] = None,
+    format: Annotated[
+        str | None,
+        Option("-o", "--format", metavar="FORMAT", help="A format string, or a name; try help."),
+    ] = None,
+    width: Annotated[
+        str | None,
+        Option("-w", "--width", metavar="[N]", help="Cut lines at N, or at the terminal's edge."),
+    ] = None,
+    sort: Annotated[
+        str | None, Option("--sort", metavar="KEY,...", help="Sort by fields; -KEY reverses.")
+    ] = None,
+    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    timeline: Annotated[
+        str | None,
+        Option("--timeline", metavar="FILE", help="Write a trace of jobs on nodes, for Perfetto."),
+    ] = None,
+    color: Annotated[
+        str | None, Option("--color", metavar="[WHEN]", help=terminal.COLOR_HELP)
+    ] = None,
+    stats: Annotated[bool, Option("--stats", help="Print counts of jobs first.")] = False,
+    stats_only: Annotated[
+        bool, Option("--stats-only", help="Print just the counts; fail if no job is active.")
+    ] = False,
+    recursive: Annotated[
+        bool, Option("-R", "--recursive", "--recurse-all", help="List nested instances too.")
+    ] = False,
+    level: Annotated[
+        int | None, Option("-L", "--level", metavar="N", min=0, help="With -R, go N levels deep.")
+    ] = None,
+    threads: Annotated[
+        int | None, Option("--threads", metavar="N", min=1, help="Ask N instances at a time.")
+    ] = None,
+) -> int:
+    """List jobs: by default the pending and running ones.
+
+    Example: flux jobs -f failed -o '{id.f58} {name} {inactive_reason}'
+    """
+    if sum((as_json, stats or stats_only, timeline is not None)) > 1:
+        raise ValueError("only one of --json, --stats and --timeline can be used")
+    queues = split_commas(selection.queue)
+    if stats_only:
+        counts = JobStats(flux.Flux(), queues).update_sync()
+        print(_in_words(counts, top=True))
+        return 0 if counts.active else 1
+    text = choose_format(
+        "default" if as_json else format, job_table.FORMATS, "FLUX_JOBS_FORMAT_DEFAULT", "flux-jobs"
+    )
+    if text is None:
+        return 0
+    table, colored, cells = job_table.job_format(text), terminal.wants_color(color), _width(width)
+    if sort:
+        table.sort_by(sort)
+    narrowed = selection.filter or selection.owner() or queues or name or include or since
+    if jobids and not recursive and (narrowed or inactive_too or count is not None):
+        remark("flux-jobs: WARNING: Filtering options ignored with jobid list")
+    if inactive_too and selection.filter:
+        remark("flux-jobs: WARNING: Both -a and --filter specified, ignoring -a")
+    limit = (0 if timeline else _DEFAULT_COUNT) if count is None else count
+    conditions = {
+        "filters": selection.statuses(inactive_too or bool(since or timeline)),
+        "user": selection.owner() or ("all" if include else None),
+        "max_entries": limit and limit + 1,
+        "since": _moment(since) if since else 0.0,
+        "name": name,
+        "queue": queues,
+        "constraint": _on_nodes(include) if include else None,
+    }
+
+    def fetch(handle: Flux, ids: list[str] | None = None) -> _Level:
+        query = JobList(handle, ids=ids, **conditions)  # type: ignore[arg-type]
+        jobs = query.jobs()
+        for error in query.errors:
+            remark(error)
+        truncated = not ids and 0 < limit < len(jobs)
+        jobs = jobs[:limit] if truncated else jobs
+        if any(field.startswith("instance.") for field in table.fields):
+            _in_parallel(JobInfo.get_instance_info, jobs, threads)
+        counts = JobStats(handle, queues).update_sync() if stats else None
+        return _Level(table.sorted(jobs), counts, truncated)
+
+    top = fetch(flux.Flux(), jobids)
+    if recursive:
+        top.descend(fetch, sys.maxsize if level is None else level, threads)
+    if timeline is not None:
+        from flux_cmd.timeline import write_timeline
+
+        write_timeline(timeline, [job for _, found in top.walk() for job in found.jobs])
+    elif as_json:
+        listed = top.as_json()
+        if len(jobids or ()) != 1 or listed:
+            print(json.dumps(listed[0] if len(jobids or ()) == 1 else {"jobs": listed}))
+    else:
+        for path, found in top.walk():
+            if path:
+                print(f"\n{path}:")
+            if found.counts:
+                print(_in_words(found.counts, top=not path))
+            header = not (no_header or path)
+            table.print(found.jobs, header, cells, job_table.color_of if colored else None)
+    if top.truncated and not (no_header or as_json):
+        remark(f"warning: output truncated at {limit} jobs; see --count")
+    return 1 if jobids and not top.jobs else 0
+
+
+@dataclass
+class _Level:
+    """The listing of one instance, and those of the instances that run in it."""
+
+    jobs: list[JobInfo]
+    counts: JobStats | None = None
+    truncated: bool = False
+    nested: dict[JobInfo, "_Level"] = field(default_factory=dict)
+
+    def descend(self, fetch: Callable[[Flux], "_Level"], levels: int, threads: int | None) -> None:
+        def visit(job: JobInfo) -> None:
+            self.nested[job] = _Level([])
+            try:
+                with Flux(job.uri) as handle:
+                    self.nested[job] = fetch(handle)
+            except OSError as error:
+                remark(f"flux-jobs: WARNING: {job.id}: {error.strerror}")
+            self.nested[job].descend(fetch, levels - 1, threads)
+
+        if levels:
+            _in_parallel(visit, self.jobs, threads)
+
+    def walk(self, path: str = "") -> Iterator[tuple[str, "_Level"]]:
+        yield path, self
+        for job in self.jobs if self.nested else ():
+            if job in self.nested:
+                yield from self.nested[job].walk(f"{path}/{job.id}".lstrip("/"))
+
+    def as_json(self) -> list[dict[str, Any]]:
+        return [
+            job.to_dict() | ({"jobs": self.nested[job].as_json()} if job in self.nested else {})
+            for job in self.jobs
+        ]
+
+
+def _in_parallel(
+    action: Callable[[JobInfo], object], jobs: list[JobInfo], threads: int | None
+) -> None:
+    """Do something for each job that is a running instance."""
+    if instances := [job for job in jobs if job.state == "RUN" and job.uri]:
+        from concurrent.futures import ThreadPoolExecutor
+
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(action, instances))
+
+
+def _in_words(counts: JobStats, top: bool) -> str:
+    failed = counts.failed + counts.canceled + counts.timeout
+    return (
+        f"{counts.running} running, {counts.successful} completed, {failed} failed, "
+        f"{counts.pending} pending" + (f", {counts.inactive_purged} inactive purged" if top else "")
+    )
+
+
+def _width(option: str | None) -> int | None:
+    if option and not option.removeprefix("-").isdecimal():
+        raise ValueError(f"--width: {option!r} is not a whole number")
+    cells = -1 if option is None else int(option or 0)
+    if cells == 0 and sys.stdout.isatty():
+        return os.get_terminal_size().columns
+    return cells if cells > 0 else None
+
+
+def _moment(text: str) -> float:
+    moment = 0.0 if text in ("0", "0.0") else parse_datetime(text).timestamp()
+    if moment > time.time():
+        raise ValueError(f"--since={text} is in the future")
+    return moment
+
+
+def _on_nodes(text: str) -> dict[str, list[str]]:
+    try:
+        return {"ranks": [str(IDset(text))]}
+    except ValueError:
+        return {"hostlist": [Hostlist(text).encode()]}

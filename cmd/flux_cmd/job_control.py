@@ -1,0 +1,120 @@
+"""What the commands that act on many jobs share."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import Annotated, Any, TypeVar
+
+from typer import Option
+
+from flux import constants
+from flux._errors import describe
+from flux.core.handle import Flux
+from flux.future import Future
+from flux.job._id import JobID
+from flux.job.list import JobList
+from flux_cmd import cli
+from flux_cmd.terminal import remark
+
+T = TypeVar("T")
+
+User = Annotated[
+    str | None, Option("-u", "--user", metavar="USER", help="The jobs of this user, or of all.")
+]
+States = Annotated[
+    str | None,
+    Option(
+        "-S",
+        "--states",
+        metavar="STATE,...",
+        help="depend, priority, sched, run, pending, running, or active (the default).",
+    ),
+]
+Force = Annotated[bool, Option("-f", "--force", help="Do it. Without this, only count the jobs.")]
+Signal = Annotated[str, Option("-s", "--signal", metavar="SIGNAL", help="A name or a number.")]
+Severity = Annotated[
+    int, Option("-s", "--severity", metavar="N", min=0, max=7, help="From 0, which is fatal, to 7.")
+]
+Message = Annotated[
+    str | None, Option("-m", "--message", metavar="NOTE", help="Say why, in the eventlog.")
+]
+Count = Annotated[int, Option("-c", "--count", metavar="N", min=0, help="At most N jobs.")]
+
+_REQUESTS_IN_FLIGHT = 1000
+
+
+def pipelined(items: Iterable[T], send: Callable[[T], Future]) -> Iterator[tuple[T, Any]]:
+    """Each item with its answer, or its ``OSError``. Many requests are under way at once."""
+    pending: deque[tuple[T, Future]] = deque()
+
+    def oldest() -> tuple[T, Any]:
+        item, future = pending.popleft()
+        try:
+            return item, future.get()
+        except OSError as error:
+            return item, error
+
+    for item in items:
+        pending.append((item, send(item)))
+        if len(pending) == _REQUESTS_IN_FLIGHT:
+            yield oldest()
+    while pending:
+        yield oldest()
+
+
+def act_on(ids: Iterable[JobID], send: Callable[[JobID], Future], verb: str = "") -> int:
+    """Make a request for each job. Tell of those that fail, and return how many did."""
+    failures = 0
+    for jobid, answer in pipelined(ids, send):
+        if isinstance(answer, OSError):
+            failures += 1
+            cli.warn(f"{verb} {jobid}: {describe(answer)}".lstrip())
+    return failures
+
+
+def when_in_state(
+    handle: Flux, jobid: int, state: int = constants.FLUX_JOB_STATE_INACTIVE
+) -> Future:
+    """The job's listing, once it has got as far as a state."""
+    return handle.rpc("job-list.list-id", {"id": int(jobid), "state": state})
+
+
+def _state_mask(names: str) -> int:
+    mask = 0
+    for name in names.split(","):
+        if not (state := JobList.STATES.get(name.lower(), 0) & constants.FLUX_JOB_STATE_ACTIVE):
+            raise ValueError(f"Invalid state {name} specified")
+        mask |= state
+    return mask
+
+
+def has_jobs(handle: Flux, user: str | None) -> bool:
+    """An instance belongs to one user, so nobody else has jobs in it."""
+    owners = (int(handle.attr_get("security.owner")), constants.FLUX_USERID_UNKNOWN)
+    return user is None or JobList(handle, user=user).userid in owners
+
+
+def raise_on_all(
+    handle: Flux, exception: dict[str, Any], states: str | None, user: str | None, dry_run: bool
+) -> int:
+    """Raise an exception on all the jobs in some states, and return how many there are."""
+    request = exception | {"states": _state_mask(states or "active"), "dry_run": dry_run}
+    if not has_jobs(handle, user):
+        return 0
+    return int(handle.rpc("job-manager.raiseall", request).get()["count"])
+
+
+def note_from(message: str | None, words: list[str]) -> str:
+    if message is not None and words:
+        raise ValueError("Do not set note on command line and with --message")
+    return message or " ".join(words)
+
+
+def report_bulk(count: int, forced: bool, done: str) -> None:
+    if count and forced:
+        remark(f"flux-job: {done} {count} jobs (0 errors)")
+    else:
+        remark(f"flux-job: Command matched {count} jobs{' (-f to confirm)' if count else ''}")
+
+
+def counted(count: int) -> str:
+    return f"{count} job{'' if count == 1 else 's'}"

@@ -1,0 +1,141 @@
+"""Jobs as a table: their fields, the named formats, their colors, and how they are chosen."""
+
+from collections.abc import Iterable
+from typing import Annotated
+
+from typer import Option
+
+from flux.job.info import JobInfo
+from flux_cmd.cli import Options
+from flux_cmd.named_formats import NamedFormat
+from flux_cmd.table_format import TableFormat
+
+_ID_FORMS = ("f58", "f58plain", "dec", "hex", "dothex", "kvs")
+_NAMED_FOR_THEMSELVES = (
+    *("name", "cwd", "queue", "project", "bank", "dependencies", "state", "status", "result"),
+    *("ntasks", "ncores", "nnodes", "ranks", "nodelist", "duration", "runtime", "expiration"),
+    *("t_submit", "t_depend", "t_priority", "t_sched", "t_run", "t_cleanup", "t_inactive"),
+    *("t_remaining", "success", "annotations", "sched", "user", "uri", "cputime", "maxrss"),
+)
+_HEADINGS = {
+    "id": "JOBID",
+    **{f"id.{form}": "JOBID" for form in _ID_FORMS},
+    **{name: name.upper() for name in _NAMED_FOR_THEMSELVES},
+    **{f"{name}_emoji": name.upper() for name in ("state", "status", "result")},
+    **{
+        f"exception.{name}": f"EXCEPTION-{name.upper()}"
+        for name in ("occurred", "severity", "type", "note")
+    },
+    "userid": "UID",
+    "username": "USER",
+    "urgency": "URG",
+    "priority": "PRI",
+    "state_single": "S",
+    "status_abbrev": "ST",
+    "result_abbrev": "RS",
+    "waitstatus": "WSTATUS",
+    "returncode": "RC",
+    "retries_used": "RETRIES",
+    "contextual_info": "INFO",
+    "contextual_time": "TIME",
+    "inactive_reason": "INACTIVE-REASON",
+    "sched.t_estimate": "T_ESTIMATE",
+    "sched.reason_pending": "REASON",
+    "sched.resource_summary": "RESOURCES",
+    "instance.stats": "STATS",
+    "instance.stats.total": "NJOBS",
+    "instance.utilization": "CORE%",
+    "instance.gpu_utilization": "GPU%",
+    "instance.progress": "PROG",
+    **{
+        f"instance.resources.{state}.n{kind}": heading or kind.upper()
+        for kind in ("nodes", "cores", "gpus")
+        for state, heading in (
+            *(("all", ""), ("up", "UP"), ("down", "DOWN")),
+            *(("allocated", "USED"), ("free", "FREE")),
+        )
+    },
+}
+
+_WHO = "{id.f58:>12} ?:{queue:<8.8} +:{username:<8} {name:<10.10+}"
+_SIZE = "{ntasks:>6} {nnodes:>6h}"
+_CONTEXT = "{contextual_time!F:>8h} {contextual_info}"
+FORMATS = {
+    "default": NamedFormat(
+        "The usual columns", f"{_WHO} {{status_abbrev:>2.2}} {_SIZE} {_CONTEXT}"
+    ),
+    "cute": NamedFormat(
+        "The same, with a picture for the status", f"{_WHO} {{status_emoji:>6}} {_SIZE} {_CONTEXT}"
+    ),
+    "long": NamedFormat(
+        "Also when each job came, and the time it has left",
+        f"{_WHO} {{status:>9.9}} {_SIZE} {{t_submit!d:%b%d %R::>12}} {{t_remaining!F:>12h}} "
+        + _CONTEXT,
+    ),
+    "deps": NamedFormat(
+        "Urgency, priority and unmet dependencies",
+        "{id.f58:>12} ?:{queue:<8.8} {name:<10.10+} {urgency:<3} {priority:<12} {state:<8.8} "
+        "{dependencies}",
+    ),
+    "endreason": NamedFormat(
+        "When and why each job ended",
+        f"{_WHO} {{status_abbrev:>2.2}} {{t_inactive!d:%b%d %R::>12h}} {{inactive_reason}}",
+    ),
+    "usage": NamedFormat(
+        "The CPU time and memory that each job used",
+        f"{_WHO} {{status_abbrev:>2.2}} {{ncores:>6}} {{runtime!F:>8h}} {{cputime!F:>8h}} "
+        "{maxrss!B:>7h}",
+    ),
+}
+_RESULT_COLORS = {"COMPLETED": "01;32", "FAILED": "01;31", "TIMEOUT": "01;31", "CANCELED": "37"}
+_INSTANCE_COLOR = "01;34"
+
+
+def _heading(field: str) -> str | None:
+    short = field.removeprefix("annotations.")
+    if short.startswith(("sched.", "user.")) or short != field:
+        known = _HEADINGS.get(short) if "." in short else None
+        return None if ".__" in field else known or short.upper()
+    return _HEADINGS.get(field)
+
+
+def job_format(text: str) -> TableFormat:
+    try:
+        return TableFormat(text, _heading)
+    except ValueError as error:
+        raise ValueError(f"Error in user format: {error}") from None
+
+
+def color_of(job: JobInfo) -> str:
+    return _RESULT_COLORS.get(job.result) or (_INSTANCE_COLOR if job.uri else "")
+
+
+def split_commas(values: Iterable[str] | None) -> list[str]:
+    return [word for value in values or () for word in value.split(",")]
+
+
+class Selection(Options):
+    """The options that choose jobs by their owner, status and queue."""
+
+    all_users: Annotated[bool, Option("-A", help="Include the jobs of all users.")] = False
+    user: Annotated[
+        str | None, Option("-u", "--user", metavar="USER", help="A user's name or id, or all.")
+    ] = None
+    filter: Annotated[
+        list[str] | None,
+        Option(
+            "-f",
+            "--filter",
+            metavar="STATUS,...",
+            help="States or results: pending, running, active, inactive, failed, and so on.",
+        ),
+    ] = None
+    queue: Annotated[
+        list[str] | None, Option("-q", "--queue", metavar="NAME,...", help="Only these queues.")
+    ] = None
+
+    def owner(self) -> str | None:
+        return "all" if self.all_users else self.user
+
+    def statuses(self, inactive_too: bool) -> list[str]:
+        return split_commas(self.filter) or ["all" if inactive_too else "active"]
