@@ -44,7 +44,9 @@ class Server:
         self._on_abort = on_abort
         self._fresh: dict[str, str] = {}
         self._partial: dict[int, bytes] = {}
-        self._waiting: list[int] = []
+        #: The ranks that are in the barrier, and those between init and finalize.
+        self.waiting: list[int] = []
+        self.active: set[int] = set()
         self._broken = False
         self._fixed_replies = {
             "init": format_line("response_to_init", rc=0, pmi_version=1, pmi_subversion=1),
@@ -79,13 +81,15 @@ class Server:
         self._release(-1)
 
     def _release(self, code: int) -> None:
-        waiting, self._waiting = self._waiting, []
+        waiting, self.waiting = self.waiting, []
         for rank in waiting:
             self._send(rank, format_line("barrier_out", rc=code))
 
     def _serve(self, rank: int, line: bytes) -> None:
         match parse_line(line):
             case {"cmd": command} if command in self._fixed_replies:
+                if command in ("init", "finalize"):
+                    (self.active.add if command == "init" else self.active.discard)(rank)
                 self._send(rank, self._fixed_replies[command])
             case {"cmd": "put", "key": key, "value": value}:
                 fits = len(key) <= MAX_KEY and len(value) <= MAX_VALUE
@@ -97,10 +101,10 @@ class Server:
             case {"cmd": "get"}:
                 self._send(rank, format_line("get_result", rc=-1))
             case {"cmd": "barrier_in"}:
-                self._waiting.append(rank)
+                self.waiting.append(rank)
                 if self._broken:
                     self._release(-1)
-                elif len(self._waiting) == self._local_size:
+                elif len(self.waiting) == self._local_size:
                     fresh, self._fresh = self._fresh, {}
                     self._on_barrier(fresh)
             case {"cmd": "abort", **fields}:

@@ -1,25 +1,20 @@
 """What a job runs and how: its command, and its shell options, checked once at submission."""
 
 import resource
-import signal
 from functools import lru_cache
 from typing import NamedTuple
 
+from flux._jobs.binding import Binding, parse_binding
+from flux._jobs.conduct import Conduct as Conduct
+from flux._jobs.conduct import parse_conduct as parse_conduct
 from flux._jobs.fields import Fields, os_text
 from flux._jobs.files import File, parse_files
 from flux._wire import dumps, loads
+from flux.idset import IDset
 
-# Options of flux-core's own shell that we lack. Any other unknown name may be for a site's
-# plugin, which flux-core too would run the job without, so that earns only a warning.
-_REFUSED = (
-    *("coprocess", "hwloc", "initrc", "nosetpgrp", "oom", "pty", "stage-in"),
-    *("stop-tasks-in-exec", "sysmon", "userrc"),
-)
-_KNOWN = {
-    *("cpu-affinity", "env-expand", "exit-on-error", "exit-timeout", "gpu-affinity", "input"),
-    *("mpi", "output", "per-resource", "pmi", "rlimit", "signal", "taskmap"),
-}
-_AFFINITIES = ("on", "off", "per-task")
+# Options of flux-core's own shell that we lack.
+_REFUSED = ("coprocess", "hwloc", "initrc", "nosetpgrp", "stop-tasks-in-exec", "sysmon", "userrc")
+_PMI_ON, _PMI_OFF = {"simple", "pmi1", "pmi2"}, ("off", "none")
 
 
 class Destination(NamedTuple):
@@ -36,6 +31,15 @@ class Destination(NamedTuple):
         return bool(self.path) and not any(tag in self.path for tag in local_tags)
 
 
+class StageIn(NamedTuple):
+    """Archives to extract, into the temporary directory unless there is a ``destination``."""
+
+    names: list[str]
+    pattern: str
+    destination: str
+    first_node_only: bool
+
+
 class Program(NamedTuple):
     command: list[str]
     name: str = ""
@@ -44,14 +48,22 @@ class Program(NamedTuple):
     stdout: Destination = Destination()
     stderr: Destination = Destination()
     append: bool = False
-    cpu_affinity: str = "off"
-    gpu_affinity: str = "off"
+    cpus: Binding = Binding()
+    gpus: Binding = Binding()
     pmi: bool = False
+    pmi_maps: bool = True
     #: Pairs of a ``resource.RLIMIT_*`` and its soft limit.
     rlimits: tuple[tuple[int, int], ...] = ()
+    oom_adjustment: int | None = None
     #: Pairs of a variable and its template.
     env_templates: tuple[tuple[str, str], ...] = ()
     files: tuple[File, ...] = ()
+    stage_in: StageIn | None = None
+    #: The tasks that get a terminal: "all", or an idset.
+    pty_ranks: str = ""
+    #: Whether task 0's terminal is for whoever attaches.
+    interactive: bool = False
+    verbose: bool = False
 
     def encode(self) -> bytes:
         return dumps(self)
@@ -63,25 +75,12 @@ def decode_program(data: bytes) -> Program:
     return program._replace(
         stdout=Destination(*program.stdout),
         stderr=Destination(*program.stderr),
+        cpus=Binding(*program.cpus),
+        gpus=Binding(*program.gpus),
         rlimits=tuple((kind, limit) for kind, limit in program.rlimits),
         files=tuple(File(*file) for file in program.files),
+        stage_in=program.stage_in and StageIn(*program.stage_in),
     )
-
-
-class Conduct(NamedTuple):
-    """The options that rank 0 acts on."""
-
-    #: "slot", "node" or "core", and the tasks for each. Or "total", and the tasks in all.
-    tasks_per: tuple[str, int]
-    #: Tasks are dealt to the nodes this many at a time. Zero gives each node one block.
-    stride: int
-    exit_timeout: float
-    exit_on_error: bool
-    #: A signal, and how many seconds before the time limit it is sent.
-    warning: tuple[int, float] | None
-    #: For a job that is only simulated: its seconds, and its wait status.
-    simulation: tuple[float, int] | None
-    ignored_options: tuple[str, ...]
 
 
 def parse_program(command: list[str], name: str, system: Fields, options: Fields) -> Program:
@@ -89,10 +88,12 @@ def parse_program(command: list[str], name: str, system: Fields, options: Fields
         if option in options.table:
             raise options.bad(option, "is not supported")
     output, stdin = options.within("output"), options.within("input").within("stdin")
-    output.only("stdout", "stderr", "mode", "batch-timeout")
+    # The last two tune a batching and a flow control that need no tuning here.
+    output.only("stdout", "stderr", "mode", "limit", "batch-timeout", "client")
     stdout = _destination(output.within("stdout"), Destination(by_line=True))
     from_file = stdin.choice("type", "service", ("service", "file")) == "file"
     templates = options.within("env-expand")
+    pty_ranks, interactive = _terminals(options)
     return Program(
         command,
         name,
@@ -101,26 +102,44 @@ def parse_program(command: list[str], name: str, system: Fields, options: Fields
         stdout=stdout,
         stderr=_destination(output.within("stderr"), stdout._replace(by_line=False)),
         append=output.choice("mode", "truncate", ("truncate", "append")) == "append",
-        cpu_affinity=options.choice("cpu-affinity", "on", _AFFINITIES),
-        gpu_affinity=options.choice("gpu-affinity", "on", _AFFINITIES),
-        pmi=options.choice("pmi", "simple", ("simple", "pmi1", "pmi2", "off", "none"))
-        not in ("off", "none"),
+        cpus=parse_binding(options, "cpu-affinity"),
+        gpus=parse_binding(options, "gpu-affinity"),
+        pmi=_pmi(options),
+        pmi_maps=not options.within("pmi-simple").flag("nomap"),
         rlimits=_rlimits(options.within("rlimit")),
+        oom_adjustment=_oom_adjustment(options.within("oom")),
         env_templates=tuple((os_text(n, "a name"), templates.text(n)) for n in templates.table),
         files=parse_files(system),
+        stage_in=_stage_in(_settings(options, "stage-in")) if options.flag("stage-in") else None,
+        pty_ranks=pty_ranks,
+        interactive=interactive,
+        verbose=options.flag("verbose"),
     )
+
+
+def _settings(options: Fields, key: str) -> Fields:
+    """Of an option that may also be given bare, which makes it 1."""
+    return Fields({}, key) if isinstance(options.table[key], int) else options.within(key)
 
 
 def _destination(stream: Fields, default: Destination) -> Destination:
     path = default.path
-    if "type" in stream.table:
-        to_file = stream.choice("type", "kvs", ("kvs", "file")) == "file"
+    if "type" in stream.table or "path" in stream.table:
+        to_file = stream.choice("type", "file", ("kvs", "file")) == "file"
         path = os_text(stream.get("path", str), "the output path") if to_file else ""
     buffering = stream.within("buffer").choice(
         "type", "line" if default.by_line else "none", ("line", "none")
     )
     label = stream.flag("label") if "label" in stream.table else default.label
     return Destination(path, label, buffering == "line")
+
+
+def _pmi(options: Fields) -> bool:
+    if (names := options.get("pmi", str, "simple")) in _PMI_OFF:
+        return False
+    if not _PMI_ON.issuperset(names.split(",")):
+        raise options.bad("pmi", f"is {names!r}, but must be one of: simple, pmi1, pmi2, off")
+    return True
 
 
 def _rlimits(limits: Fields) -> tuple[tuple[int, int], ...]:
@@ -133,46 +152,33 @@ def _rlimits(limits: Fields) -> tuple[tuple[int, int], ...]:
     return tuple(pairs)
 
 
-def parse_conduct(tasks_per: tuple[str, int], system: Fields, options: Fields) -> Conduct:
-    if "per-resource" in options.table:
-        per = options.within("per-resource")
-        tasks_per = (per.choice("type", "", ("node", "core")), per.count("count", 1))
-    never = options.table.get("exit-timeout") == "none"
-    return Conduct(
-        tasks_per,
-        stride=_stride(options.within("taskmap")),
-        exit_timeout=0.0 if never else options.seconds("exit-timeout", 30.0),
-        exit_on_error=options.flag("exit-on-error"),
-        warning=_warning(options.within("signal")) if "signal" in options.table else None,
-        simulation=_simulation(system),
-        ignored_options=tuple(ascii(name) for name in options.table if name not in _KNOWN),
-    )
-
-
-def _stride(taskmap: Fields) -> int:
-    if taskmap.choice("scheme", "block", ("block", "cyclic")) == "block":
-        return 0
-    stride = str(taskmap.table.get("value", 1))
-    if not stride.isdecimal() or not int(stride):
-        raise taskmap.bad("value", "must be a whole number above zero")
-    return int(stride)
-
-
-def _warning(warning: Fields) -> tuple[int, float]:
-    number = warning.get("signum", int, int(signal.SIGUSR1))
-    if not 0 < number < signal.NSIG:
-        raise warning.bad("signum", "is not a signal")
-    return number, warning.seconds("timeleft", 60.0)
-
-
-def _simulation(system: Fields) -> tuple[float, int] | None:
-    if "test" not in system.within("exec").table:
+def _oom_adjustment(oom: Fields) -> int | None:
+    oom.only("adjust")
+    if not oom.table:
         return None
-    test = system.within("exec").within("test")
-    test.only("run_duration", "wait_status")
-    status = test.get("wait_status", int, 0)
-    if not 0 <= status <= 0xFFFF:
-        raise test.bad("wait_status", "is not a wait status")
-    forever = test.table.get("run_duration") in ("inf", "infinity")
-    seconds = test.seconds("run_duration", system.seconds("duration", 0.0))
-    return float("inf") if forever else seconds, status
+    if abs(adjustment := oom.get("adjust", int)) > 1000:
+        raise oom.bad("adjust", "must be from -1000 to 1000")
+    return adjustment
+
+
+def _stage_in(settings: Fields) -> StageIn:
+    settings.only("names", "pattern", "destination")
+    place = settings.text("destination")
+    path = place.removeprefix("global:").removeprefix("local:")
+    names = settings.text("names", "main").split(",")
+    return StageIn(names, settings.text("pattern"), path, place.startswith("global:"))
+
+
+def _terminals(options: Fields) -> tuple[str, bool]:
+    if not options.flag("pty"):
+        return "", False
+    pty = _settings(options, "pty")
+    pty.only("ranks", "capture", "interactive")
+    interactive = pty.flag("interactive")
+    ranks = str(pty.table.get("ranks", 0 if interactive else "all"))
+    try:
+        if ranks != "all":
+            ranks = str(IDset(ranks) + IDset("0" if interactive else ""))
+    except ValueError:
+        raise pty.bad("ranks", "must be all, or a set of task ranks like 0-3") from None
+    return ranks, interactive

@@ -1,8 +1,17 @@
 """Which task runs on which of a job's nodes (RFC 34)."""
 
-from itertools import groupby
+import json
+import re
+from collections.abc import Iterable
+from itertools import cycle, groupby, islice
+from typing import Any
 
 from flux._jobs.allocation import Shares
+from flux._jobs.fields import MAX_COUNT
+from flux.hostlist import Hostlist
+from flux.idset import IDset
+
+_PMI_BLOCK = re.compile(r"\((\d+), *(\d+), *(\d+)\)")
 
 
 def task_counts(shares: Shares, tasks_per: tuple[str, int]) -> list[int]:
@@ -24,6 +33,8 @@ def task_counts(shares: Shares, tasks_per: tuple[str, int]) -> list[int]:
 
 def assign(counts: list[int], stride: int) -> list[list[int]]:
     """The ranks of the tasks on each node, dealt ``stride`` at a time, or in blocks for zero."""
+    if len(counts) == 1:
+        return [list(range(counts[0]))]
     ranks: list[list[int]] = [[] for _ in counts]
     dealt, total = 0, sum(counts)
     while dealt < total:
@@ -53,3 +64,82 @@ def pmi_mapping(map_blocks: list[list[int]]) -> str:
     """The same as ``PMI_process_mapping`` (RFC 13)."""
     sweeps = (f"({node},{nodes},{each})" for node, nodes, each, n in map_blocks for _ in range(n))
     return f"(vector,{','.join(sweeps)})"
+
+
+def parse(text: str) -> list[list[int]]:
+    """The blocks of a map in JSON, in PMI's form, or in the raw form. Raises ``ValueError``."""
+    text = text.strip()
+    value: Any
+    if text.startswith("(vector"):
+        value = [[*map(int, block), 1] for block in _PMI_BLOCK.findall(text)]
+    elif text.startswith(("[[", "[ ", "{")):
+        try:
+            value = json.loads(text)
+        except RecursionError:
+            raise ValueError("it is nested too deeply") from None
+        value = value.get("map") if isinstance(value, dict) else value
+    else:
+        value = _parse_raw(text)
+    if not (isinstance(value, list) and value and all(map(_is_block, value))):
+        raise ValueError("each block must be [first node, nodes, tasks on each, repeats]")
+    return value
+
+
+def _is_block(block: object) -> bool:
+    match block:
+        case [int(first), int(nodes), int(each), int(repeats)]:
+            return first >= 0 and min(nodes, each, repeats) > 0
+    return False
+
+
+def _parse_raw(text: str) -> list[list[int]]:
+    sets = [IDset(part) for part in text.split(";")]
+    if (total := sum(map(len, sets))) > MAX_COUNT:
+        raise ValueError(f"it has over {MAX_COUNT} tasks")
+    ranks = [list(each) for each in sets]
+    if {rank for on_node in ranks for rank in on_node} != set(range(total)):
+        raise ValueError("it must have each task rank once")
+    return blocks(ranks)
+
+
+def from_blocks(map_blocks: list[list[int]], nnodes: int, ntasks: int) -> list[list[int]]:
+    """The ranks on each node. Raises ``ValueError`` if the map is not for a job of this size."""
+    size = (
+        max(first + nodes for first, nodes, _, _ in map_blocks),
+        sum(nodes * each * repeats for _, nodes, each, repeats in map_blocks),
+    )
+    if size != (nnodes, ntasks):
+        raise ValueError(
+            f"it has {size[1]} tasks on {size[0]} nodes, and the job has {ntasks} on {nnodes}"
+        )
+    node_of_each = (
+        node
+        for first, nodes, each, repeats in map_blocks
+        for _ in range(repeats)
+        for node in range(first, first + nodes)
+        for _ in range(each)
+    )
+    return _by_node(node_of_each, nnodes)
+
+
+def from_hostfile(text: str, hosts: list[str], ntasks: int) -> list[list[int]]:
+    """The same, for tasks dealt to the hosts that a file lists, over and over."""
+    listed = (host for line in text.split() for host in Hostlist(line))
+    names = list(islice(listed, ntasks))
+    nodes: dict[str, list[int]] = {}
+    for node, host in enumerate(hosts):
+        nodes.setdefault(host, []).append(node)
+    if strangers := [name for name in names if name not in nodes]:
+        raise ValueError(f"the host {strangers[0]} is not one of the job's")
+    # Brokers that share a host take turns.
+    turns = {host: cycle(its_nodes) for host, its_nodes in nodes.items()}
+    return _by_node((next(turns[name]) for name in islice(cycle(names), ntasks)), len(hosts))
+
+
+def _by_node(node_of_each: Iterable[int], nnodes: int) -> list[list[int]]:
+    ranks: list[list[int]] = [[] for _ in range(nnodes)]
+    for rank, node in enumerate(node_of_each):
+        ranks[node].append(rank)
+    if [] in ranks:
+        raise ValueError(f"it leaves node {ranks.index([])} of the job without a task")
+    return ranks

@@ -4,6 +4,9 @@ import ctypes
 import os
 import signal
 from collections.abc import Callable
+from resource import struct_rusage
+
+OnExit = Callable[[int, struct_rusage], None]
 
 _PR_SET_CHILD_SUBREAPER = 36
 _MAX_UNCLAIMED = 4096
@@ -16,14 +19,14 @@ class Children:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         #: Counts exits, to tell one that came after a spawn from an older one with that pid.
         self.exits = 0
-        self._claims: dict[int, Callable[[int], None]] = {}
-        self._unclaimed: dict[int, tuple[int, int]] = {}
+        self._claims: dict[int, OnExit] = {}
+        self._unclaimed: dict[int, tuple[int, int, struct_rusage]] = {}
 
-    def claim(self, pid: int, exits_before: int, on_exit: Callable[[int], None]) -> None:
+    def claim(self, pid: int, exits_before: int, on_exit: OnExit) -> None:
         """A task can exit before the thread that started it has told the loop its pid."""
-        when, status = self._unclaimed.pop(pid, (0, 0))
-        if when > exits_before:
-            on_exit(status)
+        early = self._unclaimed.pop(pid, None)
+        if early and early[0] > exits_before:
+            on_exit(*early[1:])
         else:
             self._claims[pid] = on_exit
 
@@ -31,16 +34,16 @@ class Children:
         """Returns whether any child is left."""
         while True:
             try:
-                pid, status = os.waitpid(-1, os.WNOHANG)
+                pid, status, usage = os.wait4(-1, os.WNOHANG)
             except ChildProcessError:
                 return False
             if not pid:
                 return True
             self.exits += 1
             if on_exit := self._claims.pop(pid, None):
-                on_exit(status)
+                on_exit(status, usage)
                 continue
-            self._unclaimed[pid] = (self.exits, status)
+            self._unclaimed[pid] = (self.exits, status, usage)
             if len(self._unclaimed) > _MAX_UNCLAIMED:
                 del self._unclaimed[next(iter(self._unclaimed))]
 
@@ -69,12 +72,12 @@ def signal_group(leader: int, leader_reaped: bool, number: int = signal.SIGKILL)
     if leader_reaped and _exists(leader):
         return
     try:
+        # A task may have moved to another group, as a nested broker's shell does.
+        if not leader_reaped and os.getpgid(leader) != leader:
+            os.kill(leader, number)
         os.killpg(leader, number)
     except OSError:
         pass
-    # A task may have moved to another group, as a nested broker's shell does.
-    if not leader_reaped and os.getpgid(leader) != leader:
-        os.kill(leader, number)
 
 
 def _exists(pid: int) -> bool:

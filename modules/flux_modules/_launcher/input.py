@@ -23,6 +23,7 @@ class _Feed:
     backlog: int = 0
     ending: bool = False
     watched: bool = False
+    mid_line: bool = False
 
 
 class Input:
@@ -49,7 +50,12 @@ class Input:
             if included and data and not feed.ending:
                 feed.chunks.append(memoryview(data))
                 feed.backlog += len(data)
-            feed.ending |= end or not included
+                feed.mid_line = not data.endswith((b"\n", b"\r"))
+            if (end or not included) and not feed.ending:
+                feed.ending = True
+                if os.isatty(descriptor):
+                    # Closing tells a terminal's reader nothing. A first ctrl-D only ends a line.
+                    feed.chunks.append(memoryview(b"\x04" * (1 + feed.mid_line)))
             self._write(rank, feed)
         self._answer()
 
@@ -69,7 +75,7 @@ class Input:
                     feed.chunks.appendleft(rest)
         except BlockingIOError:
             pass
-        except BrokenPipeError:
+        except OSError:
             feed.chunks.clear()
             feed.ending = True
         if feed.ending and not feed.chunks:

@@ -4,10 +4,8 @@ import errno
 import resource
 import threading
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import TypeVar
-
-from flux_modules._launcher.spawn import Limits
 
 T = TypeVar("T")
 
@@ -29,24 +27,24 @@ class ResourceLimits:
         self._waiting = 0
         self.changes = lru_cache(maxsize=8)(self._changes)
 
-    def _changes(self, wanted: tuple[tuple[int, int], ...]) -> Limits:
+    def _changes(self, wanted: tuple[tuple[int, int], ...]) -> tuple[Callable[[], None], ...]:
         changes = []
         for kind, soft in {_NOFILE: self._original_nofile[0], **dict(wanted)}.items():
             ours, hard = self._ours[kind]
             if hard != resource.RLIM_INFINITY and not 0 <= soft <= hard:
                 soft = hard
             if soft != ours:
-                changes.append((kind, (soft, hard)))
-        return changes
+                changes.append(partial(resource.setrlimit, kind, (soft, hard)))
+        return tuple(changes)
 
-    def with_descriptors(self, open_them: Callable[[], T], given_up: Callable[[], bool]) -> T:
+    def with_descriptors(self, open_them: Callable[[], T], may_wait: Callable[[], bool]) -> T:
         """On a thread: call ``open_them``, waiting for descriptors while tasks keep ending."""
         while True:
             before = self._ours[_NOFILE]
             try:
                 return open_them()
             except OSError as error:
-                if error.errno not in (errno.EMFILE, errno.ENFILE) or given_up():
+                if error.errno not in (errno.EMFILE, errno.ENFILE) or not may_wait():
                     raise
                 if before[0] < before[1]:
                     self._set_nofile((before[1], before[1]))

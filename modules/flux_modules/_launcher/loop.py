@@ -20,20 +20,10 @@ Callback = Callable[[], object]
 _TAKE_OVER_SECONDS = 0.01
 
 
-def _child_exits() -> int:
-    """A descriptor that is readable after SIGCHLD. Call before any thread starts."""
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGCHLD})
-    libc, mask = ctypes.CDLL(None), ctypes.create_string_buffer(128)
-    libc.sigaddset(mask, int(signal.SIGCHLD))
-    return int(libc.signalfd(-1, mask, os.O_NONBLOCK | os.O_CLOEXEC))
-
-
 class Loop:
     """``end_turn`` runs before each wait, and returns the longest that the wait may be."""
 
-    def __init__(self, on_child: Callback, end_turn: Callable[[], float | None]) -> None:
-        self._on_child = on_child
+    def __init__(self, end_turn: Callable[[], float | None]) -> None:
         self._end_turn = end_turn
         self._epoll = select.epoll()
         self._callbacks: dict[int, Callback] = {}
@@ -45,14 +35,27 @@ class Loop:
         #: The call that the leader is in, and how many it has begun.
         self._in_call: Callback | None = None
         self._calls = 0
-        self._signals = _child_exits()
+        # Before any thread starts, so that all of them block these.
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGCHLD, signal.SIGIO})
         self._wakeups = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
-        self.watch(self._signals, self._signalled)
         self.watch(self._wakeups, lambda: os.eventfd_read(self._wakeups))
 
     def watch(self, descriptor: int, callback: Callback, events: int = select.EPOLLIN) -> None:
         self._epoll.register(descriptor, events)
         self._callbacks[descriptor] = callback
+
+    def watch_signal(self, number: int, callback: Callback) -> None:
+        """For SIGCHLD and SIGIO."""
+        libc, mask = ctypes.CDLL(None), ctypes.create_string_buffer(128)
+        libc.sigaddset(mask, int(number))
+        descriptor = libc.signalfd(-1, mask, os.O_NONBLOCK | os.O_CLOEXEC)
+
+        def signalled() -> None:
+            os.read(descriptor, 1024)
+            callback()
+
+        self.watch(descriptor, signalled)
 
     def unwatch(self, descriptor: int) -> None:
         # Closing is not enough: a child between fork and exec holds the descriptor too.
@@ -118,7 +121,3 @@ class Loop:
                     self._leader, self._in_call = threading.get_ident(), None
                     break
         self._lead()
-
-    def _signalled(self) -> None:
-        os.read(self._signals, 1024)
-        self._on_child()

@@ -3,11 +3,15 @@
 It lives as long as its socket. When that closes, for whatever reason, it kills all that it started.
 """
 
+import errno
 import gc
 import os
+import signal
 import socket
 import time
 import traceback
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NoReturn
 
 from flux._wire import FrameReader, frame, loads
@@ -23,6 +27,7 @@ _REPORTS_PER_FRAME = 32
 # has finished, which saves a third of all messages. A node that is not so busy reports at once.
 _PATIENCE_SECONDS = 0.01
 _CAN_WAIT = ("started", "exited")
+_MAX_HOSTFILE = 4 << 20
 
 
 class Launcher:
@@ -30,7 +35,8 @@ class Launcher:
         self._connection = connection
         self._reader = FrameReader()
         self._children = Children()
-        self._loop = Loop(self._children.reap, self._send_reports)
+        self._loop = Loop(self._send_reports)
+        self._loop.watch_signal(signal.SIGCHLD, self._children.reap)
         self._loop.watch(connection.fileno(), self._read)
         self._node: Node | None = None
         self._patient_until = 0.0
@@ -48,6 +54,7 @@ class Launcher:
                 for shell in node.launches.values():
                     node.tmpdirs.remove(shell.setting.tmpdir)
                 node.tmpdirs.close()
+                node.pmi_library.remove()
         finally:
             os._exit(0 if hung_up else 1)  # Threads may be stuck for good.
 
@@ -84,16 +91,36 @@ def _obey(node: Node, name: str, serial: int, details: list[Any]) -> None:
         node.launches[serial] = Shell(node, serial, Launch.from_wire(details[0]))
     elif name == "environment":
         node.keep_environment(serial, details[0])
+    elif name == "read":
+        node.loop.blocking(partial(_read_hostfile, node, serial, *details))
     elif shell := node.launches.get(serial):
-        {
+        orders: dict[str, Callable[..., None]] = {
             "signal": shell.signal,
             "terminate": shell.terminate,
             "input": shell.input.send,
             "credit": shell.output.credit,
+            "mute": shell.output.mute,
+            "resize": shell.output.resize,
+            "ping": shell.ping,
+            "inspect": shell.inspect,
+            "abandon": shell.abandon,
             "write": shell.write,
             "others-done": shell.others_done,
             "barrier": shell.pmi.leave_barrier,
-        }[name](*details)
+        }
+        orders[name](*details)
+
+
+def _read_hostfile(node: Node, serial: int, path: str) -> None:
+    report: tuple[Any, ...]
+    try:
+        with open(path, encoding="utf-8-sig", errors="replace") as file:
+            if len(text := file.read(_MAX_HOSTFILE + 1)) > _MAX_HOSTFILE:
+                raise OSError(errno.EFBIG, f"it is over the limit of {_MAX_HOSTFILE >> 20} MiB")
+        report = ("read", serial, text)
+    except OSError as error:
+        report = ("exception", serial, f"cannot read the hostfile {path!r}: {error.strerror}", 1)
+    node.loop.post(lambda: node.reports.append(report))
 
 
 def main(descriptor: int) -> None:

@@ -2,30 +2,26 @@
 
 import json
 import os
-import sys
-from typing import Any
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
 
 from flux import _hardware
 from flux._environment import ascii_only
 from flux_modules._launcher.children import Children
+from flux_modules._launcher.environment import BaseEnvironment
 from flux_modules._launcher.limits import ResourceLimits
 from flux_modules._launcher.loop import Loop
+from flux_modules._launcher.pmi_library import PmiLibrary
 from flux_modules._launcher.protocol import CREDIT_STEP
 from flux_modules._launcher.tmpdirs import Tmpdirs
+
+if TYPE_CHECKING:
+    from flux_modules._launcher.shell import Shell
 
 # Output that has been reported but not yet stored, for the whole node and for one job.
 _NODE_WINDOW = 8 << 20
 _MAX_JOB_WINDOW = 2 << 20
 _MIN_JOB_WINDOW = 2 * CREDIT_STEP
-
-_ENCODING = sys.getfilesystemencoding()
-
-#: A variable's name, and its ``name=value`` as exec wants it.
-Entries = dict[str, bytes]
-
-
-def entry(name: str, value: object) -> bytes:
-    return f"{name}={value}".encode(_ENCODING, "surrogateescape")
 
 
 class Node:
@@ -35,18 +31,36 @@ class Node:
         self.loop = loop
         self.limits = ResourceLimits()
         self.tmpdirs = Tmpdirs(attrs["rundir"])
-        self.cores = _hardware.cores()
-        self.all_cpus = [cpu for core in self.cores for cpu in core]
+        self.pmi_library = PmiLibrary(attrs["rundir"], loop, children, self._fail_job_of)
+        self._cores = _hardware.cores()
+        self.all_cpus = [cpu for core in self._cores for cpu in core]
+        self.cpus_of = lru_cache(maxsize=1024)(self._cpus_of)
+        self.gpus = _hardware.gpus()
         self.ascii_ids = ascii_only(os.environ)
         self.reports: list[tuple[Any, ...]] = []
-        self.launches: dict[int, Any] = {}
-        self.environments: dict[int | None, Entries] = {None: {}}
+        self.launches: dict[int, Shell] = {}
+        self.environments: dict[int | None, BaseEnvironment] = {None: BaseEnvironment({})}
 
     def keep_environment(self, slot: int, text: str) -> None:
-        variables = json.loads(text).items()
-        self.environments[slot] = {k: entry(k, v) for k, v in variables if v is not None}
+        self.environments[slot] = BaseEnvironment(json.loads(text))
 
     @property
     def job_window(self) -> int:
         share = _NODE_WINDOW // (len(self.launches) or 1)
         return max(_MIN_JOB_WINDOW, min(_MAX_JOB_WINDOW, share))
+
+    def _cpus_of(self, cores: int) -> list[int]:
+        # An inventory may claim cores that are not there, for oversubscription or for tests.
+        real = [core for core in members(cores) if core < len(self._cores)]
+        if len(real) in (0, len(self._cores)):
+            return self.all_cpus
+        return [cpu for core in real for cpu in self._cores[core]]
+
+    def _fail_job_of(self, family: set[int], note: str) -> None:
+        for shell in self.launches.values():
+            if any(task.pid in family for task in shell.tasks):
+                shell.fail(note)
+
+
+def members(bits: int) -> list[int]:
+    return [number for number in range(bits.bit_length()) if bits >> number & 1]

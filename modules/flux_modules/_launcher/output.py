@@ -15,12 +15,14 @@ from functools import partial
 from flux._errors import describe
 from flux._jobs import eventlog
 from flux._jobs.program import Destination
+from flux_modules._launcher import terminal
 from flux_modules._launcher.node import Node
 
 STREAMS = ("stdout", "stderr")
 
 _READ_SIZE = 1 << 16
 _MAX_LINE = 1 << 16
+_MAX_DRAINED = 1 << 20
 _LINE_START = re.compile(rb"(?<=\n)(?=.)", re.DOTALL)
 
 
@@ -33,8 +35,20 @@ class Pipe:
     #: The open file that it goes to, if that is on this node.
     file: int | None
     relayed: bool
+    #: Whether the descriptor is the master of a terminal.
+    terminal: bool = False
     partial_line: bytes = b""
     mid_line: bool = False
+
+
+def _take(pipe: Pipe) -> bytes | None:
+    """None when there is nothing yet."""
+    try:
+        return os.read(pipe.descriptor, _READ_SIZE)
+    except BlockingIOError:
+        return None
+    except OSError:
+        return b""  # This is how a terminal ends.
 
 
 class Output:
@@ -51,6 +65,9 @@ class Output:
         self._writes: deque[tuple[int, bytes, Callable[[int], None]]] = deque()
         self._writing = False
         self._broken_files: set[int] = set()
+        self._muted: tuple[str, ...] = ()
+        #: When each task last wrote anything.
+        self.last_heard: dict[int, float] = {}
 
     @property
     def done(self) -> bool:
@@ -60,13 +77,25 @@ class Output:
     def writing(self) -> bool:
         return self._writing
 
+    @property
+    def paused(self) -> bool:
+        return self._paused
+
     def add(self, pipe: Pipe) -> None:
         self._pipes[pipe] = None
         if not self._paused:
             self._node.loop.watch(pipe.descriptor, partial(self._read, pipe))
 
     def log(self, name: str, context: dict[str, object]) -> None:
-        self._report_lines(eventlog.line(time.time(), name, context))
+        self._report(eventlog.line(time.time(), name, context).encode())
+
+    def mute(self, stream: str) -> None:
+        self._muted += (stream,)
+
+    def resize(self, rows: int, columns: int) -> None:
+        for pipe in self._pipes:
+            if pipe.terminal:
+                terminal.resize(pipe.descriptor, rows, columns)
 
     def credit(self, size: int) -> None:
         self._in_flight -= size
@@ -76,14 +105,23 @@ class Output:
                 self._node.loop.watch(pipe.descriptor, partial(self._read, pipe))
 
     def abandon(self) -> None:
-        """Take what the pipes hold now, and wait no longer for whoever keeps them open."""
+        """Wait no longer for whoever keeps the pipes open."""
         for pipe in list(self._pipes):
-            os.set_blocking(pipe.descriptor, False)
-            try:
-                self._pass_on(pipe, pipe.partial_line + os.read(pipe.descriptor, _READ_SIZE))
-            except BlockingIOError:
-                self._pass_on(pipe, pipe.partial_line)
-            self._close(pipe)
+            self._drain(pipe)
+
+    def hang_up(self, pipe: Pipe) -> None:
+        """A terminal ends with its task, as at a logout."""
+        if pipe in self._pipes:
+            self._drain(pipe)
+
+    def _drain(self, pipe: Pipe) -> None:
+        os.set_blocking(pipe.descriptor, False)
+        data = pipe.partial_line
+        while len(data) < _MAX_DRAINED and (fresh := _take(pipe)):
+            data += fresh
+        for start in range(0, len(data), _READ_SIZE):
+            self._pass_on(pipe, data[start : start + _READ_SIZE])
+        self._close(pipe)
 
     def write(self, file: int, data: bytes, on_written: Callable[[int], None]) -> None:
         self._writes.append((file, data, on_written))
@@ -91,13 +129,17 @@ class Output:
             self._write_waiting()
 
     def _read(self, pipe: Pipe) -> None:
-        fresh = os.read(pipe.descriptor, _READ_SIZE)
+        if (fresh := _take(pipe)) is None:
+            return
+        if fresh:
+            self.last_heard[pipe.task_rank] = time.time()
         data, pipe.partial_line = pipe.partial_line + fresh, b""
         if fresh and pipe.destination.by_line:
             end = data.rfind(b"\n") + 1
             if len(data) - end < _MAX_LINE:
                 data, pipe.partial_line = data[:end], data[end:]
-        self._pass_on(pipe, data)
+        if data:
+            self._pass_on(pipe, data)
         if not fresh:
             self._close(pipe)
             self._on_progress()
@@ -112,10 +154,10 @@ class Output:
         os.close(pipe.descriptor)
 
     def _pass_on(self, pipe: Pipe, data: bytes) -> None:
-        if not data:
-            return
         if pipe.file is None and not pipe.relayed:
-            self._report_lines(eventlog.data_line(time.time(), pipe.stream, pipe.task_rank, data))
+            if pipe.stream not in self._muted:
+                line = eventlog.data_line(time.time(), pipe.stream, pipe.task_rank, data)
+                self._report(line.encode(), pipe.stream, len(data))
             return
         if pipe.destination.label:
             label = b"%d: " % pipe.task_rank
@@ -127,9 +169,9 @@ class Output:
         else:
             self.write(pipe.file, data, self.credit)
 
-    def _report_lines(self, lines: str) -> None:
+    def _report(self, lines: bytes, *of_data: object) -> None:
         self._in_flight += len(lines)
-        self._node.reports.append(("output", self._serial, lines.encode()))
+        self._node.reports.append(("output", self._serial, lines, *of_data))
 
     def _write_waiting(self) -> None:
         writes, self._writes = self._writes, deque()

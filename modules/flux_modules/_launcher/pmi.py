@@ -29,14 +29,20 @@ class Pmi:
         os.set_blocking(connection, False)
         self._node.loop.watch(connection, partial(self._read, task_rank))
 
-    def task_exited(self, task_rank: int) -> None:
+    def task_exited(self, task_rank: int) -> bool:
+        """Returns whether the task had begun to use PMI, and not finalized."""
         # Its last words may be an abort.
         while task_rank in self._sockets and self._read(task_rank):
             pass
         self._close(task_rank)
         self._task_exited = True
-        if "_server" in vars(self):
-            self._server.break_barriers()
+        if "_server" not in vars(self):
+            return False
+        self._server.break_barriers()
+        return task_rank in self._server.active
+
+    def in_barrier(self) -> list[int]:
+        return list(self._server.waiting) if "_server" in vars(self) else []
 
     def leave_barrier(self, values: dict[str, str] | None) -> None:
         if values is None:
@@ -54,6 +60,9 @@ class Pmi:
         }
         # One that does not fit is left out, because MPICH breaks on an empty value.
         values = {key: value for key, value in maps.items() if len(value) < _pmi.MAX_VALUE}
+        values = values if launch.program.pmi_maps else {}
+        # For our own C library, which takes a value of any length.
+        values["pureflux.clique"] = ",".join(map(str, launch.task_ranks))
         server = _pmi.Server(
             self._name.replace("ƒ", "f"),
             launch.ntasks,
@@ -61,7 +70,7 @@ class Pmi:
             values,
             self._send,
             self._on_barrier,
-            lambda rank, code: self._fail(f"task {rank} called PMI_Abort with code {code}", code),
+            lambda rank, code: self._fail(f"task {rank} called MPI_Abort with code {code}", code),
         )
         if self._task_exited:
             server.break_barriers()

@@ -12,20 +12,31 @@ Each names a launch by a serial number. Orders:
     ("write", serial, rank, stream, data)   another node's output, for a file on this one
     ("others-done", serial)       no more writes will come
     ("barrier", serial, values)   every task is in the PMI barrier; None fails it
+    ("mute", serial, stream)      the KVS takes no more of it
+    ("resize", serial, rows, columns)
+    ("ping", serial)              answered by "pong" if any task has yet to exit
+    ("inspect", serial)
+    ("abandon", serial)           forget tasks that will not die
+    ("read", serial, path)        before "start": answered by "read", or by "exception"
 
 Reports:
 
     ("started", serial, pids)     also when the launch failed, with the pids so far
-    ("output", serial, lines)     RFC 24 events
+    ("output", serial, lines)     RFC 24 events; or one data event, its stream and its data's size
     ("relay", serial, stream, data)
     ("written", serial, rank, size)
     ("took", serial)              there is room for more input; one for each "input"
     ("barrier", serial, values)
     ("exited", serial, task rank, local id, pid, wait status)   the first task, and first failure
+    ("deserted", serial, task rank, wait status)   the first to exit with PMI unfinalized
+    ("pong", serial)
+    ("inspected", serial, state)  see ``inspection``
+    ("read", serial, text)
     ("exception", serial, note, exit code)
-    ("finished", serial, exit code)   always the last
+    ("finished", serial, exit code)   always the last; a job adds its CPU seconds and peak bytes
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from flux._jobs.program import Program, decode_program
@@ -34,6 +45,11 @@ ENTRY = "flux_modules._launcher.main"
 
 #: Credit is returned once this much is owed, so that small jobs need none.
 CREDIT_STEP = 64 << 10
+
+
+def exit_code(wait_status: int) -> int:
+    """As a shell has it: 128 more than the number of a fatal signal."""
+    return 128 + (wait_status & 0x7F) if wait_status & 0x7F else wait_status >> 8
 
 
 class Launch(NamedTuple):
@@ -46,12 +62,14 @@ class Launch(NamedTuple):
     node: int = 0
     nnodes: int = 1
     ntasks: int = 1
-    task_ranks: tuple[int, ...] = (0,)
+    task_ranks: Sequence[int] = (0,)
     #: Bit sets.
     cores: int = 0
     gpus: int = 0
     #: The RFC 34 blocks.
-    taskmap: tuple[list[int], ...] = ()
+    taskmap: Sequence[list[int]] = ()
+    #: None for a job that is never retried.
+    attempt: int | None = None
 
     @classmethod
     def from_wire(cls, values: list[Any]) -> "Launch":

@@ -1,67 +1,97 @@
-"""What a job's tasks find around them on one node: variables, templates, CPUs."""
+"""What a job's tasks find around them on one node: variables, templates, CPUs and GPUs."""
 
-import os
 import re
 
 from flux import _bits
 from flux._jobs import fluid
-from flux._jobs.stored import dothex
-from flux_modules._launcher.node import Entries, Node, entry
+from flux._jobs.binding import Binding
+from flux._jobs.stored import dothex, job_key
+from flux_modules._launcher.environment import Environment
+from flux_modules._launcher.node import Node, members
 from flux_modules._launcher.protocol import Launch
 
 PMI_DESCRIPTOR = 3
 
 _TAG = re.compile(r"\{\{([\w.]+)\}\}")
-_PMI_VARIABLES = ("PMI_FD", "PMI_RANK", "PMI_SIZE")
+_NO_PMI = dict.fromkeys(("PMI_FD", "PMI_RANK", "PMI_SIZE", "FLUX_PMI_LIBRARY_PATH"))
 
 
 class Setting:
+    job_name = tmpdir = ""
+
     def __init__(self, node: Node, launch: Launch) -> None:
         self._node = node
         self._launch = launch
         self._base = node.environments[launch.environment]
-        self.job_name = self.tmpdir = ""
         if launch.jobid is not None:
             self.job_name = fluid.f58(launch.jobid, node.ascii_ids)
             self.tmpdir = f"{node.attrs['rundir']}/jobtmp-{node.attrs['rank']}-{self.job_name}"
+            if launch.attempt:
+                # An earlier attempt that is stuck still has its own.
+                self.tmpdir += f".{launch.attempt}"
 
-    def environment(self, local_id: int) -> Entries:
+    def environment(self, local_id: int) -> Environment:
         launch, attrs = self._launch, self._node.attrs
-        variables: dict[str, object] = {**launch.overrides, "FLUX_URI": attrs["local-uri"]}
-        if launch.jobid is not None:
-            rank = launch.task_ranks[local_id]
-            pmi = (PMI_DESCRIPTOR, rank, launch.ntasks) if launch.program.pmi else (None,) * 3
-            variables |= {
-                "FLUX_JOB_ID": self.job_name,
-                "FLUX_JOB_ID_PATH": f"{attrs['jobid-path'].rstrip('/')}/{self.job_name}",
-                "FLUX_JOB_SIZE": launch.ntasks,
-                "FLUX_JOB_NNODES": launch.nnodes,
-                "FLUX_JOB_TMPDIR": self.tmpdir,
-                "FLUX_KVS_NAMESPACE": f"job-{launch.jobid}",
-                "FLUX_TASK_RANK": rank,
-                "FLUX_TASK_LOCAL_ID": local_id,
-                "FLUX_ENCLOSING_ID": attrs.get("jobid"),
-            }
-            variables.update(zip(_PMI_VARIABLES, pmi, strict=True))
-            for name, template in launch.program.env_templates:
-                variables[name] = self.render(template, local_id)
-        entries = dict(self._base)
-        for name, value in variables.items():
-            if value is None:
-                entries.pop(name, None)
-            else:
-                entries[name] = entry(name, value)
-        return entries
+        if launch.jobid is None:
+            return self._base.updated({**launch.overrides, "FLUX_URI": attrs["local-uri"]})
+        program, rank = launch.program, launch.task_ranks[local_id]
+        variables: dict[str, object] = {
+            **launch.overrides,
+            "FLUX_URI": attrs["local-uri"],
+            "FLUX_JOB_ID": self.job_name,
+            "FLUX_JOB_ID_PATH": f"{attrs['jobid-path'].rstrip('/')}/{self.job_name}",
+            "FLUX_JOB_SIZE": launch.ntasks,
+            "FLUX_JOB_NNODES": launch.nnodes,
+            "FLUX_JOB_TMPDIR": self.tmpdir,
+            "FLUX_JOB_ATTEMPT": launch.attempt,
+            "FLUX_KVS_NAMESPACE": f"job-{launch.jobid}",
+            "FLUX_TASK_RANK": rank,
+            "FLUX_TASK_LOCAL_ID": local_id,
+            "FLUX_ENCLOSING_ID": attrs.get("jobid"),
+            "PMI_FD": PMI_DESCRIPTOR,
+            "PMI_RANK": rank,
+            "PMI_SIZE": launch.ntasks,
+            "FLUX_PMI_LIBRARY_PATH": self._node.pmi_library.path,
+            # Or else the shared memory of two Open MPI jobs on a node has the same name.
+            "OMPI_MCA_btl_vader_backing_directory": self.tmpdir,
+        }
+        if not program.pmi:
+            variables |= _NO_PMI
+        if program.gpus.mode != "off":
+            self._show_gpus(variables, local_id)
+        for name, template in program.env_templates:
+            variables[name] = self.render(template, local_id)
+        return self._base.updated(variables)
 
     def cpus(self, local_id: int) -> list[int]:
-        launch, real = self._launch, self._node.cores
-        # An inventory may claim cores that are not there, for oversubscription or for tests.
-        cores = [cpus for core, cpus in enumerate(real) if launch.cores >> core & 1]
-        if launch.program.cpu_affinity == "off" or not cores:
+        binding = self._launch.program.cpus
+        if binding.mode == "off":
             return self._node.all_cpus
-        if launch.program.cpu_affinity == "per-task":
-            cores = _part(cores, local_id, len(launch.task_ranks))
-        return [cpu for core in cores for cpu in core]
+        chosen = self._share(binding, self._launch.cores, local_id)
+        return members(chosen) if binding.mode == "map" else self._node.cpus_of(chosen)
+
+    def _show_gpus(self, variables: dict[str, object], local_id: int) -> None:
+        gpus, names = self._node.gpus, []
+        if chosen := self._share(self._launch.program.gpus, self._launch.gpus, local_id):
+            names = [gpus.names[n] if n < len(gpus.names) else str(n) for n in members(chosen)]
+        if gpus.amd:
+            variables["ROCR_VISIBLE_DEVICES"] = ",".join(names) or "-1"
+            variables["HIP_VISIBLE_DEVICES"] = None
+            # HIP reads CUDA's variable too, as positions among what ROCR shows.
+            names = [str(position) for position in range(len(names))]
+        variables["CUDA_VISIBLE_DEVICES"] = ",".join(names) or "-1"
+        variables["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
+
+    def _share(self, binding: Binding, bits: int, local_id: int) -> int:
+        """A task's part of the job's cores or GPUs. Tasks that outnumber them share evenly."""
+        if binding.mode == "on":
+            return bits
+        if binding.mode == "map":
+            return binding.sets[local_id % len(binding.sets)]
+        items, parts = members(bits), len(self._launch.task_ranks)
+        start = local_id * len(items) // parts
+        end = max(start + 1, (local_id + 1) * len(items) // parts)
+        return sum(1 << item for item in items[start:end])
 
     def render(self, template: str, local_id: int) -> str:
         """Fill in a template. Unknown tags stay as they are."""
@@ -79,6 +109,7 @@ class Setting:
             ".dec": jobid,
             ".hex": hex(jobid),
             ".dothex": dothex(jobid),
+            ".kvs": job_key(jobid),
         }
         return {
             **{tag + form: value for tag in ("id", "jobid") for form, value in ids.items()},
@@ -96,11 +127,3 @@ class Setting:
             "node.ncores": launch.cores.bit_count(),
             "node.ntasks": len(launch.task_ranks),
         }
-
-    def search_path(self, environment: Entries) -> bytes:
-        return environment.get("PATH", b"PATH=" + os.defpath.encode()).removeprefix(b"PATH=")
-
-
-def _part(items: list[list[int]], index: int, parts: int) -> list[list[int]]:
-    start = index * len(items) // parts
-    return items[start : max(start + 1, (index + 1) * len(items) // parts)]

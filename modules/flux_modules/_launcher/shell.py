@@ -9,6 +9,7 @@ import signal
 import syslog
 from collections.abc import Callable
 from functools import partial
+from resource import struct_rusage
 
 from flux._errors import describe
 from flux.idset import IDSET_FLAG_BRACKETS, IDSET_FLAG_RANGE, IDset
@@ -17,40 +18,41 @@ from flux_modules._launcher.input import Input
 from flux_modules._launcher.node import Node
 from flux_modules._launcher.output import STREAMS, Output
 from flux_modules._launcher.pmi import Pmi
-from flux_modules._launcher.protocol import Launch
+from flux_modules._launcher.protocol import Launch, exit_code
 from flux_modules._launcher.setting import Setting
 from flux_modules._launcher.starter import Starter, StartError, Task
 
 
-def exit_code(wait_status: int) -> int:
-    code = os.waitstatus_to_exitcode(wait_status)
-    return code if code >= 0 else 128 - code
-
-
 class Shell:
+    _running = 0
+    _starting = True
+    _exit_code = 0
+    _cputime = 0.0
+    _maxrss = 0
+    _worst_reported = -1
+    _deserted = False
+    _killed = False
+    _tidying = False
+    _finished = False
+
     def __init__(self, node: Node, serial: int, launch: Launch) -> None:
         self._node = node
         self._serial = serial
         self._launch = launch
         self.setting = setting = Setting(node, launch)
-        self.output = Output(node, serial, self._finish_if_done, self._fail)
+        self.output = Output(node, serial, self._finish_if_done, self.fail)
         self.input = Input(node, serial)
-        self.pmi = Pmi(node, serial, launch, setting.job_name, self._fail)
+        self.pmi = Pmi(node, serial, launch, setting.job_name, self.fail)
         self._starter = Starter(node, launch, setting)
-        self._tasks: list[Task] = []
-        self._running = 0
-        self._starting = True
-        self._exit_code = 0
-        self._worst_reported = -1
+        self.tasks: list[Task] = []
         #: Signals that came while tasks were still being started, which the later ones get too.
         self._signals: list[int] = []
         #: Other nodes' output, while our files are not open yet.
         self._early_writes: list[Callable[[], None]] = []
-        shares_file = launch.program.stdout.shared or launch.program.stderr.shared
-        self._awaits_others = shares_file and launch.node == 0 and launch.nnodes > 1
-        self._killed = False
-        self._tidying = False
-        self._finished = False
+        leads = launch.nnodes > 1 and launch.node == 0
+        self._awaits_others = leads and (
+            launch.program.stdout.shared or launch.program.stderr.shared
+        )
         node.loop.blocking(self._start)
 
     # Orders
@@ -58,7 +60,7 @@ class Shell:
     def signal(self, number: int) -> None:
         if self._starting:
             self._signals.append(number)
-        for task in self._tasks:
+        for task in self.tasks:
             signal_group(task.pid, task.status is not None, number)
 
     def terminate(self, number: int) -> None:
@@ -88,6 +90,49 @@ class Shell:
         self._awaits_others = False
         self._finish_if_done()
 
+    def ping(self) -> None:
+        if self._running or self._starting:
+            self._report("pong")
+
+    def abandon(self) -> None:
+        self.output.abandon()
+        self._finish()
+
+    def inspect(self) -> None:
+        in_barrier, heard = set(self.pmi.in_barrier()), self.output.last_heard
+        tasks = [
+            (task.rank, task.pid, task.status, heard.get(task.rank), task.rank in in_barrier)
+            for task in self.tasks
+        ]
+        step = self._step()
+
+        def look() -> None:
+            state: dict[str, object]
+            try:
+                from flux_modules._launcher import inspection  # psutil is slow to import.
+
+                state = {"step": step, "tasks": inspection.describe_tasks(tasks)}
+            except (OSError, ImportError) as error:
+                state = {"step": step, "tasks": [], "error": describe(error)}
+            self._node.loop.post(partial(self._report, "inspected", state))
+
+        self._node.loop.blocking(look)
+
+    def _step(self) -> tuple[str, str] | None:
+        """What holds the launch up, other than its tasks, and on which path."""
+        files = ", ".join(list(self._starter.files))
+        if self._starting:
+            return self._starter.step
+        if self._tidying:
+            return ("closing", files) if files else ("removing", self.setting.tmpdir)
+        if self.output.writing:
+            return "writing to", files
+        if self.output.paused:
+            return "waiting for output to be stored", ""
+        if not self._running and not self.output.done:
+            return "waiting for processes left by the tasks to close their output", ""
+        return None
+
     # Starting
 
     def _start(self) -> None:
@@ -101,7 +146,7 @@ class Shell:
         post(partial(self._started, failure))
 
     def _adopt(self, task: Task) -> None:
-        self._tasks.append(task)
+        self.tasks.append(task)
         self._running += 1
         if task.stdin is not None:
             self.input.add(task.rank, task.stdin)
@@ -115,12 +160,13 @@ class Shell:
 
     def _started(self, failure: StartError | None) -> None:
         self._starting = False
-        for warning in self._starter.warnings:
-            self._log(syslog.LOG_ERR, warning)
-        self._log_redirects()
-        self._report("started", [task.pid for task in self._tasks])
+        for level, message in self._starter.messages:
+            self._log(level, message)
+        if self._starter.files:
+            self._log_redirects()
+        self._report("started", [task.pid for task in self.tasks])
         if failure:
-            self._fail(failure.note, failure.exit_code)
+            self.fail(failure.note, failure.exit_code)
         while self._early_writes:
             self._early_writes.pop(0)()
         self._finish_if_done()
@@ -147,15 +193,23 @@ class Shell:
     def _log(self, level: int, message: str) -> None:
         self.output.log("log", {"rank": self._launch.node, "level": level, "message": message})
 
-    def _fail(self, note: str, code: int = 1) -> None:
+    def fail(self, note: str, code: int = 1) -> None:
         self._exit_code = max(self._exit_code, code)
         self._report("exception", note, code)
 
-    def _exited(self, task: Task, status: int) -> None:
+    def _exited(self, task: Task, status: int, usage: struct_rusage) -> None:
         task.status = status
         self._running -= 1
+        self._cputime += usage.ru_utime + usage.ru_stime
+        self._maxrss = max(self._maxrss, usage.ru_maxrss << 10)
         self.input.close(task.rank)
-        self.pmi.task_exited(task.rank)
+        if task.pipes[0].terminal:
+            self.output.hang_up(task.pipes[0])
+        if self.pmi.task_exited(task.rank) and self._launch.ntasks > 1 and not self._deserted:
+            self._deserted = True
+            self._report("deserted", task.rank, status)
+        if self._launch.program.verbose:
+            self._log(syslog.LOG_DEBUG, f"task {task.rank} has exited with status {status}")
         self._exit_code = max(self._exit_code, exit_code(status))
         if bool(status) > self._worst_reported:
             self._worst_reported = bool(status)
@@ -179,7 +233,7 @@ class Shell:
 
     def _tidy(self) -> None:
         self._tidying = True
-        for task in self._tasks:
+        for task in self.tasks:
             signal_group(task.pid, True)
         if not self._starter.files and self._node.tmpdirs.put_away(self.setting.tmpdir):
             self._finish()
@@ -193,13 +247,14 @@ class Shell:
                 os.close(descriptor)
             except OSError as error:
                 # NFS reports a full disk or quota only now.
-                post(partial(self._fail, f"error writing output file {path!r}: {error.strerror}"))
+                post(partial(self.fail, f"error writing output file {path!r}: {error.strerror}"))
         self._node.tmpdirs.remove(self.setting.tmpdir)
         post(self._finish)
 
     def _finish(self) -> None:
         if not self._finished:
-            self._report("finished", self._exit_code)
+            usage = () if self._launch.jobid is None else (self._cputime, self._maxrss)
+            self._report("finished", self._exit_code, *usage)
             self._finished = True
             self._awaits_others = False
             self._signals.append(signal.SIGKILL)

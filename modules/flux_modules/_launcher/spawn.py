@@ -1,8 +1,8 @@
 """Starts one process. Any of its paths may hang, so this is blocking work for the loop.
 
 The quick way is libc's ``posix_spawn`` through ctypes, which releases the GIL while the child
-gets to exec. It cannot set resource limits, nor before glibc 2.29 the directory, and a limit set
-afterwards would race with the task. Only when one of those is needed do we really fork.
+gets to exec. It cannot set resource limits or a terminal, nor before glibc 2.29 the directory, and
+setting them afterwards would race with the task. Only for one of those do we really fork.
 
 The child inherits the CPU affinity of the calling thread.
 """
@@ -13,11 +13,14 @@ import os
 import resource
 import signal
 import socket
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Callable, Sequence
 
 from flux._errors import plain
+from flux_modules._launcher.environment import Environment, c_strings
 
-Limits = list[tuple[int, tuple[int, int]]]
+#: What the child does before exec.
+Preparations = tuple[Callable[[], None], ...]
 
 _libc = ctypes.CDLL(None)
 # These only fill in a structure, which takes less time than handing the GIL over.
@@ -28,22 +31,20 @@ _CAN_CLOSE = hasattr(_libc, "posix_spawn_file_actions_addclosefrom_np")
 _Opaque = ctypes.c_uint64 * 128
 _SETPGROUP, _SETSIGDEF, _SETSIGMASK = 0x02, 0x04, 0x08
 _AF_UNIX, _STREAM_CLOEXEC = int(socket.AF_UNIX), socket.SOCK_STREAM | socket.SOCK_CLOEXEC
+_IGNORED_SIGNALS = [n for n in signal.valid_signals() if signal.getsignal(n) == signal.SIG_IGN]
+_BUSY_SECONDS = 0.2
 
 
 def _attributes() -> "ctypes.Array[ctypes.c_uint64]":
     """A process group of its own, nothing blocked, and nothing ignored (as Python does SIGPIPE)."""
     attributes, nothing, ignored = _Opaque(), _Opaque(), _Opaque()
-    for number in _ignored_signals():
+    for number in _IGNORED_SIGNALS:
         _quick.sigaddset(ignored, int(number))
     _quick.posix_spawnattr_init(attributes)
     _quick.posix_spawnattr_setsigmask(attributes, nothing)
     _quick.posix_spawnattr_setsigdefault(attributes, ignored)
     _quick.posix_spawnattr_setflags(attributes, _SETPGROUP | _SETSIGDEF | _SETSIGMASK)
     return attributes
-
-
-def _ignored_signals() -> list[int]:
-    return [n for n in signal.valid_signals() if signal.getsignal(n) == signal.SIG_IGN]
 
 
 _ATTRIBUTES = _attributes()
@@ -57,53 +58,54 @@ def socket_pair() -> tuple[int, int]:
     return ends[0], ends[1]
 
 
-def find_program(name: bytes, search_path: bytes, cwd: bytes) -> bytes:
+def find_program(name: str, search_path: str, cwd: str, trying: Callable[[str], None]) -> str:
     """Look through the job's PATH, not ours."""
-    if b"/" in name:
+    if "/" in name:
         return name
     problem = errno.ENOENT
-    for directory in search_path.split(b":") if name else ():
-        candidate = os.path.join(cwd, directory, name)
+    for directory in search_path.split(":") if name else ():
+        if not directory.startswith("/"):
+            directory = os.path.abspath(os.path.join(cwd, directory))
+        trying(candidate := f"{directory}/{name}")
         if os.access(candidate, os.F_OK) and not os.path.isdir(candidate):
             if os.access(candidate, os.X_OK):
-                return os.path.abspath(candidate)
+                return candidate
             problem = errno.EACCES
     raise plain(problem)
 
 
 def spawn(
-    path: bytes,
-    argv: list[bytes],
-    environment: Iterable[bytes],
-    cwd: bytes,
+    path: str,
+    argv: list[str],
+    environment: Environment,
+    cwd: str,
     descriptors: Sequence[int],
-    limits: Limits,
+    preparations: Preparations = (),
 ) -> int:
     """Run a program with ``descriptors`` as its 0, 1, 2 and so on. Returns its pid."""
-    start = _fork if limits or (cwd and not _CAN_CHDIR) else _posix_spawn
-    entries = list(environment)
+    start = _fork if preparations or (cwd and not _CAN_CHDIR) else _posix_spawn
+    program, words = os.fsencode(path), [os.fsencode(word) for word in argv]
+    rest = environment.pointers, os.fsencode(cwd), descriptors, preparations
     try:
-        return start(path, argv, entries, cwd, descriptors, limits)
+        return start(program, words, *rest)
     except OSError as error:
-        if error.errno != errno.ENOEXEC:
+        if error.errno == errno.ENOEXEC:
+            # A script with no #! line, which shells and execvp also hand to sh.
+            return start(b"/bin/sh", [b"sh", program, *words[1:]], *rest)
+        if error.errno != errno.ETXTBSY:
             raise
-    # A script with no #! line, which shells and execvp also hand to sh.
-    return start(b"/bin/sh", [b"sh", path, *argv[1:]], entries, cwd, descriptors, limits)
-
-
-def _array(strings: list[bytes]) -> "ctypes.Array[ctypes.c_char_p]":
-    array = (ctypes.c_char_p * (len(strings) + 1))()
-    array[: len(strings)] = [*strings]
-    return array
+    # We may just have written it, while another thread's child held a copy of the descriptor.
+    time.sleep(_BUSY_SECONDS)
+    return start(program, words, *rest)
 
 
 def _posix_spawn(
     path: bytes,
     argv: list[bytes],
-    environment: list[bytes],
+    environment: bytes,
     cwd: bytes,
     descriptors: Sequence[int],
-    _: Limits,
+    _: Preparations,
 ) -> int:
     actions, pid = _Opaque(), ctypes.c_int()
     _quick.posix_spawn_file_actions_init(actions)
@@ -115,7 +117,7 @@ def _posix_spawn(
     if cwd:
         _quick.posix_spawn_file_actions_addchdir_np(actions, cwd)
     problem = _libc.posix_spawn(
-        ctypes.byref(pid), path, actions, _ATTRIBUTES, _array(argv), _array(environment)
+        ctypes.byref(pid), path, actions, _ATTRIBUTES, c_strings(argv), environment
     )
     _quick.posix_spawn_file_actions_destroy(actions)
     if problem:
@@ -126,31 +128,31 @@ def _posix_spawn(
 def _fork(
     path: bytes,
     argv: list[bytes],
-    environment: list[bytes],
+    environment: bytes,
     cwd: bytes,
     descriptors: Sequence[int],
-    limits: Limits,
+    preparations: Preparations,
 ) -> int:
-    words, entries, ignored = _array(argv), _array(environment), _ignored_signals()
-    execve = ctypes.CDLL(None, use_errno=True).execve
+    words, execve = c_strings(argv), _quick.execve
     reader, writer = os.pipe()
     try:
         pid = os.fork()
         if not pid:
             try:
-                os.setpgid(0, 0)
                 signal.pthread_sigmask(signal.SIG_SETMASK, ())
-                for number in ignored:
-                    signal.signal(number, signal.SIG_DFL)
+                for ignored in _IGNORED_SIGNALS:
+                    signal.signal(ignored, signal.SIG_DFL)
                 for number, descriptor in enumerate(descriptors):
                     os.dup2(descriptor, number)
                 writer = os.dup2(writer, len(descriptors), inheritable=False)
                 os.closerange(writer + 1, resource.getrlimit(resource.RLIMIT_NOFILE)[0])
                 if cwd:
                     os.chdir(cwd)
-                for limit in limits:
-                    resource.setrlimit(*limit)
-                execve(path, words, entries)
+                for prepare in preparations:
+                    prepare()
+                if os.getpgrp() != os.getpid():
+                    os.setpgid(0, 0)
+                execve(path, words, environment)
                 raise plain(ctypes.get_errno())
             except OSError as error:
                 os.write(writer, bytes([error.errno or errno.EINVAL]))

@@ -2,9 +2,13 @@
 
 import os
 import stat
+import sys
 from collections.abc import Iterable
 
 from flux._jobs.files import File
+from flux._jobs.program import StageIn
+from flux_modules._launcher.node import Node
+from flux_modules._launcher.tools import run_tool
 
 
 def write_files(files: Iterable[File], directory: str) -> None:
@@ -22,3 +26,13 @@ def write_files(files: Iterable[File], directory: str) -> None:
                 output.write(file.data)
                 output.truncate(file.size)
             os.chmod(path, permissions)
+
+
+def extract_archives(node: Node, stage_in: StageIn, directory: str) -> None:
+    os.makedirs(directory, exist_ok=True)
+    patterns = ["--", stage_in.pattern] if stage_in.pattern else []
+    variables = {"FLUX_URI": node.attrs["local-uri"], "FLUX_KVS_NAMESPACE": None}
+    for name in stage_in.names:
+        options = [f"--name={name}", f"--directory={directory}", "--overwrite", *patterns]
+        command = [sys.executable, "-m", "flux_cmd", "archive", "extract", *options]
+        run_tool(node.loop, node.children, command, variables)

@@ -2,30 +2,33 @@
 
 import errno
 import os
+import syslog
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
 from flux._errors import describe
-from flux_modules._launcher import spawn
+from flux._jobs.program import Destination
+from flux.idset import IDset
+from flux_modules._launcher import spawn, staging, terminal
 from flux_modules._launcher.node import Node
 from flux_modules._launcher.output import STREAMS, Pipe
 from flux_modules._launcher.protocol import Launch
 from flux_modules._launcher.setting import Setting
-from flux_modules._launcher.staging import write_files
 
 _FALLBACK_DIRECTORY = "/tmp"
+_NO_FILES: list[int | None] = [None, None]
 
 
 @dataclass(slots=True, eq=False)
 class Task:
     local_id: int
     rank: int
-    pid: int
-    exits_before: int
-    stdin: int | None
-    pipes: list[Pipe]
-    pmi: int | None
+    pid: int = 0
+    exits_before: int = 0
+    stdin: int | None = None
+    pipes: tuple[Pipe, ...] = ()
+    pmi: int | None = None
     status: int | None = None
 
 
@@ -36,14 +39,18 @@ class StartError(Exception):
 
 
 class Starter:
+    #: Set by the loop. The thread starts no task after it has seen this.
+    given_up = False
+    #: Set by the thread before it looks at ``given_up``, so one of them sees the other.
+    spawning = False
+    #: What the thread is doing, and with which path.
+    step = ("waiting for its turn", "")
+
     def __init__(self, node: Node, launch: Launch, setting: Setting) -> None:
-        #: Set by the loop. The thread starts no task after it has seen this.
-        self.given_up = False
-        #: Set by the thread before it looks at ``given_up``, so one of them sees the other.
-        self.spawning = False
         #: The output files that are open, by path.
         self.files: dict[str, int] = {}
-        self.warnings: list[str] = []
+        #: For the job's output, with their syslog levels.
+        self.messages: list[tuple[int, str]] = []
         self._node = node
         self._launch = launch
         self._setting = setting
@@ -51,104 +58,185 @@ class Starter:
 
     def run(self, on_task: Callable[[Task], None]) -> None:
         """Start the tasks one by one. Raises ``StartError``."""
-        launch, host = self._launch, self._node.attrs["hostname"]
-        self._prepare_directories(host)
+        launch, program = self._launch, self._launch.program
+        self._check_directory()
+        if self._setting.tmpdir:
+            self._prepare_tmpdir(self._setting.tmpdir)
+        to_files = program.stdout.path or program.stderr.path
         for local_id, rank in enumerate(launch.task_ranks):
-            files = [self.file_for(stream, local_id) for stream in STREAMS]
-            stdin = self._open_input(local_id)
+            files = (
+                [self._output(stream, local_id) for stream in STREAMS] if to_files else _NO_FILES
+            )
+            stdin = self._input(local_id) if program.stdin_path else None
             try:
-                self.spawning = True
-                if self.given_up:
+                start = partial(self._start, Task(local_id, rank), stdin, files)
+                if task := self._node.limits.with_descriptors(start, self._await_descriptors):
+                    on_task(task)
+                else:
                     return
-                start = partial(self._start, local_id, rank, stdin, files)
-                on_task(self._node.limits.with_descriptors(start, lambda: self.given_up))
             except OSError as error:
-                problem = f"{launch.program.command[0]}: {describe(error)}"
+                problem = f"{self._setting.render(program.command[0], local_id)}: {describe(error)}"
                 code = {errno.ENOENT: 127, errno.EACCES: 126}.get(error.errno or 0, 1)
-                where = "" if launch.jobid is None else f"task {rank} (host {host}): "
+                where = f"task {rank} (host {self._node.attrs['hostname']}): "
+                where = "" if launch.jobid is None else where
                 raise StartError(f"{where}start failed: {problem}", code) from None
             finally:
                 if stdin is not None:
                     os.close(stdin)
 
-    def file_for(self, stream: str, local_id: int) -> int | None:
-        destination = getattr(self._launch.program, stream)
-        if not destination.path or (destination.shared and self._launch.node):
+    def _await_descriptors(self) -> bool:
+        """Whether to."""
+        self.step = ("waiting for file descriptors", "")
+        return not self.given_up
+
+    def _check_directory(self) -> None:
+        self.step = ("looking for the working directory", self._cwd)
+        try:
+            if self._cwd:
+                os.stat(f"{self._cwd}/.")
+        except OSError as error:
+            host = self._node.attrs["hostname"]
+            problem = f"host {host}: Could not change dir to {self._cwd}: {error.strerror}"
+            if self._launch.jobid is None:
+                raise StartError(problem) from None
+            problem += f". Going to {_FALLBACK_DIRECTORY} instead"
+            self.messages.append((syslog.LOG_ERR, problem))
+            self._cwd = _FALLBACK_DIRECTORY
+
+    def _prepare_tmpdir(self, tmpdir: str) -> None:
+        program = self._launch.program
+        try:
+            self.step = ("making the temporary directory", tmpdir)
+            self._node.tmpdirs.make(tmpdir)
+            if program.files:
+                self.step = ("writing the job's files to", tmpdir)
+                write = partial(staging.write_files, program.files, tmpdir)
+                self._node.limits.with_descriptors(write, lambda: not self.given_up)
+            if (wanted := program.stage_in) and not (wanted.first_node_only and self._launch.node):
+                directory = os.path.join(self._cwd, wanted.destination or tmpdir)
+                self.step = ("staging archives in to", directory)
+                staging.extract_archives(self._node, wanted, directory)
+        except OSError as error:
+            raise StartError(f"error {' '.join(self.step)}: {error.strerror}") from None
+
+    def _output(self, stream: str, local_id: int) -> int | None:
+        launch, destination = self._launch, getattr(self._launch.program, stream)
+        if not destination.path or (destination.shared and launch.node):
             return None
         path = self._setting.render(destination.path, local_id)
         if path not in self.files:
             # Always O_APPEND, so that jobs and tasks with one file do not write over each other.
             flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
-            flags |= 0 if self._launch.program.append else os.O_TRUNC
+            flags |= 0 if launch.program.append or launch.attempt else os.O_TRUNC
             self.files[path] = self._open(path, flags, "output")
         return self.files[path]
 
-    def _prepare_directories(self, host: str) -> None:
-        try:
-            if self._setting.tmpdir:
-                self._node.tmpdirs.make(self._setting.tmpdir)
-                write_files(self._launch.program.files, self._setting.tmpdir)
-        except OSError as error:
-            raise StartError(f"cannot make a temporary directory: {describe(error)}") from None
-        try:
-            if self._cwd:
-                os.stat(f"{self._cwd}/.")
-        except OSError as error:
-            problem = f"host {host}: Could not change dir to {self._cwd}: {error.strerror}"
-            if self._launch.jobid is None:
-                raise StartError(problem) from None
-            self.warnings.append(f"{problem}. Going to {_FALLBACK_DIRECTORY} instead")
-            self._cwd = _FALLBACK_DIRECTORY
+    def _input(self, local_id: int) -> int:
+        path = self._setting.render(self._launch.program.stdin_path, local_id)
+        return self._open(path, os.O_RDONLY, "input")
 
     def _open(self, path: str, flags: int, purpose: str) -> int:
-        opening = partial(os.open, os.path.join(self._cwd, path), flags, 0o666)
+        def open_it() -> int:
+            self.step = (f"opening the {purpose} file", os.path.join(self._cwd, path))
+            return os.open(self.step[1], flags | os.O_NOCTTY, 0o666)
+
         try:
-            return self._node.limits.with_descriptors(opening, lambda: self.given_up)
+            return self._node.limits.with_descriptors(open_it, self._await_descriptors)
         except OSError as error:
             raise StartError(f"error opening {purpose} file {path!r}: {error.strerror}") from None
 
-    def _open_input(self, local_id: int) -> int | None:
-        if not (template := self._launch.program.stdin_path):
-            return None
-        return self._open(self._setting.render(template, local_id), os.O_RDONLY, "input")
+    def _looking_at(self, path: str) -> None:
+        self.step = ("looking for the program at", path)
 
-    def _start(self, local_id: int, rank: int, stdin: int | None, files: list[int | None]) -> Task:
-        launch, program, setting = self._launch, self._launch.program, self._setting
-        environment, cwd = setting.environment(local_id), os.fsencode(self._cwd)
-        argv = [os.fsencode(setting.render(word, local_id)) for word in program.command]
-        path = spawn.find_program(argv[0], setting.search_path(environment), cwd)
+    def _start(self, task: Task, stdin: int | None, files: list[int | None]) -> Task | None:
+        node, program, setting = self._node, self._launch.program, self._setting
+        environment = setting.environment(task.local_id)
+        argv = [setting.render(word, task.local_id) for word in program.command]
+        path = spawn.find_program(argv[0], environment.search_path, self._cwd, self._looking_at)
+        self.spawning = True
+        if self.given_up:
+            return None
+        self.step = ("starting", path)
         ours: list[int] = []
         theirs: list[int] = []
+        bound = False
         try:
-            if stdin is None:
-                _extend(theirs, ours, os.pipe())
-            for _ in STREAMS:
-                _extend(ours, theirs, os.pipe())
-            if program.pmi:
-                _extend(ours, theirs, spawn.socket_pair())
-            os.sched_setaffinity(0, setting.cpus(local_id))
-            exits_before = self._node.children.exits
-            descriptors = theirs if stdin is None else [stdin, *theirs]
-            limits = self._node.limits.changes(program.rlimits)
-            pid = spawn.spawn(path, argv, environment.values(), cwd, descriptors, limits)
-        except OSError:
+            descriptors = self._connect(task, stdin, files, ours, theirs)
+            preparations = node.limits.changes(program.rlimits)
+            if task.pipes[0].terminal:
+                preparations += (terminal.take_control,)
+            if program.oom_adjustment is not None:
+                preparations = (partial(_adjust_oom, program.oom_adjustment), *preparations)
+            bound = self._bind(task)
+            task.exits_before = node.children.exits
+            task.pid = spawn.spawn(path, argv, environment, self._cwd, descriptors, preparations)
+        except BaseException:
             theirs += ours
             raise
         finally:
-            os.sched_setaffinity(0, self._node.all_cpus)
+            if bound:
+                os.sched_setaffinity(0, node.all_cpus)
             for descriptor in theirs:
                 os.close(descriptor)
-        feed = ours.pop(0) if stdin is None else None
-        pipes = [
-            Pipe(descriptor, stream, rank, to, file, launch.jobid is None or bool(to.path))
-            for descriptor, stream, to, file in zip(
-                ours, STREAMS, (program.stdout, program.stderr), files, strict=False
+        if program.verbose:
+            self.messages.append((syslog.LOG_DEBUG, f"task {task.rank} is {path}, pid {task.pid}"))
+        return task
+
+    def _connect(
+        self,
+        task: Task,
+        stdin: int | None,
+        files: list[int | None],
+        ours: list[int],
+        theirs: list[int],
+    ) -> list[int]:
+        """Give the task its streams, noting who keeps each end. Returns its descriptors."""
+
+        def keep(our_end: int, their_end: int) -> int:
+            ours.append(our_end)
+            theirs.append(their_end)
+            return our_end
+
+        program, rank, bare = self._launch.program, task.rank, self._launch.jobid is None
+        out, err = program.stdout, program.stderr
+        if program.pty_ranks and (program.pty_ranks == "all" or rank in IDset(program.pty_ranks)):
+            master = keep(*terminal.open_pair())
+            descriptors = [theirs[0] if stdin is None else stdin, theirs[0], theirs[0]]
+            if stdin is None:
+                ours.append(os.dup(master))
+                task.stdin = ours[-1]
+            watched = program.interactive and not rank
+            out, file = (Destination(), None) if watched else (out, files[0])
+            out = out._replace(by_line=out.by_line and self._launch.ntasks > 1)
+            task.pipes = (Pipe(master, "stdout", rank, out, file, bool(out.path), terminal=True),)
+        else:
+            if stdin is None:
+                task.stdin = keep(*os.pipe()[::-1])
+            task.pipes = (
+                Pipe(keep(*os.pipe()), "stdout", rank, out, files[0], bare or bool(out.path)),
+                Pipe(keep(*os.pipe()), "stderr", rank, err, files[1], bare or bool(err.path)),
             )
-        ]
-        pmi = ours[-1] if program.pmi else None
-        return Task(local_id, rank, pid, exits_before, feed, pipes, pmi)
+            descriptors = theirs[:] if stdin is None else [stdin, *theirs]
+        if program.pmi:
+            task.pmi = keep(*spawn.socket_pair())
+            descriptors.append(theirs[-1])
+        return descriptors
+
+    def _bind(self, task: Task) -> bool:
+        """Move this thread to the task's CPUs, which the task inherits. False if it need not."""
+        binding, cpus = self._launch.program.cpus, self._setting.cpus(task.local_id)
+        if binding.verbose:
+            message = f"cpu-affinity: task {task.rank}: cpus: {IDset(cpus)}"
+            self.messages.append((syslog.LOG_NOTICE, message))
+        if cpus is self._node.all_cpus or binding.dry_run:
+            return False
+        try:
+            os.sched_setaffinity(0, cpus)
+        except OSError:
+            raise StartError(f"task {task.rank} cannot run on the CPUs {IDset(cpus)}") from None
+        return True
 
 
-def _extend(first: list[int], second: list[int], ends: tuple[int, int]) -> None:
-    first.append(ends[0])
-    second.append(ends[1])
+def _adjust_oom(adjustment: int) -> None:
+    with open("/proc/self/oom_score_adj", "w") as score:
+        score.write(str(adjustment))

@@ -2,11 +2,13 @@
 
 Most jobs never touch theirs. Making and removing a directory allocates and frees a disk block,
 which on ext4 costs as much as the job itself, so an untouched one is renamed and used again.
+It is known by its modification time, which we set in the past, and which any use would change.
 """
 
 import itertools
 import os
 import stat
+import time
 
 _MODE = 0o700
 _MAX_SPARES = 256
@@ -16,17 +18,23 @@ class Tmpdirs:
     def __init__(self, rundir: str) -> None:
         self._names = (f"{rundir}/.spare-{os.getpid()}-{n}" for n in itertools.count())
         self._spares: list[str] = []
+        # Whole seconds suit any file system, and a recent time draws no cleaner of /tmp.
+        self._untouched = (int(time.time()) - 2) * 10**9
 
     def make(self, path: str) -> None:
         try:
             os.rename(self._spares.pop(), path)
         except (IndexError, FileNotFoundError):
             os.mkdir(path, _MODE)
+            os.utime(path, ns=(self._untouched, self._untouched))
 
     def put_away(self, path: str) -> bool:
         """The quick way to be rid of a directory. False if it takes ``remove``."""
         try:
-            untouched = os.lstat(path).st_mode == stat.S_IFDIR | _MODE and not os.listdir(path)
+            found = os.lstat(path)
+            untouched = (
+                found.st_mode == stat.S_IFDIR | _MODE and found.st_mtime_ns == self._untouched
+            )
             if not untouched or len(self._spares) >= _MAX_SPARES:
                 return False
             os.rename(path, spare := next(self._names))
@@ -37,8 +45,10 @@ class Tmpdirs:
 
     def remove(self, path: str) -> None:
         if os.path.lexists(path):
-            import shutil  # Slow to import, and most jobs leave nothing behind.
-
+            try:
+                import shutil  # Slow to import, and most jobs leave nothing behind.
+            except OSError:
+                return  # We are out of descriptors. It goes with the run directory.
             shutil.rmtree(path, ignore_errors=True)
 
     def close(self) -> None:

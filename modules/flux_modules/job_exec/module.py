@@ -5,6 +5,8 @@ from typing import Any
 from flux._module import Module
 from flux_modules.job_exec.agent import Agent
 from flux_modules.job_exec.coordinator import Coordinator
+from flux_modules.job_exec.run import kill_deadline
+from flux_modules.job_exec.users import Users
 
 
 class JobExec(Module):
@@ -15,7 +17,9 @@ class JobExec(Module):
         await super().start(args)
         self.serve(self._agent)
         if self.host.rank == 0:
+            kill_deadline(self.host.config)  # A bad value fails the load, and not a job.
             self._coordinator = Coordinator(self)
+            self.serve(Users(self._coordinator.runs))
             self.serve(self._coordinator)
 
     async def drain(self) -> None:

@@ -5,15 +5,20 @@ import os
 import signal
 import syslog
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from flux._jobs import eventlog, taskmap
+from flux._errors import describe
+from flux._jobs import eventlog, fluid, taskmap
 from flux._module import Request
-from flux_modules._launcher.protocol import CREDIT_STEP, Launch
+from flux.idset import IDset
+from flux_modules._launcher.protocol import CREDIT_STEP, Launch, exit_code
+from flux_modules.job_exec import output_log
 from flux_modules.job_exec.channel import Channel
-from flux_modules.job_exec.run import Order, Run, Surroundings
+from flux_modules.job_exec.run import Order, Run, Surroundings, kill_deadline
+from flux_modules.job_exec.survey import Survey
 
 _KILLED = 128 + signal.SIGKILL
 
@@ -24,6 +29,7 @@ class _Part:
 
     host: str
     channel: Channel
+    #: Empty until the launch has been ordered.
     task_ranks: list[int]
     pids: list[int] | None = None
     credit_owed: int = 0
@@ -37,63 +43,98 @@ class _Barrier:
 
 
 class RealRun(Run):
+    # What most runs never change.
+    _exit_code = 0
+    #: The exit code of what brought the job down, which outranks those of its victims.
+    _cause: int | None = None
+    _cputime = 0.0
+    _maxrss = 0
+    _task_exited = False
+    _terminating = False
+    _inputs_answered = 0
+    _barrier: _Barrier | None = None
+    _suspicion: tuple[str, int] | None = None
+    _survey: Survey | None = None
+
     def __init__(self, order: Order, around: Surroundings, serial: int) -> None:
         super().__init__(order, around)
-        spec, shares = order.spec, order.shares
-        counts = taskmap.task_counts(shares, spec.conduct.tasks_per)
-        task_ranks = taskmap.assign(counts, spec.conduct.stride)
+        conduct, shares = order.spec.conduct, order.shares
+        counts = taskmap.task_counts(shares, conduct.tasks_per)
         self.serial = serial
-        self._taskmap = taskmap.blocks(task_ranks)
-        self._ntasks = sum(counts)
+        self.ntasks = sum(counts)
         #: The launches that have not finished, by broker rank.
         self.parts = {
-            share.rank: _Part(share.host, around.channel_to(share.rank), ranks)
-            for share, ranks in zip(shares, task_ranks, strict=True)
-            if ranks
+            share.rank: _Part(share.host, around.channel_to(share.rank), [])
+            for share, count in zip(shares, counts, strict=True)
+            if count
         }
         self._all_parts = list(self.parts.values())
         self._leader = shares[0].rank
         self._unstarted = len(self.parts)
-        self._exit_code = 0
-        #: The exit code of what brought the job down, which outranks those of its victims.
-        self._cause: int | None = None
-        self._task_exited = False
-        self._barrier = _Barrier()
         self._inputs: deque[Request] = deque()
-        self._inputs_answered = 0
         self._pid_requests: list[Request] = []
-        self._log_header()
-        for node, (share, part) in enumerate(zip(shares, self._all_parts, strict=False)):
-            base = order.environment
+        self._output_sizes: dict[str, int] = {}
+        if not order.attempt:
+            opening = output_log.opening(around.module.now(), order.spec, self.ntasks)
+            self._recorder.record(self.key, urgent=False).output.append(opening)
+        if conduct.hostfile:
+            path = os.path.join(order.spec.program.cwd, conduct.hostfile)
+            self.parts[self._leader].channel.order("read", serial, path)
+        elif conduct.manual_map:
+            size = len(self.parts), self.ntasks
+            self._launch_as("the task map", lambda: taskmap.from_blocks(conduct.manual_map, *size))
+        else:
+            self._launch(taskmap.assign(counts, conduct.stride)[: len(self.parts)])
+
+    def _launch(self, task_ranks: list[list[int]]) -> None:
+        order, base = self.order, self.order.environment
+        self._taskmap = taskmap.blocks(task_ranks)
+        attempt = order.attempt if order.spec.conduct.retries else None
+        for node, part in enumerate(self._all_parts):
+            share = order.shares[node]
+            part.task_ranks = task_ranks[node]
             launch = Launch(
-                spec.program,
+                order.spec.program,
                 None if base is None else part.channel.environment_slot(base),
                 order.overrides,
-                *(order.jobid, node, len(self.parts), self._ntasks, tuple(part.task_ranks)),
-                *(share.cores, share.gpus, tuple(self._taskmap)),
+                *(order.jobid, node, len(task_ranks), self.ntasks, part.task_ranks),
+                *(share.cores, share.gpus, self._taskmap, attempt),
             )
-            part.channel.order("start", serial, launch.to_wire(spec.program_data))
+            part.channel.order("start", self.serial, launch.to_wire(order.spec.program_data))
+
+    def _launch_as(self, source: str, place_tasks: Callable[[], list[list[int]]]) -> None:
+        try:
+            task_ranks = place_tasks()
+        except ValueError as error:
+            self._blame(f"{source} does not fit the job: {error}", 1)
+        else:
+            self._launch(task_ranks)
 
     # From the job manager, and from users
 
     def signal(self, number: int) -> None:
-        self._order_all("signal", int(number))
+        self.order_all("signal", int(number))
 
     def terminate(self, number: int) -> None:
         self._doomed = True
-        if not self.finished:
-            self._order_all("terminate", int(number))
-            self._timers.append(
-                self._around.module.after(
-                    self._around.kill_seconds, partial(self.terminate, signal.SIGKILL)
-                )
-            )
+        if not self._all_parts[0].task_ranks:
+            self._end_parts(128 + number)
+        if self.finished:
+            return
+        self.order_all("terminate", int(number))
+        if not self._terminating:
+            self._terminating = True
+            self._after(self._around.kill_seconds, self._kill)
+
+    def order_all(self, name: str, *details: Any) -> None:
+        for part in self.parts.values():
+            part.channel.order(name, self.serial, *details)
 
     def send_input(self, request: Request, data: bytes, end: bool, ranks: str | None) -> None:
         if self._unstarted or self.finished:
             raise OSError(errno.EPIPE, "the job is not running")
         self._inputs.append(request)
-        self._order_all("input", data, end, ranks)
+        self.order_all("input", data, end, ranks)
 
     def tell_pids(self, request: Request) -> None:
         if self.finished:
@@ -108,6 +149,18 @@ class RealRun(Run):
             ]
             request.reply({"tasks": sorted(tasks)})
 
+    def inspect(self, request: Request) -> None:
+        if not self._all_parts[0].task_ranks:
+            host, path = self._all_parts[0].host, self.order.spec.conduct.hostfile
+            state = {"tasks": [], "step": ("reading the hostfile", path)}
+            request.reply({"nodes": [{"rank": self._leader, "host": host, **state}]})
+            return
+        if not (self._survey and self._survey.requests):
+            hosts = {rank: part.host for rank, part in self.parts.items()}
+            self._survey = Survey(self._around.module, hosts)
+            self.order_all("inspect")
+        self._survey.requests.append(request)
+
     # From the nodes
 
     def on_report(self, rank: int, name: str, details: list[Any]) -> None:
@@ -119,20 +172,38 @@ class RealRun(Run):
         self.fail(f"node failure on {part.host} (rank {rank}): {reason}", "node-failure")
         self._on_finished(rank, part, _KILLED)
 
+    def _on_read(self, _: int, __: _Part, text: str) -> None:
+        if not self._doomed:
+            hosts = [part.host for part in self._all_parts]
+            self._launch_as("the hostfile", lambda: taskmap.from_hostfile(text, hosts, self.ntasks))
+
     def _on_started(self, _: int, part: _Part, pids: list[int]) -> None:
         part.pids = pids
         self._unstarted -= 1
         if not self._unstarted:
-            log, size = partial(self._recorder.log, self.key), len(self._all_parts)
-            log("shell.init", {"leader-rank": self._leader, "size": size})
-            log("shell.start", {"taskmap": {"version": 1, "map": self._taskmap}})
-            self._post("start")
+            record, now = self._recorder.record(self.key), self._around.module.now()
+            shells = {"leader-rank": self._leader, "size": len(self._all_parts)}
+            record.exec_lines += (
+                eventlog.line(now, "shell.init", shells),
+                eventlog.line(
+                    now, "shell.start", {"taskmap": {"version": 1, "map": self._taskmap}}
+                ),
+            )
+            record.events.append(("start", None))
             self._answer_pid_requests()
 
-    def _on_output(self, rank: int, _: _Part, lines: bytes) -> None:
-        record = self._recorder.record(self.key)
-        record.output.append(lines)
+    def _on_output(
+        self, rank: int, _: _Part, lines: bytes, stream: str = "", size: int = 0
+    ) -> None:
+        record, limit = self._recorder.record(self.key), self.order.spec.conduct.output_limit
         record.on_stored.append(partial(self._credit, rank, len(lines)))
+        before = self._output_sizes.get(stream, 0)
+        self._output_sizes[stream] = before + size
+        if before + size <= limit:
+            record.output.append(lines)
+        elif before <= limit:
+            record.output.append(output_log.truncated(lines, limit - before, limit))
+            self.order_all("mute", stream)
 
     def _on_relay(self, rank: int, _: _Part, stream: str, data: bytes) -> None:
         if leader := self.parts.get(self._leader):
@@ -147,65 +218,122 @@ class RealRun(Run):
         part.inputs_taken += 1
         self._answer_inputs()
 
+    def _on_inspected(self, rank: int, _: _Part, state: dict[str, Any]) -> None:
+        if self._survey:
+            self._survey.answer(rank, state)
+
     def _on_barrier(self, rank: int, part: _Part, values: dict[str, str]) -> None:
         if self._task_exited:
             part.channel.order("barrier", self.serial, None)
             return
-        self._barrier.ranks.add(rank)
-        self._barrier.values |= values
-        if len(self._barrier.ranks) == len(self._all_parts):
-            self._order_all("barrier", self._barrier.values)
-            self._barrier = _Barrier()
+        barrier = self._barrier = self._barrier or _Barrier()
+        barrier.ranks.add(rank)
+        barrier.values |= values
+        if len(barrier.ranks) == len(self._all_parts):
+            self.order_all("barrier", barrier.values)
+            self._barrier = None
 
     def _on_exited(
         self, _: int, part: _Part, task_rank: int, local_id: int, pid: int, status: int
     ) -> None:
-        conduct, code = self.order.spec.conduct, os.waitstatus_to_exitcode(status)
-        exit_code = code if code >= 0 else 128 - code
-        if not self._task_exited:
+        conduct, first = self.order.spec.conduct, not self._task_exited
+        if first:
             self._task_exited = True
-            task = {"localid": local_id, "rank": task_rank, "state": "Exited", "pid": pid}
-            end = {"wait_status": status, "signaled": max(-code, 0), "exitcode": exit_code}
-            self._recorder.log(self.key, "shell.task-exit", task | end)
-            if self._barrier.ranks:
-                self._order_all("barrier", None)
-        elif not conduct.exit_on_error:
+            self._recorder.record(self.key).exec_lines.append(
+                f'{{"timestamp":{self._around.module.now():.6f},"name":"shell.task-exit",'
+                f'"context":{{"localid":{local_id},"rank":{task_rank},"state":"Exited","pid":{pid},'
+                f'"wait_status":{status},"signaled":{status & 0x7F},'
+                f'"exitcode":{exit_code(status)}}}}}\n'
+            )
+            if self._barrier:
+                self.order_all("barrier", None)
+        if self.ntasks == 1:
             return
-        if self._ntasks > 1:
-            how = f"Exit {code}" if code >= 0 else signal.strsignal(-code)
-            who = f"{self.order.spec.program.name}: task rank {task_rank} on host {part.host}"
-            if code and conduct.exit_on_error:
-                self._blame(f"{who} failed ({how}) and exit-on-error is set", exit_code)
-            elif conduct.exit_timeout:
-                note = (
-                    f"{who} exited ({how}) and exit-timeout={conduct.exit_timeout:g}s has expired"
-                )
-                self._after(conduct.exit_timeout, partial(self._blame, note, exit_code))
+        task, how = self._task_in_words(part, task_rank, status)
+        if status and conduct.exit_on_error:
+            self._blame(f"{task} failed ({how}) and exit-on-error is set", exit_code(status))
+        elif first and conduct.exit_timeout:
+            note = f"{task} exited ({how}) and exit-timeout={conduct.exit_timeout:g}s has expired"
+            self._after(conduct.exit_timeout, partial(self._suspect, note, exit_code(status)))
 
-    def _on_exception(self, _: int, __: _Part, note: str, exit_code: int) -> None:
-        self._blame(note, exit_code)
+    def _on_deserted(self, _: int, part: _Part, task_rank: int, status: int) -> None:
+        if seconds := self.order.spec.conduct.desertion_timeout:
+            task, how = self._task_in_words(part, task_rank, status)
+            note = f"{task} exited ({how}) without calling MPI_Finalize"
+            self._after(seconds, partial(self._suspect, note, exit_code(status)))
 
-    def _on_finished(self, rank: int, _: _Part, exit_code: int) -> None:
+    def _suspect(self, note: str, code: int) -> None:
+        """Blame a task only if others still run. A node may merely be slow to tell of their end."""
+        self._suspicion = self._suspicion or (note, code)
+        self.order_all("ping")
+
+    def _on_pong(self, _: int, __: _Part) -> None:
+        if self._suspicion:
+            self._blame(*self._suspicion)
+
+    def _on_exception(self, _: int, __: _Part, note: str, code: int) -> None:
+        self._blame(note, code)
+
+    def _on_finished(
+        self, rank: int, _: _Part, code: int, cputime: float = 0.0, maxrss: int = 0
+    ) -> None:
         del self.parts[rank]
-        self._exit_code = max(self._exit_code, exit_code)
-        self._answer_inputs()
+        self._exit_code = max(self._exit_code, code)
+        self._cputime += cputime
+        self._maxrss = max(self._maxrss, maxrss)
+        if self._inputs:
+            self._answer_inputs()
+        if self._survey:
+            self._survey.answer(rank, {"tasks": []})
         if not self.parts:
-            self._log_end_of_output()
-            self._finish((self._cause or self._exit_code) << 8)
+            self._finish(
+                (self._cause or self._exit_code) << 8,
+                output_log.closing(self._around.module.now(), self.order.spec, self.ntasks),
+                cputime=round(self._cputime, 6),
+                maxrss=self._maxrss,
+            )
             self._answer_pid_requests()
         elif len(self.parts) == 1 and self._leader in self.parts:
             self.parts[self._leader].channel.order("others-done", self.serial)
 
+    # Tasks that will not die
+
+    def _kill(self) -> None:
+        self.order_all("terminate", int(signal.SIGKILL))
+        self._after(kill_deadline(self._around.module.host.config), self._give_up)
+
+    def _give_up(self) -> None:
+        """The nodes are drained first, so that no other job gets the cores."""
+        module, ranks = self._around.module, str(IDset(list(self.parts)))
+        reason = f"unkillable processes of job {fluid.f58(self.order.jobid, True)}"
+
+        def end(error: object) -> None:
+            if isinstance(error, OSError):
+                module.log(syslog.LOG_ERR, f"cannot drain rank {ranks}: {describe(error)}")
+            self.order_all("abandon")
+            self._end_parts(_KILLED)
+
+        module.log(syslog.LOG_ERR, f"draining rank {ranks}: {reason}")
+        module.call("resource.drain", {"targets": ranks, "reason": reason}, end, end)
+
     # Details
 
-    def _order_all(self, name: str, *details: Any) -> None:
-        for part in self.parts.values():
-            part.channel.order(name, self.serial, *details)
+    def _end_parts(self, code: int) -> None:
+        for rank, part in list(self.parts.items()):
+            self._on_finished(rank, part, code)
 
-    def _blame(self, note: str, exit_code: int) -> None:
+    def _blame(self, note: str, code: int) -> None:
         if not self._doomed:
-            self._cause = exit_code or 1
+            self._cause = code or 1
             self.fail(note)
+
+    def _task_in_words(self, part: _Part, task_rank: int, status: int) -> tuple[str, str]:
+        """Who a task is, and how it ended."""
+        how = signal.strsignal(status & 0x7F) if status & 0x7F else f"Exit {exit_code(status)}"
+        return (
+            f"{self.order.spec.program.name}: task rank {task_rank} on host {part.host}",
+            f"{how}",
+        )
 
     def _credit(self, rank: int, size: int) -> None:
         if part := self.parts.get(rank):
@@ -224,27 +352,3 @@ class RealRun(Run):
     def _answer_pid_requests(self) -> None:
         while self._pid_requests:
             self.tell_pids(self._pid_requests.pop())
-
-    def _log_header(self) -> None:
-        now, counts = (
-            self._around.module.now(),
-            f'{{"stdout":{self._ntasks},"stderr":{self._ntasks}}}',
-        )
-        text = (
-            f'{{"timestamp":{now:.6f},"name":"header","context":{{"version":1,'
-            f'"encoding":{{"stdout":"UTF-8","stderr":"UTF-8"}},"count":{counts},"options":{{}}}}}}\n'
-        )
-        for option in self.order.spec.conduct.ignored_options:
-            message = f"the shell option {option} is not known, and has no effect"
-            text += eventlog.line(now, "log", {"level": syslog.LOG_WARNING, "message": message})
-        self._recorder.record(self.key, urgent=False).output.append(text.encode())
-
-    def _log_end_of_output(self) -> None:
-        now, ranks = self._around.module.now(), f"0-{self._ntasks - 1}" if self._ntasks > 1 else "0"
-        program = self.order.spec.program
-        text = "".join(
-            eventlog.line(now, "data", {"stream": stream, "rank": ranks, "eof": True})
-            for stream, to in (("stdout", program.stdout), ("stderr", program.stderr))
-            if not to.path
-        )
-        self._recorder.record(self.key).output.append(text.encode())

@@ -2,17 +2,27 @@
 
 import asyncio
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from flux._errors import invalid
 from flux._jobs import eventlog
 from flux._jobs.allocation import Shares
 from flux._jobs.spec import Spec
 from flux._module import Module
+from flux.util import get_treedict, parse_fsd
 from flux_modules.job_exec.channel import Channel
-from flux_modules.job_exec.recorder import Recorder
+from flux_modules.job_exec.recorder import Record, Recorder
+
+
+def kill_deadline(config: Mapping[str, Any]) -> float:
+    """The seconds from SIGKILL until a task that is still there is given up."""
+    try:
+        return parse_fsd(str(get_treedict(config, "exec.max-kill-timeout", "2m")))
+    except ValueError as error:
+        raise invalid(f"exec.max-kill-timeout: {error}") from None
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,15 +56,26 @@ class Run:
         self._around = around
         self._recorder = around.recorder
         self._timers: list[asyncio.TimerHandle] = []
+        self._limit_timers: list[asyncio.TimerHandle] = []
         self._doomed = False
         now = around.module.now()
         lines = eventlog.line(now, "init"), eventlog.line(now, "starting")
         self._recorder.record(self.key, urgent=False).exec_lines.extend(lines)
         if order.expiration:
-            left = order.expiration - now
-            self._after(left, partial(self.fail, "resource allocation expired", "timeout"))
-            if warning := order.spec.conduct.warning:
-                self._after(left - warning[1], partial(self.signal, warning[0]))
+            self.expire_at(order.expiration)
+
+    def expire_at(self, expiration: float) -> None:
+        """Set the time limit anew. Zero is none."""
+        while self._limit_timers:
+            self._limit_timers.pop().cancel()
+        if expiration and not self.finished:
+            left, after = expiration - self._around.module.now(), self._around.module.after
+            expire = partial(self.fail, "resource allocation expired", "timeout")
+            self._limit_timers.append(after(left, expire))
+            if warning := self.order.spec.conduct.warning:
+                self._limit_timers.append(
+                    after(left - warning[1], partial(self.signal, warning[0]))
+                )
 
     def signal(self, number: int) -> None:
         raise NotImplementedError
@@ -74,14 +95,23 @@ class Run:
     def _post(self, name: str, context: dict[str, Any] | None = None) -> None:
         self._recorder.record(self.key).events.append((name, context))
 
-    def _finish(self, status: int) -> None:
+    def _finish(self, status: int, last_output: bytes = b"", **usage: float) -> None:
         self.finished = True
-        for timer in self._timers:
+        for timer in self._timers + self._limit_timers:
             timer.cancel()
-        self._recorder.log(self.key, "complete", {"status": status})
-        self._recorder.log(self.key, "done")
-        self._post("finish", {"status": status})
-        self._recorder.record(self.key).on_stored.append(partial(self._around.on_stored, self))
+        record, now = self._recorder.record(self.key), self._around.module.now()
+        record.exec_lines.append(eventlog.line(now, "complete", {"status": status}))
+        context: dict[str, Any] = {"status": status, **usage}
+        closing = record
+        if self.order.attempt < self.order.spec.conduct.retries:
+            closing = Record()
+        closing.exec_lines.append(eventlog.line(now, "done"))
+        closing.output.append(last_output)
+        if closing is not record:
+            # The job manager writes these only if it makes no further attempt.
+            context["closing"] = closing.appends()
+        record.events.append(("finish", context))
+        record.on_stored.append(partial(self._around.on_stored, self))
 
 
 class SimulatedRun(Run):
