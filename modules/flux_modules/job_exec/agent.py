@@ -6,7 +6,7 @@ It numbers and keeps the launcher's reports, and passes orders on, without readi
 
 import errno
 
-from flux._module import Module, Request, request, stream
+from flux._module import Module, Request, event, request, stream
 from flux._sequence import Sequence
 from flux_modules._launcher.client import LauncherProcess
 
@@ -15,6 +15,7 @@ class Agent:
     def __init__(self, module: Module) -> None:
         self._module = module
         self._session = 0
+        self._attaches = 0
         self._sequence: Sequence[bytes] = Sequence()
         self._launcher: LauncherProcess | None = None
         self._stream: Request | None = None
@@ -25,19 +26,21 @@ class Agent:
 
     @stream("job-exec.attach")
     def _attach(self, request: Request) -> None:
-        session = request.get("session", int)
+        session, count = request.get("session", int), request.get("count", int, 0)
         if session != self._session:
             # Orders that come again may have been obeyed by an earlier life of this module.
             if request.get("again", bool):
                 raise OSError(errno.ESTALE, "its launcher has ended")
-            if self._launcher:
-                self._launcher.dismiss()
+            self._dismiss()
             self._session, self._sequence = session, Sequence()
             self._launcher = LauncherProcess(self._module, self._on_reports, self._on_death)
         elif not self._launcher:
             raise OSError(errno.ESTALE, "its launcher has ended")
-        self._stream = request
+        elif count < self._attaches:
+            raise OSError(errno.EALREADY, "rank 0 has attached again since")
+        self._stream, self._attaches = request, count
         self._sequence.release(request.get("received", int))
+        self._send(0, b"")
         for number, reports in self._sequence.held():
             self._send(number, reports)
 
@@ -51,6 +54,16 @@ class Agent:
             self._launcher.send(orders)
             if self._sequence.ack_due:
                 self._send(0, b"")
+
+    @event("job-exec.abandon")
+    def _on_abandon(self, payload: dict[str, list[int]]) -> None:
+        if self._session in payload["sessions"]:
+            self._dismiss()
+
+    def _dismiss(self) -> None:
+        if self._launcher:
+            self._launcher.dismiss()
+            self._on_death()
 
     def _on_reports(self, reports: bytes) -> None:
         self._send(self._sequence.number(reports, len(reports)), reports)
