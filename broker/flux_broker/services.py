@@ -3,7 +3,9 @@
 import errno
 from typing import Any
 
-from flux._module import Request, request, stream
+from flux._jobs.queues import parse_queues
+from flux._module import Request, event, request, stream
+from flux.resource._config import parse_resource_config
 from flux_broker import attributes
 from flux_broker.overlay import Overlay
 
@@ -33,6 +35,27 @@ class Services:
     @request("config.get")
     def _get_config(self, _: Request) -> dict[str, Any]:
         return self._config
+
+    @request("config.load")
+    def _load_config(self, request: Request) -> None:
+        """Replace the configuration on every rank, or refuse it whole."""
+        self._require_leader()
+        if not isinstance(request.payload, dict):
+            raise OSError(errno.EPROTO, "the configuration must be a table")
+        parse_queues(request.payload)
+        parse_resource_config(request.payload)
+        self._replace_config(request.payload)
+        self._overlay.events.publish("config.changed", request.payload)
+
+    @event("config.changed")
+    def _follow_config(self, config: Any) -> None:
+        if self._attrs["rank"] != "0" and isinstance(config, dict):
+            self._replace_config(config)
+
+    def _replace_config(self, config: dict[str, Any]) -> None:
+        # In place, since the broker and its modules hold this very table.
+        self._config.clear()
+        self._config.update(config)
 
     @request("event.publish")
     def _publish(self, request: Request) -> dict[str, int]:

@@ -37,8 +37,12 @@ def _bracketed(ids: str) -> str:
     return ids if ids.isdecimal() else f"[{ids}]"
 
 
-@lru_cache(maxsize=256)
 def describe(shares: Shares) -> Description:
+    # Few wide ones are remembered, since each keeps all its shares alive.
+    return _describe_narrow(shares) if len(shares) <= 64 else _describe_wide(shares)
+
+
+def _describe(shares: Shares) -> Description:
     ranks_by_content: dict[tuple[int, int], list[int]] = {}
     for share in shares:
         ranks_by_content.setdefault((share.cores, share.gpus), []).append(share.rank)
@@ -68,6 +72,10 @@ def describe(shares: Shares) -> Description:
     return Description(listed, " ".join(summary), compact_json(execution)[1:-1])
 
 
+_describe_narrow = lru_cache(maxsize=256)(_describe)
+_describe_wide = lru_cache(maxsize=4)(_describe)
+
+
 def encode_r(shares: Shares, starttime: float = 0.0, expiration: float = 0.0) -> str:
     times = f'"starttime":{starttime:.6f},"expiration":{expiration:.6f}'
     return f'{{"version":1,"execution":{{{describe(shares).execution},{times}}}}}'
@@ -75,12 +83,42 @@ def encode_r(shares: Shares, starttime: float = 0.0, expiration: float = 0.0) ->
 
 def decode_r(text: str | bytes) -> Shares:
     """The shares of an R. How its slots lay on the nodes is not recorded in it."""
-    execution = json.loads(text)["execution"]
+    return shares_of(json.loads(text))
+
+
+def shares_of(r: Any) -> Shares:
+    """Raises ``ValueError`` for what is not an R."""
+    try:
+        if r["version"] != 1:
+            raise ValueError("its version must be 1")
+        return _shares_of(r["execution"])
+    except KeyError as error:
+        raise ValueError(f"invalid R: it has no {error}") from None
+    except (TypeError, AttributeError):
+        raise ValueError("invalid R: a value in it has the wrong type") from None
+    except ValueError as error:
+        raise ValueError(f"invalid R: {error}") from None
+
+
+def _ranks(ids: str) -> list[int]:
+    return _bits.members(_bits.from_idset(ids))
+
+
+def _shares_of(execution: dict[str, Any]) -> Shares:
     content: dict[int, tuple[int, int]] = {}
     for entry in execution["R_lite"]:
         cores, gpus = (_bits.from_idset(entry["children"].get(k, "")) for k in ("core", "gpu"))
-        content |= dict.fromkeys(IDset(entry["rank"]), (cores, gpus))
+        for rank in _ranks(entry["rank"]):
+            known = content.get(rank)
+            content[rank] = (cores | known[0], gpus | known[1]) if known else (cores, gpus)
+    properties: dict[int, tuple[str, ...]] = {}
+    for name, ranks in sorted(execution.get("properties", {}).items()):
+        for rank in _ranks(ranks):
+            properties[rank] = (*properties.get(rank, ()), name)
     hosts = Hostlist(execution["nodelist"])
+    if len(hosts) != len(content):
+        raise ValueError(f"it has {len(content)} ranks, but {len(hosts)} hosts")
     return tuple(
-        Share(rank, host, *content[rank]) for rank, host in zip(sorted(content), hosts, strict=True)
+        Share(rank, host, *content[rank], 0, properties.get(rank, ()))
+        for rank, host in zip(sorted(content), hosts, strict=True)
     )

@@ -1,19 +1,12 @@
-"""Counts, sizes and durations, as the scheduler's sentences show them."""
+"""Counts and sizes, as the scheduler's sentences show them."""
 
 import re
 
 _SIZE_UNITS = "KMGTP"
-_TIME_UNITS = (("d", 86400), ("h", 3600), ("m", 60))
 
 
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
-
-
-def duration_text(seconds: float) -> str:
-    """A Flux standard duration. Zero is no limit."""
-    unit, length = next((u for u in _TIME_UNITS if seconds >= u[1]), ("s", 1))
-    return f"{seconds / length:.4g}{unit}" if seconds else "inf"
 
 
 def size_text(size: int) -> str:

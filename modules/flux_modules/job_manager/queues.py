@@ -19,12 +19,12 @@ from functools import partial
 from typing import Any
 
 from flux._errors import invalid
-from flux._jobs.quantities import duration_text
 from flux._jobs.queues import ANONYMOUS, SIZES, QueueConfig, parse_queues
 from flux._jobs.spec import Demand, Spec
 from flux._kvs_protocol import Change
 from flux._module import LATER, Module, Request, event, request, stream
 from flux._module.stored import read_stored
+from flux.util import fsd
 from flux_modules.job_manager.job import RUN, Job
 from flux_modules.job_manager.ledger import Batch
 from flux_modules.job_manager.lifecycle import Lifecycle
@@ -52,9 +52,8 @@ class Queues:
         jobs.ledger.listeners.append(self._on_commit)
 
     async def restore(self) -> None:
-        """Take up the stored switches. Queues that the instance starts with are on."""
         self._stored = await read_stored(self._module, _KEY) or {}
-        self._switches = {name: dict(switches) for name, switches in self._stored.items()}
+        self._switches = self._stored
 
     # Admission
 
@@ -90,7 +89,9 @@ class Queues:
     # Switches
 
     def _why_off(self, name: str, switch: str) -> str | None:
-        return self._switches.get(name, {}).get(switch)
+        # A named queue is stopped until it has been started once.
+        at_first = "" if switch == "scheduling" and name != ANONYMOUS else None
+        return self._switches.get(name, {}).get(switch, at_first)
 
     def _is_started(self, name: str) -> bool:
         # Jobs from before queues had names still run. Those of a queue that is gone wait for it.
@@ -115,10 +116,7 @@ class Queues:
 
     @event("config.changed")
     def _reconfigure(self, _: Any) -> None:
-        before, self._config = self._config, parse_queues(self._module.host.config)
-        for name in self._config.by_name:
-            if name not in before.by_name and name != ANONYMOUS:
-                self._switches.setdefault(name, {}).setdefault("scheduling", "")
+        self._config = parse_queues(self._module.host.config)
         self._changed()
 
     @request("job-manager.queue-set")
@@ -197,8 +195,8 @@ class Queues:
 
 def _beyond_limits(demand: Demand, config: QueueConfig) -> str:
     if config.max_duration and not 0 < demand.duration <= config.max_duration:
-        asked = duration_text(demand.duration) if demand.duration else "unlimited"
-        limit = duration_text(config.max_duration)
+        asked = fsd(demand.duration) if demand.duration else "unlimited"
+        limit = fsd(config.max_duration)
         return f"requested duration ({asked}) exceeds policy limit of {limit}"
     slots = demand.slots * (demand.nodes or 1)
     sizes = (demand.nodes, slots * demand.cores, slots * demand.gpus)

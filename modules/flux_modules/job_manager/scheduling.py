@@ -6,10 +6,13 @@ The scheduler opens the stream ``job-manager.sched``. Each item is a list of upd
     ("enqueue", id, priority, demand)          also for a change of priority
     ("dequeue", id)
     ("free", id)
+    ("expires", id, expiration)                a running job's time limit has changed
 
 It answers with ``job-manager.alloc {granted: [(id, shares)], denied: [(id, reason)]}``. A grant
 may cross a dequeue; it is then handed straight back. The scheduler keeps nothing that a new one
 cannot learn from the stream, so it can be replaced under running jobs.
+
+``job-manager.allocated`` gives the cores and GPUs that jobs hold, by rank, scheduler or not.
 """
 
 import errno
@@ -41,6 +44,16 @@ class Scheduling:
         self._jobs.to_scheduler.connect(None)
         for job in self._jobs.active.values():
             job.queued_priority = 0
+
+    @request("job-manager.allocated")
+    def _allocated(self, _: Request) -> dict[int, tuple[int, int]]:
+        used: dict[int, tuple[int, int]] = {}
+        for job in self._jobs.active.values():
+            if job.holds_resources:
+                for share in job.shares:
+                    cores, gpus = used.get(share.rank, (0, 0))
+                    used[share.rank] = (cores | share.cores, gpus | share.gpus)
+        return used
 
     @request("job-manager.alloc")
     def _decided(self, request: Request) -> None:

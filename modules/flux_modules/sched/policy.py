@@ -1,35 +1,295 @@
-"""Which job goes next: strictly by priority, then by age."""
+"""Which job goes next: by priority, then by age, with EASY backfill.
 
-import heapq
-from collections.abc import Iterator
+The first job of each queue that has to wait has a reservation, which every later job respects.
+Under ``fcfs``, no later job of its own queue starts at all. A job that would not fit on the nodes
+that are up, even if they were empty, is stranded, and is nobody's first.
 
-from flux._jobs.allocation import Shares
+A pass looks only at the groups that are *ready*. Each other group of a started queue waits in a
+``Watch``: for room, for nodes to come up, or for the reservation that held it back to change.
+There is no I/O here, and no clock.
+"""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from flux._jobs.allocation import Share, Shares
+from flux._jobs.constraints import Constraint
+from flux._jobs.queues import QueueConfig
 from flux._jobs.spec import Demand
-from flux_modules.sched.pool import Pool
+from flux_modules.sched.pool import Grant, Pool
+from flux_modules.sched.reservation import Reservation, reserve
+from flux_modules.sched.rooms import total_units, units_of
+from flux_modules.sched.waiting import Group, Key, Line, Watch, job_of, key_of
 
 
-class FirstCome:
+@dataclass(slots=True)
+class Decisions:
+    granted: list[tuple[int, Shares]] = field(default_factory=list)
+    #: Jobs that no state of this inventory could run.
+    denied: list[tuple[int, Demand]] = field(default_factory=list)
+
+
+@dataclass(slots=True, eq=False)
+class _Head:
+    """The first job of a queue, once a later one has had to respect it."""
+
+    group: Group
+    key: Key
+    #: Worked out when a later job could start but for it.
+    reservation: Reservation | None = None
+    stale: bool = False
+    held_back: Watch = field(default_factory=Watch)
+
+
+class Policy:
     def __init__(self) -> None:
-        self.pending: dict[int, tuple[int, Demand]] = {}
-        #: Entries that ``pending`` no longer backs are skipped, so a cancel takes constant time.
-        self._order: list[tuple[int, int]] = []
+        self.pool = Pool()
+        self.pending: dict[int, tuple[Key, Group]] = {}
+        self.queues: Mapping[str, QueueConfig] = {}
+        #: Until it is, more nodes may come, and no job is denied.
+        self.inventory_is_whole = False
+        self._groups: dict[Demand, Group] = {}
+        self._started: list[str] = []
+        self._reconsider_all()
 
-    def add(self, jobid: int, priority: int, demand: Demand) -> None:
-        self.pending[jobid] = (priority, demand)
-        heapq.heappush(self._order, (-priority, jobid))
+    # What happens
 
-    def remove(self, jobid: int) -> None:
-        self.pending.pop(jobid, None)
+    def define_nodes(self, nodes: Iterable[tuple[Share, int]], forget: bool, whole: bool) -> None:
+        self.pool.define(nodes, forget)
+        self.inventory_is_whole = whole
+        self._reconsider_all()
 
-    def decide(self, pool: Pool) -> Iterator[tuple[int, Demand, Shares | None]]:
-        """Jobs to start, and jobs that never can (None). The caller takes each from the pool."""
-        while self._order:
-            rank, jobid = self._order[0]
-            priority, demand = self.pending.get(jobid, (0, None))
-            if demand and priority == -rank:
-                shares = pool.match(demand)
-                if not shares and not pool.never_fits(demand):
-                    return
-                del self.pending[jobid]
-                yield jobid, demand, shares
-            heapq.heappop(self._order)
+    def define_queues(self, queues: Mapping[str, QueueConfig], started: list[str]) -> None:
+        self.queues, self._started = queues, started
+        self._reconsider_all()
+
+    def set_states(self, online: int, drained: int) -> None:
+        before = self.pool.up
+        self.pool.set_states(online, drained)
+        if changed := before ^ self.pool.up:
+            self._changed |= changed
+            watches = [self._stranded, self._blocked, *(h.held_back for h in self._heads.values())]
+            affected = [group for watch in watches for group in watch.take(changed)]
+            for group in [*affected, *(g for g in self._ready.groups if g.ranks & changed)]:
+                self._place(group)
+
+    def enqueue(self, jobid: int, priority: int, demand: Demand) -> None:
+        if jobid in self.pending:
+            self.dequeue(jobid)
+        key = key_of(jobid, priority)
+        if (group := self._groups.get(demand)) is None:
+            group = self._groups[demand] = Group(demand, self.ranks_for(demand))
+            group.add(key)
+            self._place(group)
+        else:
+            group.add(key)
+            if group.first() == key and not group.stranded:
+                self._line_up(group)
+        self.pending[jobid] = (key, group)
+
+    def dequeue(self, jobid: int) -> None:
+        if entry := self.pending.pop(jobid, None):
+            key, group = entry
+            del group.keys[key]
+            if not group.keys:
+                del self._groups[group.demand]
+                self._withdraw(group)
+
+    def hold(self, jobid: int, demand: Demand, shares: Shares, expiration: float) -> None:
+        """Learn of a job that runs already."""
+        self.pool.take(jobid, Grant(demand, shares, expiration or math.inf))
+        self._changed = -1
+
+    def set_expiration(self, jobid: int, expiration: float) -> None:
+        self.pool.set_end(jobid, expiration)
+        self._changed = -1
+
+    def free(self, jobid: int) -> None:
+        self._changed |= self.pool.give_back(jobid)
+
+    def forget_jobs(self) -> None:
+        for jobid in list(self.pool.grants):
+            self.free(jobid)
+        self.pending, self._groups = {}, {}
+        self._reconsider_all()
+
+    # What is asked
+
+    def constraint_of(self, demand: Demand) -> Constraint:
+        queue = self.queues.get(demand.queue)
+        if not (queue and queue.requires):
+            return demand.constraint
+        return ("and", ("properties", *queue.requires), demand.constraint)
+
+    def ranks_for(self, demand: Demand) -> int:
+        return self.pool.ranks_meeting(self.constraint_of(demand))
+
+    def could_fit(self, demand: Demand, ranks: int) -> bool:
+        """Whether it would fit on those ranks, if they were up and empty."""
+        return total_units(self.pool.capacities, ranks, demand) >= units_of(demand)
+
+    def first_of(self, queue: str) -> Group | None:
+        return self._lines[queue].first() if queue in self._lines else None
+
+    def firsts_before(self, key: Key) -> list[Group]:
+        """The first group of each queue, where its first job comes before this one."""
+        firsts = (line.first() for line in self._lines.values())
+        return [group for group in firsts if group and group.first() < key]
+
+    def decide(self, now: float) -> Decisions:
+        """Start all that may start now."""
+        decisions = Decisions()
+        for group in self._hopeless:
+            for key in sorted(group.keys):
+                decisions.denied.append((job_of(key), group.demand))
+                self.dequeue(job_of(key))
+        self._hopeless.clear()
+        if not self.pool.has_free_core():
+            return decisions
+        if self._changed:
+            changed, self._changed = self._changed, 0
+            self._wake(self._blocked, changed)
+            for head in self._heads.values():
+                head.stale |= bool(head.group.ranks & changed) or bool(head.reservation)
+                self._wake(head.held_back, changed)
+        while True:
+            if self._heads:
+                self._review_heads(now)
+            if not (ready := self._ready.first()):
+                break
+            if self._serve(ready, now, decisions.granted) and not self.pool.has_free_core():
+                break
+        return decisions
+
+    # Groups
+
+    def _reconsider_all(self) -> None:
+        self._ready = Line()
+        #: For each started queue, the groups that are not stranded.
+        self._lines = {name: Line() for name in self._started}
+        self._heads: dict[str, _Head] = {}
+        self._blocked, self._stranded = Watch(), Watch()
+        self._hopeless: list[Group] = []
+        #: The ranks where something has changed that the last pass did not see.
+        self._changed = 0
+        for group in self._groups.values():
+            group.ranks = self.ranks_for(group.demand)
+            self._place(group)
+
+    def _place(self, group: Group) -> None:
+        demand = group.demand
+        group.stranded = not self.could_fit(demand, group.ranks & self.pool.up)
+        if not group.stranded:
+            self._line_up(group)
+            return
+        self._withdraw(group)
+        self._stranded.add(group)
+        if self.inventory_is_whole and not self.could_fit(demand, group.ranks):
+            self._hopeless.append(group)
+
+    def _line_up(self, group: Group) -> None:
+        if (line := self._lines.get(group.demand.queue)) is not None:
+            line.add(group)
+            self._ready.add(group)
+
+    def _withdraw(self, group: Group) -> None:
+        if (line := self._lines.get(group.demand.queue)) is not None:
+            line.discard(group)
+        self._ready.discard(group)
+        self._blocked.discard(group)
+        self._stranded.discard(group)
+        for head in self._heads.values():
+            head.held_back.discard(group)
+
+    def _wake(self, watch: Watch, changed: int) -> None:
+        for group in watch.take(changed):
+            self._ready.add(group)
+
+    # A pass
+
+    def _review_heads(self, now: float) -> None:
+        """Wake the groups that were held back for a reason that has changed."""
+        for queue, head in list(self._heads.items()):
+            if self.first_of(queue) is not head.group or head.group.first() != head.key:
+                del self._heads[queue]
+                self._wake(head.held_back, -1)
+            elif head.stale:
+                earlier, head.reservation, head.stale = head.reservation, None, False
+                if earlier and head.held_back:
+                    changed = self._reservation(head, now).changes_since(earlier)
+                    self._wake(head.held_back, changed)
+
+    def _reservation(self, head: _Head, now: float) -> Reservation:
+        if head.reservation is None:
+            head.reservation = reserve(self.pool, head.group.demand, head.group.ranks, now)
+        return head.reservation
+
+    def _serve(self, group: Group, now: float, granted: list[tuple[int, Shares]]) -> bool:
+        """Start jobs of the first ready group, until another's turn comes. True if any started."""
+        pool, demand, key = self.pool, group.demand, group.first()
+        self._ready.discard(group)
+        heads: list[_Head] = []
+        if len(self._groups) > 1:
+            heads = self._heads_before(group, key)
+            own = self._heads.get(demand.queue)
+            if own in heads and own and not self.queues[demand.queue].backfill:
+                own.held_back.add(group)
+                return False
+        end = now + demand.duration if demand.duration else math.inf
+        turn_ends = self._turn_ends(group, key) if len(self._groups) > 1 else math.inf
+        started = False
+        while shares := pool.match(demand, group.ranks):
+            if heads and not (shares := self._backfill(group, heads, now, end)):
+                return started
+            started = True
+            pool.take(job_of(key), Grant(demand, shares, end))
+            granted.append((job_of(key), shares))
+            self.dequeue(job_of(key))
+            for head in self._heads.values():
+                head.stale |= head not in heads and bool(head.group.ranks & group.ranks)
+            if not group.keys:
+                return True
+            if (key := group.first()) > turn_ends:
+                self._ready.add(group)
+                return True
+        self._blocked.add(group)
+        return started
+
+    def _heads_before(self, group: Group, key: Key) -> list[_Head]:
+        heads = []
+        for first in self.firsts_before(key):
+            queue = first.demand.queue
+            if queue == group.demand.queue or first.ranks & group.ranks:
+                if queue not in self._heads:
+                    self._heads[queue] = _Head(first, first.first())
+                heads.append(self._heads[queue])
+        return heads
+
+    def _turn_ends(self, group: Group, key: Key) -> float:
+        """The next place in line that is another ready group's, or a queue's first."""
+        others = [self._ready.first()]
+        for queue, line in self._lines.items():
+            if queue == group.demand.queue and line.first() is group:
+                line.discard(group)
+                others.append(line.first())
+                line.add(group)
+            else:
+                others.append(line.first())
+        places = (other.first() for other in others if other)
+        return min((place for place in places if place > key), default=math.inf)
+
+    def _backfill(self, group: Group, heads: list[_Head], now: float, end: float) -> Shares | None:
+        binding = [
+            (head, reservation)
+            for head in heads
+            if head.group.ranks & group.ranks
+            and (reservation := self._reservation(head, now)).binds(end)
+        ]
+        shares = self.pool.match(group.demand, group.ranks, [r.spare for _, r in binding])
+        for head, reservation in binding:
+            if shares:
+                reservation.use(group.demand, shares)
+            else:
+                head.held_back.add(group)
+        return shares

@@ -1,0 +1,82 @@
+"""Resources as the scheduler sees them."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from flux.idset import IDset
+from flux.resource._set import ResourceSet, target_ranks
+from flux.rpc import RPC
+
+if TYPE_CHECKING:
+    from flux.core.handle import Flux
+
+STATES = ("all", "up", "down", "allocated", "free")
+
+
+class SchedResourceList:
+    """A ``ResourceSet`` for each of ``all``, ``up``, ``down``, ``allocated`` and ``free``.
+
+    Excluded nodes are in none of them. A node that is drained or offline is down.
+    """
+
+    def __init__(self, resp: Mapping[str, Any]) -> None:
+        self._all, self._down, self._allocated = (
+            ResourceSet(resp.get(state)) for state in ("all", "down", "allocated")
+        )
+
+    @property
+    def all(self) -> ResourceSet:
+        return _labelled(self._all.copy(), "all")
+
+    @property
+    def down(self) -> ResourceSet:
+        return _labelled(self._down.copy(), "down")
+
+    @property
+    def allocated(self) -> ResourceSet:
+        return _labelled(self._allocated.copy(), "allocated")
+
+    @property
+    def up(self) -> ResourceSet:
+        return _labelled(self._all - self._down, "up")
+
+    @property
+    def free(self) -> ResourceSet:
+        return _labelled(self._all.diff(self._down, self._allocated), "free")
+
+    def __getitem__(self, state: str) -> ResourceSet:
+        if state not in STATES:
+            raise KeyError(state)
+        resources: ResourceSet = getattr(self, state)
+        return resources
+
+    def filter(self, include: IDset | str) -> None:
+        """Keep only some nodes, named by rank or by host."""
+        kept = self._only(IDset(target_ranks(str(include), self._all._hosts())[0]))
+        self._all, self._down, self._allocated = kept._all, kept._down, kept._allocated
+
+    def copy_constraint(self, constraint: Mapping[str, Any] | str) -> "SchedResourceList":
+        """The same of the nodes that meet a constraint (RFC 31)."""
+        return self._only(self._all.copy_constraint(constraint).ranks)
+
+    def _only(self, ranks: IDset) -> "SchedResourceList":
+        parts = {"all": self._all, "down": self._down, "allocated": self._allocated}
+        return SchedResourceList({state: part.copy_ranks(ranks) for state, part in parts.items()})
+
+
+def _labelled(resources: ResourceSet, state: str) -> ResourceSet:
+    resources.state = state
+    return resources
+
+
+class ResourceListRPC(RPC):
+    def _decode(self, payload: Any) -> Any:
+        everything = ResourceSet(payload["R"]).remove_ranks(payload["exclude"])
+        allocated = ResourceSet(payload["allocated"]).remove_ranks(payload["exclude"])
+        down = everything.copy_ranks(IDset(payload["offline"]).union(*payload["drain"]))
+        return [SchedResourceList({"all": everything, "down": down, "allocated": allocated})]
+
+
+def resource_list(flux_handle: "Flux") -> ResourceListRPC:
+    """A future whose ``get`` gives a ``SchedResourceList``."""
+    return ResourceListRPC(flux_handle, "resource.status", None, 0)

@@ -1,0 +1,180 @@
+"""Make, combine and read resource sets, written as R (RFC 20)."""
+
+import json
+import os
+import sys
+from typing import Annotated
+
+from typer import Argument, Option
+
+from flux import _bits, _config, _hardware
+from flux._jobs.allocation import Share
+from flux.hostlist import Hostlist
+from flux.resource import ResourceSet
+from flux.resource._config import parse_resource_config
+
+
+def _inputs() -> list[ResourceSet]:
+    """The R objects on standard input, which may follow each other on any lines."""
+    rest, sets = sys.stdin.buffer.read().decode("utf-8-sig").strip(), []
+    while rest:
+        try:
+            r, end = json.JSONDecoder().raw_decode(rest)
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"standard input is not JSON: {error}") from None
+        sets.append(ResourceSet(r if isinstance(r, dict) else {}))
+        rest = rest[end:].lstrip()
+    if not sets:
+        raise ValueError("there is no R on standard input")
+    return sets
+
+
+def _union() -> ResourceSet:
+    first, *others = _inputs()
+    return first.add(*others)
+
+
+def _with_properties(resources: ResourceSet, settings: list[str] | None) -> ResourceSet:
+    for setting in settings or ():
+        name, _, ranks = setting.partition(":")
+        resources.set_property(name, ranks or None)
+    return resources
+
+
+def encode(
+    ranks: Annotated[
+        str | None, Option("-r", "--ranks", metavar="IDSET", help="By default, one for each host.")
+    ] = None,
+    cores: Annotated[
+        str | None, Option("-c", "--cores", metavar="IDS", help="Each rank's cores; by default 0.")
+    ] = None,
+    gpus: Annotated[str, Option("-g", "--gpus", metavar="IDS", help="Each rank's GPUs.")] = "",
+    hosts: Annotated[
+        str | None, Option("-H", "--hosts", metavar="HOSTS", help="By default, this host.")
+    ] = None,
+    properties: Annotated[
+        list[str] | None,
+        Option("-p", "--property", metavar="NAME[:RANKS]", help="Give ranks a property."),
+    ] = None,
+    local: Annotated[bool, Option("-l", "--local", help="Use this node's cores and GPUs.")] = False,
+    xml: Annotated[str | None, Option("-f", "--xml", hidden=True)] = None,
+) -> None:
+    """Print an R for ranks that are all alike.
+
+    Example: flux R encode -H 'node[0-3]' -c 0-63 -g 0-3 -p fast:0-1
+    """
+    if xml is not None:
+        raise ValueError("--xml is not supported: use --local, or --cores and --gpus")
+    if local and (cores or gpus):
+        raise ValueError("--local cannot go with --cores or --gpus")
+    names = list(Hostlist(hosts or ""))
+    numbers = _bits.members(_bits.from_idset(ranks)) if ranks else range(len(names) or 1)
+    names = names or [os.uname().nodename] * len(numbers)
+    if len(names) != len(numbers):
+        raise ValueError(f"there are {len(numbers)} ranks, but {len(names)} hosts")
+    core_ids, gpu_ids = _bits.from_idset(cores or "0"), _bits.from_idset(gpus)
+    if local:
+        core_ids = (1 << len(_hardware.cores())) - 1
+        gpu_ids = (1 << len(_hardware.gpus().names)) - 1
+    shares = (Share(n, host, core_ids, gpu_ids) for n, host in zip(numbers, names, strict=True))
+    print(_with_properties(ResourceSet()._with(shares), properties).encode())
+
+
+def decode(
+    short: Annotated[bool, Option("-s", "--short", help="Print the short form.")] = False,
+    nodelist: Annotated[bool, Option("-n", "--nodelist", help="Print the hosts.")] = False,
+    ranks: Annotated[bool, Option("-r", "--ranks", help="Print the ranks.")] = False,
+    count: Annotated[
+        str | None, Option("-c", "--count", metavar="TYPE", help="Count node, core or gpu.")
+    ] = None,
+    include: Annotated[
+        str | None, Option("-i", "--include", metavar="RANKS", help="Keep only these ranks.")
+    ] = None,
+    exclude: Annotated[
+        str, Option("-x", "--exclude", metavar="RANKS", help="Leave out these ranks.")
+    ] = "",
+    properties: Annotated[
+        str | None, Option("-p", "--properties", metavar="LIST", help="Keep ranks with these.")
+    ] = None,
+) -> None:
+    """Print the union of the R objects on standard input, or something about it.
+
+    Example: flux resource R | flux R decode --count=core
+    """
+    if count not in (None, "node", "ranks", "core", "gpu"):
+        raise ValueError(f"--count is {count!r}, but must be node, core or gpu")
+    resources = _union().remove_ranks(exclude)
+    if include is not None:
+        resources = resources.copy_ranks(include)
+    if properties:
+        resources = resources.copy_constraint({"properties": properties.split(",")})
+    if short:
+        print(resources.rlist)
+    if nodelist:
+        print(resources.nodelist)
+    if ranks:
+        print(resources.ranks)
+    if count:
+        print(resources.count(count) if count in ("core", "gpu") else resources.nnodes)
+    if not (short or nodelist or ranks or count):
+        print(resources.encode())
+
+
+def append() -> None:
+    """Join the R objects on standard input, which must not overlap.
+
+    Example: (flux R encode -r0 -c0-3; flux R encode -r1 -c0-7) | flux R append
+    """
+    whole, *others = _inputs()
+    for other in others:
+        if (both := whole & other).nnodes:
+            raise ValueError(f"the R objects overlap in {both}")
+        whole.add(other)
+    print(whole.encode())
+
+
+def diff() -> None:
+    """Take the later R objects on standard input away from the first.
+
+    Example: (flux resource R; flux resource R -s down) | flux R diff
+    """
+    first, *others = _inputs()
+    print(first.diff(*others).encode())
+
+
+def intersect() -> None:
+    """Print what all the R objects on standard input have.
+
+    Example: (flux job info $a R; flux job info $b R) | flux R intersect
+    """
+    first, *others = _inputs()
+    print(first.intersect(*others).encode())
+
+
+def set_property(settings: Annotated[list[str], Argument(metavar="NAME[:RANKS]...")]) -> None:
+    """Give properties to ranks of the R on standard input.
+
+    Example: flux R encode -r0-3 | flux R set-property fast:0-1
+    """
+    print(_with_properties(_union(), settings).encode())
+
+
+def parse_config(path: Annotated[str, Argument(metavar="PATH")]) -> None:
+    """Print the R that the resource.config of a configuration describes.
+
+    Example: flux R parse-config site.toml
+    """
+    if not (nodes := parse_resource_config(_config.load(path)).nodes):
+        raise ValueError(f"{path} has no resource.config")
+    print(ResourceSet()._with(nodes).encode())
+
+
+COMMANDS = {
+    "encode": encode,
+    "decode": decode,
+    "append": append,
+    "diff": diff,
+    "intersect": intersect,
+    "set-property": set_property,
+    "parse-config": parse_config,
+}

@@ -1,0 +1,146 @@
+"""Read and replace the instance's configuration."""
+
+import json
+import math
+import sys
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+import flux
+from flux import _config
+from flux.util import get_treedict, parse_fsd, set_treedict
+
+_TYPES: dict[str, type] = {
+    "string": str,
+    "integer": int,
+    "real": float,
+    "boolean": bool,
+    "object": dict,
+    "array": list,
+    "fsd": str,
+    "fsd-integer": str,
+    "fsd-real": str,
+}
+_Name = Annotated[str, Argument(metavar="NAME")]
+_Type = Annotated[
+    str | None, Option("-t", "--type", metavar="TYPE", help=f"One of {', '.join(_TYPES)}.")
+]
+
+
+def _present(handle: flux.Flux) -> _config.Table:
+    table: _config.Table = handle.rpc("config.get", None, 0).get()
+    return table
+
+
+def _replace(handle: flux.Flux, table: _config.Table) -> None:
+    # TOML has dates and times, which JSON lacks.
+    handle.rpc("config.load", json.loads(json.dumps(table, default=str)), 0).get()
+
+
+def _check_type(name: str, value: Any, kind: str) -> None:
+    if kind not in _TYPES:
+        raise ValueError(f"unknown type {kind}: use one of {', '.join(_TYPES)}")
+    if type(value) is not _TYPES[kind]:
+        raise ValueError(f"{name} does not have the requested type")
+    if kind.startswith("fsd"):
+        parse_fsd(str(value))
+
+
+def get(
+    name: Annotated[str | None, Argument(metavar="NAME")] = None,
+    default: Annotated[
+        str | None, Option("-d", "--default", metavar="VALUE", help="Print this if it is not set.")
+    ] = None,
+    quiet: Annotated[bool, Option("-q", "--quiet", help="Fail silently if it is not set.")] = False,
+    kind: _Type = None,
+    path: Annotated[
+        str | None,
+        Option("-c", "--config-path", metavar="PATH", help="Read files, not the instance."),
+    ] = None,
+) -> int:
+    """Print the configuration, or one dotted key of it, as JSON. A string has no quotes.
+
+    Example: flux config get --type=fsd-integer policy.limits.duration
+    """
+    table = _config.load(path) if path else _present(flux.Flux())
+    value = get_treedict(table, name) if name else table
+    if value is None:
+        if default is not None:
+            print(default)
+        elif not quiet:
+            raise ValueError(f"{name} is not set")
+        return int(default is None)
+    if kind and kind != "any":
+        _check_type(name or "the configuration", value, kind)
+    if kind in ("fsd-integer", "fsd-real"):
+        seconds = parse_fsd(str(value))
+        value = str(int(seconds)) if kind == "fsd-integer" and seconds < math.inf else seconds
+    if isinstance(value, float):
+        value = f"{value:f}"
+    as_json = json.dumps(value, separators=(",", ":"), ensure_ascii=False, default=str)
+    print(value if isinstance(value, str) else as_json)
+    return 0
+
+
+def set_(name: _Name, text: Annotated[str, Argument(metavar="VALUE")], kind: _Type = None) -> None:
+    """Change one dotted key. A new key needs --type.
+
+    Example: flux config set --type=fsd policy.limits.duration 2h
+    """
+    handle = flux.Flux()
+    table = _present(handle)
+    had = type(get_treedict(table, name))
+    if not (kind := kind or next((word for word in _TYPES if _TYPES[word] is had), None)):
+        raise ValueError(f"{name} is not set, so its type is unknown: add --type")
+    try:
+        value = text if _TYPES.get(kind, str) is str else json.loads(text)
+    except (ValueError, RecursionError):
+        raise ValueError(f"{text!r} is not of type {kind}") from None
+    value = float(value) if kind == "real" and type(value) is int else value
+    _check_type(repr(text), value, kind)
+    set_treedict(table, name, value)
+    _replace(handle, table)
+
+
+def unset(name: _Name) -> None:
+    """Remove one dotted key.
+
+    Example: flux config unset policy.limits
+    """
+    handle = flux.Flux()
+    table = _present(handle)
+    parent, _, leaf = name.rpartition(".")
+    holder = get_treedict(table, parent) if parent else table
+    if isinstance(holder, dict) and holder.pop(leaf, None) is not None:
+        _replace(handle, table)
+
+
+def load(path: Annotated[str | None, Argument(metavar="PATH")] = None) -> None:
+    """Replace the configuration with a file, a folder's *.toml, or standard input.
+
+    Queues and policy change at once, and the resource table when that module is next loaded.
+
+    Example: echo 'policy.limits.duration = "1h"' | flux config load
+    """
+    table = _config.load(path) if path else _config.parse("stdin", sys.stdin.buffer.read())
+    _replace(flux.Flux(), table)
+
+
+def reload(
+    follower_noop: Annotated[
+        bool, Option("--follower-noop", help="Do nothing unless this is rank 0.")
+    ] = False,
+) -> None:
+    """Read the files that the instance was started with again.
+
+    Example: flux config reload
+    """
+    handle = flux.Flux()
+    if follower_noop and handle.attr_get("rank") != "0":
+        return
+    if path := handle.rpc("attr.list", None, 0).get().get("config.path"):
+        _replace(handle, _config.load(path))
+
+
+COMMANDS = {"get": get, "set": set_, "unset": unset, "load": load, "reload": reload}

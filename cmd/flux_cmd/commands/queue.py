@@ -1,0 +1,200 @@
+"""List and control job queues."""
+
+import errno
+import math
+from functools import cache
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+import flux
+from flux.util import parse_fsd
+from flux_cmd.cli import Options
+from flux_cmd.terminal import printable
+
+_Timeout = Annotated[
+    str, Option("-t", "--timeout", metavar="FSD", help="Fail if it takes longer than this.")
+]
+_WORDS = {
+    "submission": ("Job submission is enabled", "Job submission is disabled"),
+    "scheduling": ("Scheduling is started", "Scheduling is stopped"),
+}
+
+
+class _Which(Options):
+    names: Annotated[list[str] | None, Argument(metavar="QUEUE")] = None
+    queue: Annotated[
+        list[str] | None, Option("-q", "--queue", metavar="QUEUE", help="This queue.")
+    ] = None
+    all: Annotated[bool, Option("-a", "--all", help="Every queue.")] = False
+    verbose: Annotated[bool, Option("-v", "--verbose", help="Count the jobs too.")] = False
+
+    def named(self) -> list[str]:
+        texts = [*(self.names or ()), *(self.queue or ())]
+        return [name for text in texts for name in text.split(",") if name]
+
+
+class _Switch(_Which):
+    quiet: Annotated[bool, Option("--quiet", help="Print only errors.")] = False
+
+
+class _SwitchOff(_Switch):
+    message: Annotated[
+        str | None, Option("-m", "--message", metavar="REASON", help="Tell users why.")
+    ] = None
+    nocheckpoint: Annotated[
+        bool, Option("--nocheckpoint", help="Do not keep it so after a restart.")
+    ] = False
+
+
+def _status(handle: flux.Flux) -> dict[str, Any]:
+    found: dict[str, Any] = handle.rpc("job-manager.queue-status", None, 0).get()
+    return found
+
+
+def _check_names(names: list[str], found: dict[str, Any]) -> None:
+    for name in names:
+        if name not in found["queues"]:
+            raise ValueError(f"'{name}' is not a valid queue")
+
+
+def _print(found: dict[str, Any], names: list[str], switches: list[str], verbose: bool) -> None:
+    for name in names or found["queues"]:
+        for switch in switches:
+            reason = found["queues"][name][switch]
+            words = _WORDS[switch][reason is not None]
+            if switch == "scheduling" and reason is None and not found["scheduler"]:
+                words, reason = _WORDS[switch][1], "Scheduler is offline"
+            print(printable(": ".join(filter(None, (name, words, reason)))))
+    if verbose:
+        print("0 alloc requests queued")
+        print(f"{found['queued']} alloc requests pending to scheduler")
+        print(f"{found['running']} running jobs")
+
+
+def _set(options: _Switch, switch: str, **state: Any) -> None:
+    handle, names = flux.Flux(), options.named()
+    if not names:
+        names = list(_status(handle)["queues"])
+        if any(names) and not options.all:
+            raise ValueError("Named queues are defined. Specify queues or use --all.")
+    handle.rpc("job-manager.queue-set", {"names": names, "switch": switch, **state}, 0).get()
+    if not options.quiet:
+        _print(_status(handle), names, [switch], options.verbose)
+
+
+def list_(
+    queue: Annotated[
+        list[str] | None, Option("-q", "--queue", metavar="QUEUE,...", help="Only these queues.")
+    ] = None,
+    format: Annotated[
+        str | None,
+        Option("-o", "--format", metavar="FORMAT", help="A format, or its name; try help."),
+    ] = None,
+    no_header: Annotated[bool, Option("-n", "--no-header", help="Leave out the headings.")] = False,
+) -> None:
+    """Show each queue's state, defaults and limits. A * marks the default queue.
+
+    Example: flux queue list -o '{queue} {scheduling} {resources.free.nnodes}'
+    """
+    from flux.resource import resource_list
+    from flux_cmd.named_formats import choose_format
+    from flux_cmd.resources.queue_view import FORMATS, HEADINGS, Row
+    from flux_cmd.resources.rows import configured_queues, split_names
+    from flux_cmd.table_format import TableFormat
+
+    variable = "FLUX_QUEUE_LIST_FORMAT_DEFAULT"
+    if (text := choose_format(format, FORMATS, variable, "flux-queue", "list.formats")) is None:
+        return
+    table, handle, names = TableFormat(text, HEADINGS), flux.Flux(), split_names(queue)
+    queues, found = configured_queues(handle), _status(handle)
+    _check_names(names, found)
+    listing = cache(lambda: resource_list(handle).get())
+    rows = [Row(name, queues, found["queues"][name], listing) for name in names or found["queues"]]
+    table.print(rows, not no_header)
+
+
+def status(options: _Which) -> None:
+    """Say whether queues take jobs, and whether they start them.
+
+    Example: flux queue status -v
+    """
+    found = _status(flux.Flux())
+    _check_names(options.named(), found)
+    _print(found, options.named(), list(_WORDS), options.verbose)
+
+
+def enable(options: _Switch) -> None:
+    """Let jobs be submitted.
+
+    Example: flux queue enable --all
+    """
+    _set(options, "submission", on=True)
+
+
+def disable(options: _SwitchOff) -> None:
+    """Refuse new jobs. Those that are queued stay.
+
+    Example: flux queue disable -m 'down for repair until noon' batch
+    """
+    reason = options.message or "disabled by administrator"
+    _set(options, "submission", on=False, reason=reason, checkpoint=not options.nocheckpoint)
+
+
+def start(options: _Switch) -> None:
+    """Let queued jobs start. A named queue is stopped until this is first done.
+
+    Example: flux queue start --all
+    """
+    _set(options, "scheduling", on=True)
+
+
+def stop(options: _SwitchOff) -> None:
+    """Start no more jobs. Running jobs go on, and new ones are still queued.
+
+    Example: flux queue stop batch
+    """
+    reason = options.message or ""
+    _set(options, "scheduling", on=False, reason=reason, checkpoint=not options.nocheckpoint)
+
+
+def _wait(name: str, timeout: str) -> Any:
+    seconds = parse_fsd(timeout)
+    answer = flux.Flux().rpc(f"job-manager.{name}", None, 0)
+    try:
+        return answer.wait_for(seconds if seconds < math.inf else -1).get()
+    except TimeoutError:
+        raise OSError(errno.ETIMEDOUT, f"{name}: timeout") from None
+
+
+def drain(timeout: _Timeout = "inf") -> None:
+    """Wait until every job has finished.
+
+    Example: flux queue drain --timeout=1h
+    """
+    _wait("drain", timeout)
+
+
+def idle(
+    timeout: _Timeout = "inf",
+    quiet: Annotated[bool, Option("--quiet", help="Do not print a count of zero.")] = False,
+) -> None:
+    """Wait until no job runs or waits for resources, and count those that are still pending.
+
+    Example: flux queue stop && flux queue idle
+    """
+    pending = _wait("idle", timeout)["pending"]
+    if pending or not quiet:
+        print(f"{pending} jobs")
+
+
+COMMANDS = {
+    "list": list_,
+    "status": status,
+    "enable": enable,
+    "disable": disable,
+    "start": start,
+    "stop": stop,
+    "drain": drain,
+    "idle": idle,
+}

@@ -1,0 +1,281 @@
+"""List nodes, cores and GPUs, and take nodes out of service."""
+
+import errno
+import json
+import math
+import time
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+import flux
+from flux._errors import invalid
+from flux.constants import FLUX_RPC_STREAMING
+from flux.idset import IDset
+from flux.resource import ResourceSet, SchedResourceList, resource_list, resource_status
+from flux.resource._set import target_ranks
+from flux.resource.list import STATES
+from flux.util import parse_fsd
+from flux_cmd.cli import Options
+from flux_cmd.event_format import EventOptions
+from flux_cmd.named_formats import NamedFormat, choose_format
+from flux_cmd.resources import scheduler_view, system_view
+from flux_cmd.resources.rows import chosen_queues, configured_queues, ranks_in, split_names
+from flux_cmd.table_format import TableFormat
+from flux_cmd.values import parse_setting
+
+_States = Annotated[
+    list[str] | None, Option("-s", "--states", metavar="STATE,...", help="Only these states.")
+]
+_Include = Annotated[
+    str | None, Option("-i", "--include", metavar="TARGETS", help="Only these ranks or hosts.")
+]
+_SkipEmpty = Annotated[bool, Option("--skip-empty", help="Leave out lines with no nodes.")]
+_Reason = Annotated[list[str] | None, Argument(metavar="REASON")]
+
+
+class _Nodes(Options):
+    queue: Annotated[
+        list[str] | None, Option("-q", "--queue", metavar="QUEUE,...", help="Only these queues.")
+    ] = None
+    include: _Include = None
+
+
+class _Table(_Nodes):
+    format: Annotated[
+        str | None,
+        Option("-o", "--format", metavar="FORMAT", help="A format, or its name; try help."),
+    ] = None
+    no_header: Annotated[bool, Option("-n", "--no-header", help="Leave out the headings.")] = False
+
+    def table(
+        self, command: str, formats: dict[str, NamedFormat], headings: dict[str, str]
+    ) -> TableFormat | None:
+        variable = f"FLUX_RESOURCE_{command.upper()}_FORMAT_DEFAULT"
+        text = choose_format(self.format, formats, variable, "flux-resource", f"{command}.formats")
+        return None if text is None else TableFormat(text, headings)
+
+
+def _states(given: list[str] | None, valid: Collection[str]) -> list[str]:
+    states = split_names(given)
+    for state in states:
+        if state not in valid:
+            raise ValueError(f"Invalid resource state {state} specified: use {', '.join(valid)}")
+    return states
+
+
+def _selected(handle: flux.Flux, options: _Nodes, resources: ResourceSet) -> IDset:
+    ranks = resources.ranks
+    if options.include is not None:
+        ranks = IDset(target_ranks(options.include, resources._hosts())[0])
+    if options.queue:
+        queues = chosen_queues(configured_queues(handle), options.queue)
+        ranks = ranks & ranks_in(resources, queues.values())
+    return ranks
+
+
+def _listing(handle: flux.Flux, options: _Nodes) -> SchedResourceList:
+    listing: SchedResourceList = resource_list(handle).get()
+    if options.queue or options.include is not None:
+        listing.filter(_selected(handle, options, listing.all))
+    return listing
+
+
+def _union(options: _Nodes, states: list[str] | None) -> ResourceSet:
+    names = _states(states, STATES) or ["all"]
+    listing = _listing(flux.Flux(), options)
+    return listing[names[0]].add(*(listing[name] for name in names[1:]))
+
+
+def list_(
+    options: _Table,
+    states: _States = None,
+    skip_empty: _SkipEmpty = False,
+    no_skip_empty: Annotated[
+        bool, Option("--no-skip-empty", help="Keep empty lines, even with --include.")
+    ] = False,
+) -> None:
+    """Show what is free, allocated and down. The other states are up and all.
+
+    Fields: state, queue, properties, propertiesx, nnodes, ncores, ngpus, ranks, nodelist, rlist.
+
+    Example: flux resource list -s free -no {ncores}
+    """
+    names = _states(states, STATES) or ["free", "allocated", "down"]
+    if table := options.table("list", scheduler_view.FORMATS, scheduler_view.HEADINGS):
+        handle = flux.Flux()
+        queues = configured_queues(handle)
+        shown = chosen_queues(queues, options.queue)
+        skip = (skip_empty or options.include is not None) and not no_skip_empty
+        listing = _listing(handle, options)
+        rows = scheduler_view.rows(listing, names, shown, set(queues.by_name), table, skip)
+        table.print(rows, not options.no_header)
+
+
+def info(options: _Nodes, states: _States = None) -> None:
+    """Count nodes, cores and GPUs, in one line.
+
+    Example: flux resource info -s free
+    """
+    resources = _union(options, states)
+    print(f"{resources.nnodes} Nodes, {resources.ncores} Cores, {resources.ngpus} GPUs")
+
+
+def r(options: _Nodes, states: _States = None) -> None:
+    """Print resources as R (RFC 20).
+
+    Example: flux resource R -s up | flux R decode --nodelist
+    """
+    print(_union(options, states).encode())
+
+
+def _print_status(options: _Table, table: TableFormat, states: list[str], skip: bool) -> None:
+    handle = flux.Flux()
+    found = resource_status(handle).get()
+    if options.queue or options.include is not None:
+        found.filter(_selected(handle, options, found.rset))
+    table.print(system_view.rows(found, states, table, skip), not options.no_header)
+
+
+def status(options: _Table, states: _States = None, skip_empty: _SkipEmpty = False) -> None:
+    """Show which nodes are available, excluded, draining or drained. A * means offline.
+
+    Fields: state, statex, status, up, up.ascii, nnodes, ranks, nodelist, timestamp, reason.
+
+    Example: flux resource status -s offline -no {nodelist}
+    """
+    names = _states(states, system_view.STATES)
+    if table := options.table("status", system_view.STATUS_FORMATS, system_view.HEADINGS):
+        only_sides = {"online", "offline"}.issuperset(names)
+        _print_status(options, table, names, skip_empty or only_sides)
+
+
+def drain(
+    options: _Table,
+    targets: Annotated[str | None, Argument(metavar="TARGETS")] = None,
+    reason: _Reason = None,
+    force: Annotated[
+        int,
+        Option("-f", "--force", count=True, help="Replace an earlier reason; twice, its time too."),
+    ] = 0,
+    update: Annotated[
+        bool, Option("-u", "--update", help="Leave nodes that are drained as they are.")
+    ] = False,
+) -> None:
+    """Start no more jobs on some ranks or hosts. Without any, list the drained nodes.
+
+    Example: flux resource drain node[3-4] the disk is full
+    """
+    if targets is None:
+        if table := options.table("drain", system_view.DRAIN_FORMATS, system_view.HEADINGS):
+            _print_status(options, table, ["drain"], skip=True)
+        return
+    if force and update:
+        raise ValueError("only one of --force and --update may be given")
+    if options.queue or options.include or options.format:
+        raise ValueError("--queue, --include and --format are for listing, without targets")
+    mode = "update" if update else ("add", "overwrite", "force-overwrite")[min(force, 2)]
+    payload = {"targets": targets, "reason": " ".join(reason or ()), "mode": mode}
+    try:
+        flux.Flux().rpc("resource.drain", payload, 0).get()
+    except FileExistsError as error:
+        raise invalid(f"{error.strerror}. Use --force to overwrite the reason") from None
+
+
+def undrain(
+    targets: Annotated[str, Argument(metavar="TARGETS")],
+    reason: _Reason = None,
+    force: Annotated[
+        bool,
+        Option("-f", "--force", "-u", "--update", help="Pass over nodes that are not drained."),
+    ] = False,
+) -> None:
+    """Put drained ranks or hosts back in service.
+
+    Example: flux resource undrain node[3-4]
+    """
+    payload = {"targets": targets, "reason": " ".join(reason or ())}
+    flux.Flux().rpc("resource.undrain", payload | {"mode": "force" if force else "add"}, 0).get()
+
+
+def reload(
+    path: Annotated[str, Argument(metavar="PATH")],
+    force: Annotated[
+        bool, Option("-f", "--force", help="Allow ranks that the instance does not have.")
+    ] = False,
+    xml: Annotated[bool, Option("-x", "--xml", hidden=True)] = False,
+) -> None:
+    """Replace the inventory with the R in a file, until the resource module is loaded again.
+
+    Example: flux R encode -r0-3 -c0-63 >R && flux resource reload R
+    """
+    if xml:
+        raise ValueError("--xml is not supported: give a file of R, as flux R encode writes it")
+    try:
+        resources = ResourceSet(Path(path).read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+    flux.Flux().rpc("resource.reload", {"R": resources.to_dict(), "force": force}, 0).get()
+
+
+def _events(handle: flux.Flux, follow: bool, seconds: float) -> Iterator[dict[str, Any]]:
+    deadline = time.monotonic() + seconds
+    journal = handle.rpc("resource.journal", {"follow": follow}, 0, FLUX_RPC_STREAMING)
+    while True:
+        if seconds < math.inf:
+            journal.wait_for(max(deadline - time.monotonic(), 0))
+        if (item := journal._next()) is None:
+            return
+        yield from item["events"]
+
+
+def eventlog(
+    options: EventOptions,
+    follow: Annotated[bool, Option("-F", "--follow", help="Go on with new events.")] = False,
+    wait: Annotated[
+        str | None, Option("-w", "--wait", metavar="EVENT", help="Go on until this event.")
+    ] = None,
+    match: Annotated[
+        list[str] | None,
+        Option("-m", "--match-context", metavar="KEY=VAL", help="Wait for one with this context."),
+    ] = None,
+    timeout: Annotated[
+        str, Option("-t", "--timeout", metavar="FSD", help="Wait no longer than this.")
+    ] = "inf",
+    include: _Include = None,
+) -> None:
+    """Show nodes going online and offline, and being drained, since the instance started.
+
+    Example: flux resource eventlog --wait=offline --timeout=1m
+    """
+    handle, formatter = flux.Flux(), options.formatter()
+    ranks = None
+    if include is not None:
+        ranks = IDset(target_ranks(include, resource_status(handle).get().rset._hosts())[0])
+    wanted = [parse_setting(setting) for setting in match or ()]
+    try:
+        for event in _events(handle, follow or bool(wait), parse_fsd(timeout)):
+            context = event["context"]
+            if ranks is not None and "idset" in context and not ranks & context["idset"]:
+                continue
+            print(formatter.line(event), flush=True)
+            if event["name"] == wait and all(
+                context.get(key) in (value, json.dumps(value)) for key, value in wanted
+            ):
+                return
+    except TimeoutError:
+        raise OSError(errno.ETIMEDOUT, f"timeout waiting for event {wait or ''}".strip()) from None
+
+
+COMMANDS = {
+    "list": list_,
+    "info": info,
+    "R": r,
+    "status": status,
+    "drain": drain,
+    "undrain": undrain,
+    "reload": reload,
+    "eventlog": eventlog,
+}

@@ -1,0 +1,1 @@
+"""The tables of ``flux resource`` and ``flux queue``."""

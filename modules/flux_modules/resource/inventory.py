@@ -1,0 +1,83 @@
+"""Which nodes an instance has, and what is on them.
+
+A definition comes from the configuration, a file, or the enclosing instance. Without one, the
+inventory is what the brokers say of their nodes when they join.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from flux import _bits
+from flux._jobs.allocation import Share, Shares
+
+Report = Mapping[str, Any]
+
+
+def by_host_name(nodes: Shares, hosts: list[str]) -> Shares:
+    """Give nodes the ranks of the brokers on their hosts, if that is how they are meant.
+
+    It is when one list of names contains the other: a site's whole machine may be described, of
+    which the instance has a part. Other nodes are made up for a test, and keep their ranks.
+    """
+    named = {node.host: node for node in nodes}
+    present = set(hosts)
+    if len(named) < len(nodes) or not (present <= named.keys() or named.keys() <= present):
+        return nodes
+    return tuple(
+        node if node.rank == rank else node._replace(rank=rank)
+        for rank, host in enumerate(hosts)
+        if (node := named.get(host))
+    )
+
+
+def _rounded(memory: int) -> int:
+    """Like nodes differ by a few pages, and the scheduler is quickest when they are equal."""
+    return memory - memory % (1 << max(memory.bit_length() - 8, 0))
+
+
+class Inventory:
+    def __init__(self, size: int, defined: Shares | None, memory: dict[int, int]) -> None:
+        self.nodes = {node.rank: node for node in defined or ()}
+        self.is_defined = defined is not None
+        self._size = size
+        self._configured_memory = memory
+        self._found_memory: dict[int, int] = {}
+
+    @property
+    def is_whole(self) -> bool:
+        return self.is_defined or len(self.nodes) == self._size
+
+    def memory(self, rank: int) -> int:
+        """A node that has not joined yet is taken to be like rank 0."""
+        found = self._found_memory
+        return self._configured_memory.get(rank) or found.get(rank, found.get(0, 0))
+
+    def learn(self, reports: Mapping[int, Report]) -> list[int]:
+        """Take in what brokers say of their nodes. Returns the ranks that have changed."""
+        changed = []
+        for rank, report in reports.items():
+            before = self.nodes.get(rank), self.memory(rank)
+            self._found_memory[rank] = _rounded(report.get("memory", 0))
+            if not self.is_defined:
+                cores, gpus = ((1 << report[kind]) - 1 for kind in ("cores", "gpus"))
+                self.nodes[rank] = Share(rank, report["host"], cores, gpus)
+            if rank in self.nodes and before != (self.nodes[rank], self.memory(rank)):
+                changed.append(rank)
+        return sorted(self.nodes) if 0 in changed else changed
+
+
+def discrepancy(node: Share, report: Report, modes: Mapping[str, str]) -> str:
+    """How a node differs from its definition, in the ways that ``modes`` forbids."""
+    if modes["hostname"] != "ignore" and node.host != report["host"]:
+        return f"rank {node.rank} got hostname '{report['host']}', expected '{node.host}'"
+    for what, tolerated in (("missing", "allow-missing"), ("extra", "allow-extra")):
+        parts = []
+        for kind, defined in (("core", node.cores), ("gpu", node.gpus)):
+            found = (1 << report[f"{kind}s"]) - 1
+            ids = defined & ~found if what == "missing" else found & ~defined
+            if ids and modes[kind] not in (tolerated, "ignore"):
+                text = _bits.to_idset(ids)
+                parts.append(f"{kind}{text}" if text.isdecimal() else f"{kind}[{text}]")
+        if parts:
+            return f"rank {node.rank} ({node.host}) {what} resources: {','.join(parts)}"
+    return ""

@@ -1,0 +1,158 @@
+"""What later jobs may take without delaying the first one that waits.
+
+When time limits show that the first job will fit by some time, that is its ``start``, and nodes
+are set aside for it. A later job may then take anything if it ends by that time, and otherwise
+only what is ``spare``: what the first job leaves over at that time.
+
+When it has to wait for a job with no limit, nobody knows which nodes will come free, or when. So
+every node that it could use keeps its part free. The exception is what it can do without
+whichever job ends first.
+"""
+
+import math
+from dataclasses import dataclass
+
+from flux._jobs.allocation import Shares
+from flux._jobs.spec import Demand
+from flux_modules.sched.pool import Grant, Pool, memory_of
+from flux_modules.sched.rooms import (
+    Room,
+    Rooms,
+    add,
+    less,
+    lowest_ranks,
+    move,
+    total_units,
+    units_in,
+    units_of,
+)
+
+
+@dataclass(slots=True)
+class Reservation:
+    start: float
+    #: For every node. It can be more than is free now.
+    spare: Rooms
+
+    def binds(self, end: float) -> bool:
+        """Whether a job that ends then must keep to what is spare."""
+        return end > self.start or self.start == math.inf
+
+    def use(self, demand: Demand, shares: Shares) -> None:
+        for share in shares:
+            bit = 1 << share.rank
+            room = next(room for room, ranks in self.spare.items() if ranks & bit)
+            move(self.spare, bit, room, less(room, share.slots, demand))
+
+    def changes_since(self, earlier: "Reservation") -> int:
+        """The ranks on which a job that was held back may now find more."""
+        if earlier.start != self.start:
+            return -1
+        changed = 0
+        for room, ranks in self.spare.items():
+            changed |= ranks & ~earlier.spare.get(room, 0)
+        return changed
+
+
+def reserve(pool: Pool, demand: Demand, ranks: int, now: float) -> Reservation:
+    """For a demand that would fit on those of ``ranks`` that are up, if they were empty."""
+    ranks &= pool.up
+    short = units_of(demand) - total_units(pool.free, ranks, demand)
+    start, still_short = now, short
+    future: dict[int, Room] = {}
+    usable = set(lowest_ranks(ranks, ranks.bit_count()))
+    limited = (grant for grant in pool.grants.values() if grant.end < math.inf)
+    for grant in sorted(limited, key=lambda grant: grant.end):
+        if still_short <= 0 and grant.end > start:
+            break
+        if (gain := _release(pool, grant, demand, usable, future)) is not None:
+            start, still_short = grant.end, still_short - gain
+    if still_short <= 0:
+        return Reservation(start, _spare_then(pool, demand, ranks, future))
+    return Reservation(math.inf, _spare_whatever_ends(pool, demand, ranks, usable, short))
+
+
+def _release(
+    pool: Pool, grant: Grant, demand: Demand, usable: set[int], future: dict[int, Room]
+) -> int | None:
+    """End a job in ``future``. Returns the units that are gained, or None if it runs elsewhere."""
+    gain = None
+    for share in grant.shares:
+        if share.rank in usable:
+            node = pool.nodes[share.rank]
+            before = future.get(share.rank, node.room)
+            cores = before[0] + (share.cores & node.whole.cores).bit_count()
+            gpus = before[1] + (share.gpus & node.whole.gpus).bit_count()
+            memory = before[2] + memory_of(share, grant.demand)
+            after = future[share.rank] = (cores, gpus, memory, cores == node.capacity[0])
+            gain = (gain or 0) + units_in(after, demand) - units_in(before, demand)
+    return gain
+
+
+def _keeping(room: Room, units: int, demand: Demand) -> Room:
+    return less(room, demand.slots if demand.nodes else units, demand) if units else room
+
+
+def _spare_then(pool: Pool, demand: Demand, ranks: int, future: dict[int, Room]) -> Rooms:
+    changes: dict[tuple[Room, Room], int] = {}
+    moved = 0
+    for rank, room in future.items():
+        change, bit = (pool.nodes[rank].room, room), 1 << rank
+        changes[change] = changes.get(change, 0) | bit
+        moved |= bit
+    changes |= {(room, room): members & ~moved for room, members in pool.free.items()}
+    spare: Rooms = {}
+    missing = units_of(demand)
+    # The nodes that are fullest now are set aside first, which leaves the most for later jobs.
+    for (_, room), members in sorted(changes.items()):
+        each, candidates = units_in(room, demand), members & ranks
+        if each and missing and candidates:
+            count = min(missing // each, candidates.bit_count())
+            chosen = _lowest(candidates, count)
+            add(spare, _keeping(room, each, demand), chosen)
+            missing -= count * each
+            if missing and (last := _lowest(candidates ^ chosen, 1)):
+                add(spare, _keeping(room, missing, demand), last)
+                missing, chosen = 0, chosen | last
+            members ^= chosen
+        add(spare, room, members)
+    return spare
+
+
+def _spare_whatever_ends(
+    pool: Pool, demand: Demand, ranks: int, usable: set[int], short: int
+) -> Rooms:
+    surplus = _least_gain(pool, demand, usable, short) - short
+    spare: Rooms = {}
+    for room, members in sorted(pool.free.items()):
+        add(spare, room, members & ~ranks)
+        for capacity, alike in pool.capacities.items():
+            nodes = members & alike & ranks
+            each = units_in(capacity, demand)
+            if nodes and each and room == capacity and surplus > 0:
+                unneeded = _lowest(nodes, surplus // each)
+                add(spare, room, unneeded)
+                surplus -= each * unneeded.bit_count()
+                nodes ^= unneeded
+                if surplus and (last := _lowest(nodes, 1)):
+                    add(spare, _keeping(room, min(each - surplus, units_of(demand)), demand), last)
+                    surplus, nodes = 0, nodes ^ last
+            add(spare, _keeping(room, min(each, units_of(demand)), demand), nodes)
+    return spare
+
+
+def _least_gain(pool: Pool, demand: Demand, usable: set[int], floor: int) -> int:
+    """The fewest units that the end of any one job would bring, or ``floor`` if that is more."""
+    gains = []
+    for grant in pool.grants.values():
+        if (gain := _release(pool, grant, demand, usable, {})) is not None:
+            if gain <= floor:
+                return floor
+            gains.append(gain)
+    return min(gains, default=floor)
+
+
+def _lowest(ranks: int, count: int) -> int:
+    if count >= ranks.bit_count():
+        return ranks
+    return ranks & (2 << lowest_ranks(ranks, count)[-1]) - 1 if count else 0
