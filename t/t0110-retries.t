@@ -27,7 +27,7 @@ test_expect_success 'a cancel or a time limit is not retried' '
 	job=$(flux submit --retries=3 --wait-event=start sleep 300) &&
 	flux cancel $job &&
 	test_expect_code 143 flux job status $job &&
-	test_must_fail flux run --retries=3 -t 0.2s sleep 300 &&
+	test_expect_code 142 flux run --retries=3 -t 0.2s sleep 300 &&
 	! events $job | grep retry &&
 	! events $(flux job last) | grep retry
 '

@@ -137,7 +137,7 @@ class Job:
 
     @property
     def may_retry(self) -> bool:
-        return self.state == RUN and self.attempt < getattr(self.spec.conduct, "retries", 0)
+        return self.state == RUN and self.attempt < self.spec.conduct.retries
 
     @property
     def key(self) -> str:

@@ -27,7 +27,7 @@ class JobManager(Module):
         self._jobs = jobs = Lifecycle(self, self._ledger)
         await super().start(args)
         try:
-            latest = await self.rpc("kvs.jobs-latest", {"count": 1})
+            last_id = await self.rpc("kvs.jobs-last-id")
         except OSError as error:
             if error.errno == errno.ENOSYS:
                 raise OSError(errno.ENOSYS, "job-manager needs the kvs module") from None
@@ -37,7 +37,7 @@ class JobManager(Module):
         await queues.restore()
         for job in jobs.active.values():
             jobs.advance(job)
-        ids = Ids(self.host.loop.time, max(latest, default=0))
+        ids = Ids(self.host.loop.time, last_id)
         ingest = Ingest(self, jobs, ids, queues, Dependencies(self, jobs))
         for part in (
             *(ingest, Scheduling(jobs), Executing(jobs), Control(self, jobs)),
