@@ -1,5 +1,6 @@
 """Connects this terminal to a job: its output, our input, our signals, its exit code."""
 
+import errno
 import signal
 import sys
 import time
@@ -10,11 +11,12 @@ from flux.future import Future
 from flux.job import JobID
 from flux.job._control import cancel_async, kill_async
 from flux.job.event import EventLogEvent, JobEventWatchFuture, event_watch_async
-from flux_cmd import job_status
-from flux_cmd.job_output import OutputPrinter
-from flux_cmd.stdin import StdinPump
+from flux_cmd import job_status, status_line
+from flux_cmd.job_input import JobInput
+from flux_cmd.job_output import OutputPrinter, watch_tail
 
 _FORWARDED = [signal.SIGTERM, signal.SIGHUP, signal.SIGALRM, signal.SIGUSR1, signal.SIGUSR2]
+_CAUGHT = [*_FORWARDED, signal.SIGINT, signal.SIGTSTP, signal.SIGWINCH]
 _SECOND_KEY_SECONDS = 2.0
 
 
@@ -28,23 +30,40 @@ class Attachment:
     quiet: bool = False
     read_only: bool = False
     stdin_ranks: str | None = None
+    #: How many lines to show of the output so far, if not all.
+    tail: int | None = None
+    #: The event after which the job's eventlog is left, if not its last.
+    last_event: str | None = None
+    show_status: bool = False
+    verbose: bool = False
 
     def run(self) -> int:
         """Follow the job to its end, and return its exit code."""
         self._began = 0.0
         self._status: int | None = None
-        self._failed = self._detached = False
+        self._failed = self._detached = self._allocated = False
         self._interrupted_at = float("-inf")
-        self._pump: StdinPump | None = None
+        self._input = JobInput(self.handle, self.jobid, self.stdin_ranks)
+        self._status_line = None
+        if self.show_status or (status_line.is_wanted() and not self.show_events):
+            self._status_line = status_line.StatusLine(self.handle, self.jobid, self.show_status)
         self._open_logs = 0
         self._printer = OutputPrinter(
             sys.stdout.buffer, sys.stderr.buffer, self.label_io, redirects=not self.quiet
         )
         self._watch("eventlog")
-        caught = [] if self.read_only else [*_FORWARDED, signal.SIGINT, signal.SIGTSTP]
+        caught = [] if self.read_only else _CAUGHT
         wanted = [int(number) for number in caught if signal.getsignal(number) != signal.SIG_IGN]
-        with self.handle._reactor.catching(wanted, self._on_signal):
-            self.handle.reactor_run()
+        try:
+            with self.handle._reactor.catching(wanted, self._on_signal):
+                self.handle.reactor_run()
+        except OSError as error:
+            if error.errno == errno.ENOENT and not self._began:
+                problem = f"Failed to attach to {self.jobid}: No such job"
+                raise OSError(errno.ENOENT, problem) from None
+            raise
+        finally:
+            self._input.stop()
         if self._detached:
             return 0
         if self._status:
@@ -53,52 +72,68 @@ class Attachment:
 
     def _watch(self, log: str) -> None:
         self._open_logs += 1
-        event_watch_async(self.handle, self.jobid, log).then(self._on_event, log)
+        if log == "guest.output" and self.tail is not None:
+            events = watch_tail(self.handle, self.jobid, self.tail, self._printer)
+        else:
+            events = event_watch_async(self.handle, self.jobid, log)
+        events.then(self._on_event, log)
 
     def _on_event(self, future: JobEventWatchFuture, log: str) -> None:
         event = future.get_event()
         if event is None:
-            self._open_logs -= 1
-            if not self._open_logs:
-                self.handle.reactor_stop()
-        elif log == "eventlog":
-            self._on_job_event(event)
+            self._log_ended()
         elif log == "guest.output":
             self._printer.show(event)
-        else:
+        elif log != "eventlog":
             self._show("exec", event)
+        else:
+            self._on_job_event(event)
+            if event.name == self.last_event:
+                future.then(lambda _: None).cancel()
+                self._log_ended()
+
+    def _log_ended(self) -> None:
+        self._open_logs -= 1
+        if not self._open_logs:
+            self.handle.reactor_stop()
 
     def _on_job_event(self, event: EventLogEvent) -> None:
         self._began = self._began or event.timestamp
-        context = event.context
-        if event.name == "exception":
+        name, context = event.name, event.context
+        if self._status_line:
+            self._status_line.follow(name, event.timestamp)
+        if name in ("finish", "retry"):
+            self._input.stop()
+        if name == "exception":
             self._failed |= context["severity"] == 0
-            details = f"type={context['type']} severity={context['severity']} {context['note']}"
-            _say(f"{event.timestamp - self._began:.3f}s: job.exception {self.jobid} {details}")
-        elif self.show_events:
+            details = f"type={context['type']} severity={context['severity']}"
+            self._tell(event, f"job.exception {self.jobid} {details} {context.get('note', '')}")
+        elif name == "retry":
+            reason = context.get("note") or job_status.in_words(context.get("status", 0))
+            self._tell(event, f"job.retry {self.jobid} {reason}")
+        elif self.show_events or (self.verbose and name == "alloc"):
             self._show("job", event)
-        if event.name == "alloc" and self._open_logs == 1:
+        if name == "alloc" and not self._allocated:
+            self._allocated = True
             self._watch("guest.output")
             if self.show_exec:
                 self._watch("guest.exec.eventlog")
-        elif event.name == "start" and not self.read_only and not self._pump:
-            self._pump = StdinPump(self.handle, self._send_input)
-        elif event.name == "finish":
+        elif name == "start" and not self.read_only:
+            self._input.start()
+        elif name == "finish":
             self._status = context["status"]
-            if self._pump:
-                self._pump.stop()
 
     def _show(self, log: str, event: EventLogEvent) -> None:
-        when = event.timestamp - self._began
-        _say(f"{when:.3f}s: {log}.{event.name} {event.context_string}".rstrip())
+        self._tell(event, f"{log}.{event.name} {event.context_string}".rstrip())
 
-    def _send_input(self, data: bytes, end: bool) -> list[Future]:
-        payload = {"id": int(self.jobid), "data": data, "end": end, "ranks": self.stdin_ranks}
-        return [self.handle.rpc("job-exec.input", payload, 0)]
+    def _tell(self, event: EventLogEvent, text: str) -> None:
+        _say(f"{event.timestamp - self._began:.3f}s: {text}")
 
     def _on_signal(self, number: int) -> None:
         second_key = time.monotonic() - self._interrupted_at < _SECOND_KEY_SECONDS
-        if number == signal.SIGINT and second_key:
+        if number == signal.SIGWINCH:
+            self._input.resize()
+        elif number == signal.SIGINT and second_key:
             cancel_async(self.handle, self.jobid, "interrupted by ctrl-C")
         elif number == signal.SIGINT:
             self._interrupted_at = time.monotonic()
@@ -122,4 +157,5 @@ class Attachment:
 
 
 def _say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+    # The terminal may be raw.
+    print(text, end="\r\n" if sys.stderr.isatty() else "\n", file=sys.stderr, flush=True)

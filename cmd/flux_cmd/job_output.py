@@ -1,14 +1,16 @@
 """Prints the events of a job's output log (RFC 24)."""
 
 import re
-import syslog
-from typing import BinaryIO
+from collections import deque
+from typing import Any, BinaryIO
 
 from flux._jobs.eventlog import data_of
-from flux.job.event import EventLogEvent
+from flux.core.handle import Flux
+from flux.job import JobID
+from flux.job.event import EventLogEvent, JobEventWatchFuture
 
 _LINE_START = re.compile(rb"(?<=\n)(?=.)", re.DOTALL)
-_LEVELS = {0: "FATAL: ", 3: "ERROR: ", 4: "WARN: "}
+_LEVELS = {0: "FATAL: ", 3: "ERROR: ", 4: "WARN: ", 7: "DEBUG: "}
 
 
 class OutputPrinter:
@@ -31,15 +33,15 @@ class OutputPrinter:
     def show(self, event: EventLogEvent) -> None:
         context = event.context
         if event.name == "data" and "data" in context:
-            self._write(
-                context["stream"],
-                self._labelled(context["stream"], context["rank"], data_of(context)),
-            )
+            self.show_data(context["stream"], context["rank"], data_of(context))
         elif event.name == "redirect" and self._redirects:
             self._say(f"{context['rank']}: {context['stream']} redirected to {context['path']}")
-        elif event.name == "log" and context["level"] <= syslog.LOG_WARNING:
+        elif event.name == "log":
             shell = f"flux-shell[{context['rank']}]" if "rank" in context else "flux-shell"
             self._say(f"{shell}: {_LEVELS.get(context['level'], '')}{context['message']}")
+
+    def show_data(self, stream: str, rank: str, data: bytes) -> None:
+        self._write(stream, self._labelled(stream, rank, data))
 
     def _labelled(self, stream: str, rank: str, data: bytes) -> bytes:
         if not self._label:
@@ -58,3 +60,38 @@ class OutputPrinter:
         while rest:
             rest = rest[file.write(rest) :]
         file.flush()
+
+
+class _OutputSoFar(JobEventWatchFuture):
+    version = 0
+
+    def _decode(self, payload: Any) -> list[Any]:
+        self.version = payload["since"]
+        return super()._decode(payload)
+
+
+def watch_tail(
+    handle: Flux, jobid: JobID, count: int, printer: OutputPrinter
+) -> JobEventWatchFuture:
+    """Print the last ``count`` lines of the output so far, and watch what follows them."""
+    log = {"key": f"{jobid.kvs}.guest.output", "waitcreate": True}
+    so_far = _OutputSoFar(handle, log)
+    # A line may come in several pieces, with other tasks' lines between them.
+    lines: deque[tuple[str, str, bytearray]] = deque(maxlen=count)
+    unfinished: dict[tuple[str, str], bytearray] = {}
+    for event in iter(so_far.get_event, None):
+        if event.name == "data" and (data := data_of(event.context)):
+            source = event.context["stream"], event.context["rank"]
+            first, *others = _LINE_START.split(data)
+            if (line := unfinished.pop(source, None)) is None:
+                others.insert(0, first)
+            else:
+                line += first
+            for piece in others[-count - 1 :]:
+                lines.append((*source, line := bytearray(piece)))
+            if line and not line.endswith(b"\n"):
+                unfinished[source] = line
+    for stream, rank, line in lines:
+        printer.show_data(stream, rank, bytes(line))
+    rest = {**log, "watch": True, "since": so_far.version, "base": False}
+    return JobEventWatchFuture(handle, rest)

@@ -30,7 +30,7 @@ class StdinPump:
             self._reactor.watch(0, self._read)
 
     def _read(self) -> None:
-        if _in_background():
+        if in_background():
             # Reading would stop this process, and the input is for the foreground anyway.
             self._reactor.unwatch(0)
             self._reactor.after(_BACKGROUND_POLL_SECONDS, self._resume)
@@ -58,7 +58,7 @@ class StdinPump:
             self._resume()
 
 
-def _in_background() -> bool:
+def in_background() -> bool:
     try:
         return os.tcgetpgrp(0) != os.getpgrp()
     except OSError:

@@ -86,6 +86,10 @@ class RealRun(Run):
         else:
             self._launch(taskmap.assign(counts, conduct.stride)[: len(self.parts)])
 
+    @property
+    def started(self) -> bool:
+        return not self._unstarted
+
     def _launch(self, task_ranks: list[list[int]]) -> None:
         order, base = self.order, self.order.environment
         self._taskmap = taskmap.blocks(task_ranks)
@@ -131,7 +135,8 @@ class RealRun(Run):
             part.channel.order(name, self.serial, *details)
 
     def send_input(self, request: Request, data: bytes, end: bool, ranks: str | None) -> None:
-        if self._unstarted or self.finished:
+        attempt = request.get("attempt", int, self.order.attempt)
+        if self._unstarted or self.finished or attempt != self.order.attempt:
             raise OSError(errno.EPIPE, "the job is not running")
         self._inputs.append(request)
         self.order_all("input", data, end, ranks)

@@ -1,6 +1,6 @@
 """What users may ask of a running job, besides the coordinator's input and pids.
 
-job-exec.streams {id} -> {ntasks, stdin, interactive}
+job-exec.streams {id} -> {attempt, ntasks, interactive, stdin: whether it takes any now}
 job-exec.resize  {id, rows, columns}      of the tasks' terminals
 job-exec.inspect {id} -> {nodes}, as the launcher's ``inspection`` describes a node
 """
@@ -29,8 +29,12 @@ class Users:
     def _streams(self, request: Request) -> dict[str, Any]:
         run = self._run(request)
         program = run.order.spec.program
-        stdin = not program.stdin_path
-        return {"ntasks": run.ntasks, "stdin": stdin, "interactive": program.interactive}
+        return {
+            "attempt": run.order.attempt,
+            "ntasks": run.ntasks,
+            "interactive": program.interactive,
+            "stdin": run.started and not program.stdin_path,
+        }
 
     @request("job-exec.resize")
     def _resize(self, request: Request) -> None:
