@@ -49,7 +49,8 @@ class RealRun(Run):
     _cause: int | None = None
     _cputime = 0.0
     _maxrss = 0
-    _task_exited = False
+    #: The context of ``shell.task-exit``, which is logged only after ``shell.start``.
+    _first_exit = ""
     _terminating = False
     _inputs_answered = 0
     _barrier: _Barrier | None = None
@@ -195,6 +196,8 @@ class RealRun(Run):
                 ),
             )
             record.events.append(("start", None))
+            if self._first_exit:
+                self._log_first_exit()
             self._answer_pid_requests()
 
     def _on_output(
@@ -228,7 +231,7 @@ class RealRun(Run):
             self._survey.answer(rank, state)
 
     def _on_barrier(self, rank: int, part: _Part, values: dict[str, str]) -> None:
-        if self._task_exited:
+        if self._first_exit:
             part.channel.order("barrier", self.serial, None)
             return
         barrier = self._barrier = self._barrier or _Barrier()
@@ -241,15 +244,15 @@ class RealRun(Run):
     def _on_exited(
         self, _: int, part: _Part, task_rank: int, local_id: int, pid: int, status: int
     ) -> None:
-        conduct, first = self.order.spec.conduct, not self._task_exited
+        conduct, first = self.order.spec.conduct, not self._first_exit
         if first:
-            self._task_exited = True
-            self._recorder.record(self.key).exec_lines.append(
-                f'{{"timestamp":{self._around.module.now():.6f},"name":"shell.task-exit",'
-                f'"context":{{"localid":{local_id},"rank":{task_rank},"state":"Exited","pid":{pid},'
+            self._first_exit = (
+                f'{{"localid":{local_id},"rank":{task_rank},"state":"Exited","pid":{pid},'
                 f'"wait_status":{status},"signaled":{status & 0x7F},'
-                f'"exitcode":{exit_code(status)}}}}}\n'
+                f'"exitcode":{exit_code(status)}}}'
             )
+            if not self._unstarted:
+                self._log_first_exit()
             if self._barrier:
                 self.order_all("barrier", None)
         if self.ntasks == 1:
@@ -322,6 +325,12 @@ class RealRun(Run):
         module.call("resource.drain", {"targets": ranks, "reason": reason}, end, end)
 
     # Details
+
+    def _log_first_exit(self) -> None:
+        start = f'{{"timestamp":{self._around.module.now():.6f},"name":"shell.task-exit"'
+        self._recorder.record(self.key).exec_lines.append(
+            f'{start},"context":{self._first_exit}}}\n'
+        )
 
     def _end_parts(self, code: int) -> None:
         for rank, part in list(self.parts.items()):
