@@ -45,13 +45,13 @@ add_hosts() {
 	cat >/run/hosts/rsh <<-'EOF' && chmod +x /run/hosts/rsh
 		#!/bin/sh
 		while [ "${1#-}" != "$1" ]; do shift; done
-		pid=$(cat "/run/hosts/$1") && shift && exec nsenter -t "$pid" -num --wdns="$PWD" sh -c "$*"
+		pid=$(cat "/run/hosts/$1") && shift && exec nsenter -t "$pid" -n -u -m --wdns="$PWD" sh -c "$*"
 	EOF
 }
 
 # on_host HOST COMMAND...
 on_host() {
-	host_pid_=$(cat "/run/hosts/$1") && shift && nsenter -t "$host_pid_" -num --wdns="$PWD" "$@"
+	host_pid_=$(cat "/run/hosts/$1") && shift && nsenter -t "$host_pid_" -n -u -m --wdns="$PWD" "$@"
 }
 
 # cut_host HOST, restore_host HOST: pulls its cable from the switch, and plugs it in again.

@@ -1,0 +1,69 @@
+"""The tree of brokers as it now stands, from rank 0's answer to ``overlay.tree``."""
+
+import re
+from typing import Any
+
+from flux.hostlist import Hostlist
+from flux.idset import IDset
+
+_LEFT_IN_ORDER = "it has shut down"
+
+
+class Tree:
+    def __init__(self, answer: dict[str, Any], hosts: list[str]) -> None:
+        self.hosts = hosts
+        self.up: dict[int, Any] = answer["up"]
+        self.why: dict[int, str] = answer["why"]
+        self.why |= dict.fromkeys(answer["detached"], "it has lost its parent, and seeks another")
+        #: A broker that is up counts where it is attached, and any other where it was meant to be.
+        self.parents: list[int] = answer["parents"]
+        for rank, node in self.up.items():
+            self.parents[rank] = node["parent"] or 0
+        self.children: list[list[int]] = [[] for _ in hosts]
+        for rank in range(1, len(hosts)):
+            self.children[self.parents[rank]].append(rank)
+        self._now: float = answer["now"]
+        self._changed = [answer["changed"].get(rank, answer["began"]) for rank in range(len(hosts))]
+        self.status = [self._own_status(rank) for rank in range(len(hosts))]
+        for rank in range(len(hosts)):
+            self._tell_ancestors(rank)
+
+    def age(self, rank: int) -> float:
+        """The seconds since a broker in that subtree last came or went."""
+        return max(self._now - float(self._changed[rank]), 0)
+
+    def lineage(self, rank: int) -> list[int]:
+        """From a rank up to rank 0."""
+        found = [rank]
+        while found[-1]:
+            found.append(self.parents[found[-1]])
+        return found
+
+    @staticmethod
+    def is_ranks(target: str) -> bool:
+        return bool(re.fullmatch(r"[][0-9,-]*", target))
+
+    def ranks(self, target: str) -> list[int]:
+        """``target`` is an idset or a hostlist."""
+        if not self.is_ranks(target):
+            return Hostlist(self.hosts).index(target)
+        if beyond := IDset(target).subtract(f"0-{len(self.hosts) - 1}"):
+            raise ValueError(f"there is no rank {beyond}: the size is {len(self.hosts)}")
+        return list(IDset(target))
+
+    def one_rank(self, target: str) -> int:
+        if len(ranks := self.ranks(target)) != 1:
+            raise ValueError(f"{target!r} is not one rank or host")
+        return ranks[0]
+
+    def _own_status(self, rank: int) -> str:
+        if rank in self.up:
+            return "full"
+        return "offline" if self.why.get(rank, _LEFT_IN_ORDER) == _LEFT_IN_ORDER else "lost"
+
+    def _tell_ancestors(self, rank: int) -> None:
+        own = self._own_status(rank)
+        for above in self.lineage(rank)[1:]:
+            self._changed[above] = max(self._changed[above], self._changed[rank])
+            if above in self.up and own != "full" and self.status[above] != "degraded":
+                self.status[above] = "degraded" if own == "lost" else "partial"

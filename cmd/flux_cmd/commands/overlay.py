@@ -1,0 +1,160 @@
+"""Show the tree of brokers, and act on it."""
+
+import errno
+from collections.abc import Iterator
+from typing import Annotated, Literal
+
+from typer import Argument, Option
+
+import flux
+from flux.constants import FLUX_RPC_STREAMING
+from flux.hostlist import Hostlist
+from flux.idset import IDset
+from flux.util import fsd, parse_fsd
+from flux_cmd.broker_tree import Tree
+from flux_cmd.cli import warn
+from flux_cmd.terminal import COLOR_HELP, wants_color
+
+_Timeout = Annotated[
+    str, Option("-t", "--timeout", metavar="FSD", help="Wait this long for rank 0; 0 is for ever.")
+]
+_COLORS = {"offline": "33", "partial": "33", "degraded": "31", "lost": "1;31"}
+
+
+def _fetch(handle: flux.Flux, timeout: str = "0") -> Tree:
+    try:
+        answer = handle.rpc("overlay.tree", None, 0).wait_for(parse_fsd(timeout) or -1).get()
+    except TimeoutError:
+        raise OSError(errno.ETIMEDOUT, f"rank 0 did not answer within {timeout}") from None
+    return Tree(answer, list(Hostlist(handle.attr_get("hostlist"))))
+
+
+def status(
+    rank: Annotated[str, Option("-r", "--rank", metavar="RANK", help="Start at RANK.")] = "0",
+    verbose: Annotated[
+        str | None, Option("-v", "--verbose", metavar="[LEVEL]", help="Add for how long.")
+    ] = None,
+    timeout: _Timeout = "30s",
+    summary: Annotated[bool, Option("--summary", help="Print only the top's status.")] = False,
+    down: Annotated[bool, Option("--down", help="Leave out what is full.")] = False,
+    plain: Annotated[bool, Option("--no-pretty", help="Draw no lines.")] = False,
+    no_ghost: Annotated[
+        bool, Option("--no-ghost", help="Leave out ranks below one that is not there.")
+    ] = False,
+    color: Annotated[str | None, Option("-L", "--color", metavar="[WHEN]", help=COLOR_HELP)] = None,
+    highlight: Annotated[
+        str | None,
+        Option("-H", "--highlight", metavar="TARGET", help="Mark these ranks and their ancestors."),
+    ] = None,
+    wait: Annotated[
+        Literal["full", "partial", "degraded", "lost", "offline"] | None,
+        Option("-w", "--wait", help="First wait until the top has this status."),
+    ] = None,
+) -> None:
+    """Draw the tree of brokers as it now is, with the health of each subtree.
+
+    A subtree is full, partial when some of it is offline, or degraded when some of it is lost.
+
+    Example: flux overlay status --down
+    """
+    handle, colored = flux.Flux(), wants_color(color)
+    changes = handle.rpc("overlay.members", None, 0, FLUX_RPC_STREAMING) if wait else None
+    tree = _fetch(handle, timeout)
+    top = tree.one_rank(rank)
+    while changes and tree.status[top] != wait:
+        changes.get()
+        while changes.is_ready():
+            changes.get()
+            changes.reset()
+        tree = _fetch(handle, timeout)
+    if summary:
+        print(tree.status[top])
+        return
+    marked = {above for r in tree.ranks(highlight or "") for above in tree.lineage(r)}
+
+    def shown_below(parent: int) -> list[int]:
+        if no_ghost and parent not in tree.up:
+            return []
+        return [r for r in tree.children[parent] if not (down and tree.status[r] == "full")]
+
+    def lines() -> Iterator[tuple[str, int]]:
+        pending = [] if down and tree.status[top] == "full" else [("", "", top)]
+        while pending:
+            branch, indent, parent = pending.pop()
+            yield branch, parent
+            for position, child in enumerate(reversed(shown_below(parent))):
+                fork, rail = ("├─ ", "│  ") if position else ("└─ ", "   ")
+                pending.append((indent + fork, indent + rail, child))
+
+    for branch, shown in lines():
+        name, state = f"{shown} {tree.hosts[shown]}", tree.status[shown]
+        if shown in marked:
+            name = f"\033[1;34m{name}\033[0m" if colored else f"<<{name}>>"
+        if colored and state in _COLORS:
+            state = f"\033[{_COLORS[state]}m{state}\033[0m"
+        if verbose not in (None, "0"):
+            state += f" for {fsd(tree.age(shown))}"
+        if tree.status[shown] == "lost":
+            state += f" ({tree.why[shown]})"
+        print(f"{'' if plain else branch}{name}: {state}")
+
+
+def errors(timeout: _Timeout = "30s") -> None:
+    """Say why brokers were lost, with a line for each reason.
+
+    Example: flux overlay errors
+    """
+    tree = _fetch(flux.Flux(), timeout)
+    hosts: dict[str, list[str]] = {}
+    for rank, reason in sorted(tree.why.items()):
+        if tree.status[rank] == "lost":
+            hosts.setdefault(reason, []).append(tree.hosts[rank])
+    for reason, names in hosts.items():
+        print(f"{Hostlist(names)}: {reason}")
+
+
+def lookup(target: Annotated[str, Argument(metavar="TARGET")]) -> None:
+    """Turn ranks into host names, or host names into ranks.
+
+    Example: flux overlay lookup 0-3
+    """
+    tree = _fetch(flux.Flux())
+    ranks = tree.ranks(target)
+    print(Hostlist(tree.hosts[rank] for rank in ranks) if tree.is_ranks(target) else IDset(ranks))
+
+
+def parentof(rank: Annotated[str, Argument(metavar="RANK")]) -> None:
+    """Print the rank that a broker is attached to.
+
+    Example: flux overlay parentof 5
+    """
+    print(_parent(tree := _fetch(flux.Flux()), tree.one_rank(rank)))
+
+
+def disconnect(
+    target: Annotated[str, Argument(metavar="TARGET")],
+    parent: Annotated[
+        int | None,
+        Option("-r", "--parent", metavar="RANK", help="The rank that it is attached to."),
+    ] = None,
+) -> None:
+    """Declare a broker lost. Its jobs fail, and the brokers below it attach further up.
+
+    Example: flux overlay disconnect node7
+    """
+    handle = flux.Flux()
+    tree = _fetch(handle)
+    rank = tree.one_rank(target)
+    above = _parent(tree, rank) if parent is None else tree.one_rank(str(parent))
+    asked, child = (f"{tree.hosts[r]} (rank {r})" for r in (above, rank))
+    handle.rpc("overlay.disconnect", {"rank": rank}, above).get()
+    warn(f"{asked} has disconnected child {child}")
+
+
+def _parent(tree: Tree, rank: int) -> int:
+    if rank == 0:
+        raise ValueError("0 has no parent")
+    return tree.parents[rank]
+
+
+COMMANDS = {command.__name__: command for command in (status, errors, lookup, parentof, disconnect)}

@@ -1,0 +1,80 @@
+import os
+import socket
+import sys
+import threading
+from contextlib import suppress
+from typing import Annotated
+
+from typer import Argument, Option
+
+from flux._errors import describe
+from flux._ssh import GREETING
+from flux._uri import open_local
+
+_CHUNK = 1 << 18
+
+
+def main(
+    path: Annotated[str, Argument(metavar="PATH")],
+    many: Annotated[
+        bool, Option("--many", help="Carry all the connections of a flux proxy.")
+    ] = False,
+) -> int:
+    """Connect standard input and output to a broker's socket. ssh:// URIs run this.
+
+    Example: flux relay /tmp/flux-x/local-0
+    """
+    try:
+        broker = open_local(path)
+    except OSError as error:
+        reason = describe(error).removeprefix("Unable to connect to Flux: ").replace("\n", " ")
+        _write(GREETING + os.fsencode(f"{error.errno} {reason}\n"))
+        return 1
+    _write(GREETING + b"0\n")
+    if many:
+        _serve_many(path, broker)
+    else:
+        _copy_both_ways(broker)
+    return 0
+
+
+def _write(data: bytes) -> None:
+    sys.stdout.buffer.write(data)
+    sys.stdout.buffer.flush()
+
+
+def _copy_both_ways(connection: socket.socket) -> None:
+    """Until the other end of ``connection`` closes, which it does when our input has ended."""
+
+    def copy_input() -> None:
+        with suppress(ConnectionError):
+            while data := os.read(0, _CHUNK):
+                connection.sendall(data)
+        with suppress(OSError):
+            connection.shutdown(socket.SHUT_WR)
+
+    threading.Thread(target=copy_input, daemon=True).start()
+    with suppress(ConnectionError):
+        while data := connection.recv(_CHUNK):
+            _write(data)
+
+
+def _serve_many(path: str, idle: socket.socket) -> None:
+    """``idle`` is a connection on which nothing is said, and which ends with the broker."""
+    import asyncio
+
+    from flux_cmd.tunnel import Tunnel
+
+    ours, theirs = socket.socketpair()
+
+    async def serve() -> None:
+        reader, writer = await asyncio.open_connection(sock=theirs)
+        watched, _keeps_it_open = await asyncio.open_connection(sock=idle)
+        waits = (Tunnel(reader, writer).serve_broker(path), watched.read())
+        tasks = [asyncio.ensure_future(wait) for wait in waits]
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        writer.close()
+        await writer.wait_closed()
+
+    threading.Thread(target=asyncio.run, args=(serve(),), daemon=True).start()
+    _copy_both_ways(ours)

@@ -1,0 +1,64 @@
+import errno
+import sys
+import syslog
+from contextlib import suppress
+from typing import Annotated
+
+from typer import Argument, Option
+
+import flux
+from flux._log import Entry, format_entry
+from flux.constants import FLUX_RPC_STREAMING
+from flux.uri import FluxURIResolver
+
+
+def main(
+    target: Annotated[str | None, Argument(metavar="[TARGET]")] = None,
+    background: Annotated[bool, Option("--background", help="Do not wait for the end.")] = False,
+    quiet: Annotated[bool, Option("--quiet", help="Show only warnings and errors.")] = False,
+    verbose: Annotated[
+        str | None, Option("--verbose", metavar="[LEVEL]", help="Show all that is logged.")
+    ] = None,
+    unasked: Annotated[
+        bool,
+        Option("-y", "--yes", "-n", "--no", "--skip-gc", help="There are no questions to answer."),
+    ] = False,
+    gc: Annotated[bool, Option("--gc", hidden=True)] = False,
+    dump: Annotated[str | None, Option("--dump", hidden=True)] = None,
+) -> None:
+    """End an instance in order, and wait until it has ended.
+
+    Its initial program gets SIGHUP. TARGET is anything that flux uri takes; without it, the
+    instance is the one that this runs in.
+
+    Example: flux shutdown $(flux job last)
+    """
+    if gc or dump is not None:
+        option = "--gc" if gc else "--dump"
+        raise ValueError(f"{option} is not supported: -Sstatedir=DIR keeps an instance's data")
+    level = syslog.LOG_WARNING if quiet else syslog.LOG_INFO
+    if verbose not in (None, "0"):
+        level = syslog.LOG_DEBUG
+    handle = flux.Flux(str(FluxURIResolver().resolve(target)) if target else None)
+    log = handle.rpc("log.dmesg", {"follow": True, "new": True}, 0, FLUX_RPC_STREAMING)
+    ending = handle.rpc("broker.shutdown", None, 0, FLUX_RPC_STREAMING)
+    ending.get()
+    if background:
+        return
+    with suppress(OSError):
+        while True:
+            for entry in (Entry(*fields) for fields in log.get()["entries"]):
+                if entry.level <= level:
+                    print(format_entry(entry), file=sys.stderr)
+            log.reset()
+    _wait_for_hangup(handle)
+
+
+def _wait_for_hangup(handle: flux.Flux) -> None:
+    """The broker closes its clients' connections last of all."""
+    try:
+        while True:
+            handle.event_recv()
+    except OSError as error:
+        if error.errno != errno.ECONNRESET:
+            raise
