@@ -62,7 +62,9 @@ class _Process:
         self._attrs = attrs = launch.attrs
         self._cleanup = cleanup
         self._loop = loop = cleanup.enter_context(closing(asyncio.new_event_loop()))
-        self._program = program.InitialProgram(loop, launch.command, "broker.rc2_pgrp" in attrs)
+        self._program = program.InitialProgram(
+            loop, launch.command, "flux-start", "broker.rc2_pgrp" in attrs
+        )
         self._broker: Broker | None = None
         self._transport: Transport | None = None
         self._told_to_end: asyncio.Future[int] = loop.create_future()

@@ -37,11 +37,16 @@ class InitialProgram:
     """
 
     def __init__(
-        self, loop: asyncio.AbstractEventLoop, command: list[str], own_group: bool
+        self,
+        loop: asyncio.AbstractEventLoop,
+        command: list[str],
+        runner: str,
+        own_group: bool = False,
     ) -> None:
         shell = os.environ.get("SHELL") or "/bin/sh"
         self.started = False
         self._loop = loop
+        self._runner = runner
         self._interactive = not command
         self._argv = (
             command if len(command) > 1 else [shell, *(["-c", *command] if command else [])]
@@ -94,7 +99,7 @@ class InitialProgram:
                 setpgroup=0 if self._own_group else os.getpgrp(),
             )
         except OSError as error:
-            print(f"flux-start: {describe(error)}", file=sys.stderr)
+            print(f"{self._runner}: {describe(error)}", file=sys.stderr)
             code = 127 if error.errno == errno.ENOENT else 126
             call_from_thread(self._loop, self._exit_code.set_result, code)
             return

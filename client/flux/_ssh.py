@@ -34,7 +34,8 @@ def relay(authority: str, path: str, *options: str) -> socket.socket:
     ours.setblocking(True)
     with theirs:
         theirs.setblocking(True)
-        ssh = subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=subprocess.PIPE)
+        stdio = theirs.fileno()
+        ssh = subprocess.Popen(command, stdin=stdio, stdout=stdio, stderr=subprocess.PIPE)
     said: deque[bytes] = deque(maxlen=3)
     reaper = threading.Thread(target=_reap, args=(ssh, ssh.stderr, said), name="ssh", daemon=True)
     reaper.start()
