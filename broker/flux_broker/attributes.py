@@ -67,7 +67,7 @@ _FACTS = {
     *("broker.pid", "broker.starttime", "config.path", "hostlist"),
     *("instance-level", "jobid", "jobid-path", "local-uri", "parent-uri", "rank"),
     *("security.owner", "size", "tbon.descendants", "tbon.endpoint", "tbon.level"),
-    *("tbon.maxlevel", "tbon.parent-endpoint", "version"),
+    *("parent-kvs-namespace", "tbon.maxlevel", "tbon.parent-endpoint", "version"),
 }
 # Names here belong to Flux, so an unknown one is a mistake or a feature that we lack.
 _RESERVED_PREFIXES = ("broker.", "tbon.", "log-", "content.", "conf.", "cron.")

@@ -1,11 +1,18 @@
 """Finds the command that the first words name, importing only that one."""
 
 import errno
+import os
 from importlib import import_module
-from types import ModuleType
 from typing import Any
 
 import flux_cmd.commands
+
+ALL = flux_cmd.commands
+# Commands of flux-core's that are left out.
+_UNSUPPORTED = {
+    *("admin", "broker", "content", "cron", "dump", "fsck", "gc", "housekeeping", "jobtap"),
+    *("modprobe", "multi-prog", "pmi", "restore", "sproc", "startlog"),
+}
 
 
 def child(group: Any, word: str) -> Any:
@@ -24,6 +31,15 @@ def child(group: Any, word: str) -> Any:
     return getattr(module, "main", module)
 
 
+def external(word: str) -> str | None:
+    """The program that stands in for a command that we lack: a path, or ``flux-WORD``."""
+    from shutil import which
+
+    variables = ("FLUX_EXEC_PATH_PREPEND", "FLUX_EXEC_PATH", "PATH")
+    search_path = ":".join(filter(None, map(os.environ.get, variables)))
+    return word if "/" in word else which(f"flux-{word}", path=search_path)
+
+
 def names(group: Any) -> list[str]:
     if isinstance(group, dict) or hasattr(group, "COMMANDS"):
         return list(getattr(group, "COMMANDS", group))
@@ -35,7 +51,7 @@ def names(group: Any) -> list[str]:
 
 def resolve(words: list[str]) -> tuple[Any, list[str]]:
     """The command, or the group where the words ran out, and the words that led to it."""
-    target: Any = flux_cmd.commands
+    target: Any = ALL
     path: list[str] = []
     for word in words:
         if callable(target) or word.startswith("-"):
@@ -50,19 +66,9 @@ def resolve(words: list[str]) -> tuple[Any, list[str]]:
 def _unknown(word: str, path: list[str], group: Any) -> str:
     from difflib import get_close_matches
 
+    if not path and word in _UNSUPPORTED:
+        return f"{word} is a command of flux-core that is not supported here"
     parent = " ".join(["flux", *path])
     similar = get_close_matches(word, names(group), n=2)
     advice = f"Did you mean {' or '.join(similar)}?" if similar else f"See '{parent} --help'"
     return f"`{word}' is not a {parent} command.  {advice}"
-
-
-def summary(target: Any) -> str:
-    if isinstance(target, dict):
-        return ", ".join(target)
-    return (target.__doc__ or "").strip().partition("\n")[0]
-
-
-def usage(group: ModuleType | dict[str, Any], path: list[str]) -> str:
-    lines = [f"  {name:<14}{summary(child(group, name))}" for name in names(group)]
-    about = [] if isinstance(group, dict) else [summary(group), ""]
-    return "\n".join([f"Usage: {' '.join(['flux', *path])} COMMAND [OPTIONS]", "", *about, *lines])

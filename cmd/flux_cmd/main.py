@@ -56,15 +56,63 @@ def _flush_quietly() -> None:
 def _dispatch(words: list[str]) -> int:
     from flux_cmd import cli, dispatch
 
-    if words[:1] in (["-V"], ["--version"]):
-        words = ["version"]
+    words, verbose = _take_own_options(words)
+    if words and not dispatch.child(dispatch.ALL, words[0]):
+        from flux_cmd.replace import replace_with
+
+        if program := dispatch.external(words[0]):
+            return replace_with([program, *words[1:]])
     target, path = dispatch.resolve(words)
     rest = words[len(path) :]
+    if verbose:
+        cli.warn(f"FLUX_URI={os.environ.get('FLUX_URI', '')}")
+        cli.warn(f"{' '.join(path)} is built in, in {os.path.dirname(__file__)}")
     gc.freeze()
     gc.enable()
     if callable(target):
         return cli.run(target, path, rest)
     if rest and rest[0] not in ("-h", "--help"):
         raise ValueError(f"{' '.join(['flux', *path])} has no option {rest[0]}")
-    print(dispatch.usage(target, path), file=sys.stdout if rest else sys.stderr)
+    from flux_cmd.help import group_help
+
+    print(group_help(target, path), file=sys.stdout if rest else sys.stderr)
     return 0 if rest else 1
+
+
+def _take_own_options(words: list[str]) -> tuple[list[str], bool]:
+    """Act on the options before the command. Returns the other words, and whether to be verbose."""
+    if not words or not words[0].startswith("-"):
+        return words, False
+    import getopt
+
+    try:
+        options, words = getopt.getopt(
+            words, "hprvV", ["help", "parent", "root", "verbose", "version"]
+        )
+    except getopt.GetoptError as error:
+        raise ValueError(f"{error}. See 'flux --help'") from None
+    flags = [flag for flag, _ in options]
+    if "-h" in flags or "--help" in flags:
+        return ["help"], False
+    if "-V" in flags or "--version" in flags:
+        return ["version"], False
+    to_root = "-r" in flags or "--root" in flags
+    for _ in range(sys.maxsize if to_root else flags.count("-p") + flags.count("--parent")):
+        if not _enter_parent():
+            break
+    return words, "-v" in flags or "--verbose" in flags
+
+
+def _enter_parent() -> bool:
+    """Returns whether there was one."""
+    import flux
+
+    with flux.Flux() as handle:
+        attrs = handle.rpc("attr.list").get()
+    if "parent-uri" not in attrs:
+        return False
+    os.environ["FLUX_URI"] = attrs["parent-uri"]
+    os.environ.pop("FLUX_KVS_NAMESPACE", None)
+    if namespace := attrs.get("parent-kvs-namespace"):
+        os.environ["FLUX_KVS_NAMESPACE"] = namespace
+    return True

@@ -8,7 +8,7 @@ from typer import Option
 import flux
 from flux._log import Entry, format_entry
 from flux.constants import FLUX_RPC_STREAMING
-from flux_cmd.cli import ColorOption, wants_color
+from flux_cmd.terminal import COLOR_HELP, printable, wants_color
 
 _GREEN, _YELLOW, _BOLD_GREEN = "32", "33", "1;32"
 _LEVEL_STYLES = {
@@ -38,8 +38,9 @@ class _Formatter:
             stamp = self._paint(_GREEN, f"[{entry.time - self._mark:+11.6f}]")
         if self._delta:
             self._mark = entry.time
-        text = self._paint(_LEVEL_STYLES.get(entry.level), entry.text)
-        return f"{stamp} {self._paint(_YELLOW, entry.origin)}: {text}"
+        text = "\n".join(map(printable, entry.text.splitlines()))
+        text = self._paint(_LEVEL_STYLES.get(entry.level), text)
+        return f"{stamp} {self._paint(_YELLOW, printable(entry.origin))}: {text}"
 
     def _paint(self, style: str | None, text: str) -> str:
         return f"\033[{style}m{text}\033[0m" if self._color and style else text
@@ -56,7 +57,7 @@ def main(
     delta: Annotated[
         bool, Option("-d", "--delta", help="With --human, time each entry from the last.")
     ] = False,
-    color: ColorOption = "auto",
+    color: Annotated[str | None, Option("-L", "--color", metavar="[WHEN]", help=COLOR_HELP)] = None,
 ) -> None:
     """Print the log of the local broker.
 

@@ -222,10 +222,9 @@ class Kvs(Module):
     @request("kvs.jobs-purge")
     def _purge_jobs(self, request: Request) -> Any:
         ids, storage = request.get("ids", list), self._storage
-        keep = request.get("keep", list, [])
 
         def write() -> tuple[int, int]:
-            count = purge.delete_jobs(storage.database, storage.tree, ids, keep)
+            count = purge.delete_jobs(storage.database, storage.tree, ids)
             return storage.tree.version, count
 
         def written(result: tuple[int, int]) -> None:

@@ -6,10 +6,10 @@ from flux_modules.kvs.database import Database
 from flux_modules.kvs.tree import Tree
 
 
-def delete_jobs(database: Database, tree: Tree, ids: list[int], keep: list[str]) -> int:
+def delete_jobs(database: Database, tree: Tree, ids: list[int]) -> int:
     """Delete the inactive ones among these jobs, and return their number.
 
-    Environments that no job is left to use go too, but for those whose digests are in ``keep``.
+    Environments that no job is left to use go too; a new job brings its own again.
     """
     execute = database.execute
     deleted = [
@@ -20,12 +20,10 @@ def delete_jobs(database: Database, tree: Tree, ids: list[int], keep: list[str])
     for jobid in deleted:
         execute("DELETE FROM jobs WHERE id = ?", (jobid,))
         tree.erase(keys.job_directory(jobid))
-    unused = execute(
-        "SELECT digest FROM environments"
+    execute(
+        "DELETE FROM environments"
         " WHERE digest NOT IN (SELECT environment FROM jobs WHERE environment IS NOT NULL)"
-    ).fetchall()
-    for digest in {digest for (digest,) in unused}.difference(keep):
-        execute("DELETE FROM environments WHERE digest = ?", (digest,))
+    )
     execute("UPDATE clock SET purged_job = max(purged_job, ?)", (max(deleted, default=0),))
     tree.tick()
     return len(deleted)

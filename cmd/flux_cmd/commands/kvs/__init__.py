@@ -1,6 +1,6 @@
 """Read, write and watch the key-value store."""
 
-from flux_cmd.commands.kvs import _listing, _namespaces, _reading, _writing
+from flux_cmd.commands.kvs import _eventlog, _listing, _namespaces, _reading, _writing
 
 COMMANDS = {
     "get": _reading.get,
@@ -17,5 +17,6 @@ COMMANDS = {
     "wait": _reading.wait,
     "getroot": _reading.getroot,
     "sync": _writing.sync,
+    "eventlog": _eventlog,
     "namespace": _namespaces,
 }

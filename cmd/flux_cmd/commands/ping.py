@@ -1,0 +1,97 @@
+import itertools
+import time
+from typing import Annotated
+
+from typer import Argument, Option
+
+import flux
+from flux._errors import describe
+from flux._jobs.quantities import parse_size
+from flux._wire import MAX_MESSAGE
+from flux.constants import FLUX_NODEID_ANY, FLUX_NODEID_UPSTREAM
+from flux.core.handle import Flux
+from flux.hostlist import Hostlist
+from flux.rpc import RPC
+from flux.util import parse_fsd
+
+_SPECIAL_RANKS = {"any": FLUX_NODEID_ANY, "upstream": FLUX_NODEID_UPSTREAM}
+
+
+def main(
+    target: Annotated[str, Argument(metavar="TARGET")],
+    rank: Annotated[
+        str | None, Option("-r", "--rank", metavar="RANK", help="A rank, a host, any or upstream.")
+    ] = None,
+    pad: Annotated[
+        str, Option("-p", "--pad", metavar="BYTES", help="Add this much to each request.")
+    ] = "0",
+    interval: Annotated[
+        str, Option("-i", "--interval", metavar="SECONDS", help="The time between requests.")
+    ] = "1",
+    count: Annotated[
+        int, Option("-c", "--count", metavar="N", min=0, help="Stop after N requests.")
+    ] = 0,
+    batch: Annotated[
+        bool, Option("-b", "--batch", help="Send all the requests, then read the responses.")
+    ] = False,
+    userid: Annotated[bool, Option("-u", "--userid", help="Show the sender's user id.")] = False,
+) -> None:
+    """Measure the round trip to a broker or a service.
+
+    TARGET is a rank or host, a service, or both, as in '2!rexec'.
+
+    Example: flux ping --count=3 kvs
+    """
+    if batch and not count:
+        raise ValueError("--batch should only be used with --count")
+    if (size := int(pad) if pad.isdecimal() else parse_size(pad)) > MAX_MESSAGE:
+        raise ValueError(f"--pad is over the limit of {MAX_MESSAGE >> 20} MiB for a message")
+    seconds, handle = parse_fsd(interval), flux.Flux()
+    where, service, nodeid = _address(handle, target, rank)
+    of_host = "" if where.isdecimal() or where in _SPECIAL_RANKS else f" (rank {nodeid})"
+    print(f"flux-ping {where}!{service}{of_host}", flush=True)
+    numbers = iter(range(count)) if count else itertools.count()
+
+    def send() -> None:
+        for number in numbers:
+            request = {"seq": number, "pad": "p" * size}
+            sent = time.monotonic()
+            handle.rpc(f"{service}.ping", request, nodeid).then(show, number, sent)
+            if number + 1 == count:
+                handle._reactor.active.discard(send)
+            elif batch:
+                time.sleep(seconds)
+            else:
+                handle._reactor.after(seconds, send)
+                return
+
+    def show(response: RPC, number: int, sent: float) -> None:
+        try:
+            echo = response.get()
+        except OSError as error:
+            name = service if where == "any" else f"{where}!{service}"
+            raise OSError(error.errno, f"{name}.ping: {describe(error)}") from None
+        milliseconds = (time.monotonic() - sent) * 1000
+        sender = f" userid={echo['userid']} rolemask={echo['rolemask']:#x}" if userid else ""
+        figures = f"pad={size}{sender} seq={number} time={milliseconds:.3f} ms"
+        print(f"{echo['rank']}!{service}.ping {figures} ({echo['route']})", flush=True)
+
+    handle._reactor.active.add(send)
+    send()
+    handle.reactor_run()
+
+
+def _address(handle: Flux, target: str, rank: str | None) -> tuple[str, str, int]:
+    """Where to send to, as it was typed; the service; and the node id."""
+    hosts = Hostlist(handle.attr_get("hostlist"))
+    where, _, service = target.rpartition("!")
+    if not where and not rank and (target.isdecimal() or target in (*_SPECIAL_RANKS, *hosts)):
+        where, service = target, "broker"
+    where = rank or where or "any"
+    if where in _SPECIAL_RANKS:
+        return where, service, _SPECIAL_RANKS[where]
+    if where.isdecimal() and int(where) < FLUX_NODEID_UPSTREAM:
+        return where, service, int(where)
+    if where not in hosts:
+        raise ValueError(f"{where} is not a rank or a host of this instance")
+    return where, service, list(hosts).index(where)

@@ -1,0 +1,89 @@
+"""What ``--help`` prints: for a command, for a group of them, and for ``flux`` itself."""
+
+import inspect
+import re
+from typing import Any
+
+import typer
+
+from flux_cmd import dispatch
+from flux_cmd.cli import Function
+from flux_cmd.syntax import Syntax
+
+_OVERVIEW = """\
+Usage: flux [OPTIONS] COMMAND [ARGS...]
+
+Options:
+  -p, --parent    Use the instance that this one is a job of. May be repeated.
+  -r, --root      Use the outermost instance.
+  -v, --verbose   Tell which instance and which command are used.
+  -V, --version   Print the version.
+  -h, --help      Show this message.
+{sections}
+'flux help COMMAND' tells more of each.
+
+Example: flux start -s4 flux run -N4 hostname"""
+
+_SECTIONS = {
+    "Start and reach instances": "start shutdown proxy uri keygen",
+    "Run jobs": "run submit bulksubmit batch alloc",
+    "Follow and control jobs": "jobs top watch cancel job update pgrep pkill pstree",
+    "Resources and queues": "resource queue hostlist R",
+    "Share data, and run on nodes": "kvs archive exec event",
+    "Look into an instance": (
+        "uptime overlay ping dmesg logger config module getattr setattr lsattr"
+    ),
+}
+
+
+def command_help(function: Function, path: list[str]) -> str:
+    def command() -> None: ...
+
+    keyword = inspect.Parameter.KEYWORD_ONLY
+    command.__annotations__ = {}
+    command.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+        [
+            inspect.Parameter(p.name, keyword, default=p.default, annotation=p.hint)
+            for p in Syntax(function).parameters
+        ]
+    )
+    # The mark keeps a paragraph from being wrapped.
+    text = re.sub(r"(?m)^Example", "\b\n\\g<0>", inspect.getdoc(function) or "")
+    app = typer.Typer(add_completion=False, rich_markup_mode=None)
+    app.command(help=text)(command)
+    built = typer.main.get_command(app)
+    context = built.context_class(
+        built,
+        info_name=" ".join(["flux", *path]),
+        help_option_names=["-h", "--help"],
+        max_content_width=100,
+    )
+    return built.get_help(context)
+
+
+def _rows(group: Any, names: list[str]) -> str:
+    return "".join(f"  {name:<14}  {_summary(dispatch.child(group, name))}\n" for name in names)
+
+
+def _summary(target: Any) -> str:
+    if isinstance(target, dict):
+        return ", ".join(target)
+    return " ".join((target.__doc__ or "").strip().partition("\n\n")[0].split())
+
+
+def group_help(group: Any, path: list[str]) -> str:
+    names = dispatch.names(group)
+    if path:
+        usage = f"flux {' '.join(path)}"
+        about = "" if isinstance(group, dict) else f"{_summary(group)}\n\n"
+        more = f"'{usage} COMMAND --help' tells more of each."
+        return f"Usage: {usage} COMMAND [OPTIONS]\n\n{about}{_rows(group, names)}\n{more}"
+    sections = {title: members.split() for title, members in _SECTIONS.items()}
+    placed = {name for members in sections.values() for name in members}
+    sections["Other"] = [name for name in names if name not in placed]
+    return _OVERVIEW.format(
+        sections="".join(
+            f"\n{title}:\n{_rows(group, [name for name in members if name in names])}"
+            for title, members in sections.items()
+        )
+    )

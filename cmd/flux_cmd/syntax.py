@@ -1,0 +1,200 @@
+"""A command's options and arguments, read from its typer declarations, and parsed as Flux does.
+
+* A long option may be abbreviated.
+* Options stop at the first word of a parameter named ``command``: the rest is the user's.
+* A parameter named ``verbatim`` gets all the words, options too, unless they are just ``--help``.
+* An option whose metavar is in brackets, like ``[WHEN]``, may go without a value, and is then "".
+* A parameter whose type is an ``Options`` class stands for all the options declared in it.
+
+typer's own parser does none of this, and it imports pydantic, which takes as long as all the rest
+of a short command. Of a declaration, this reads the names, ``metavar``, ``count``, ``min`` and
+``max``; the types are ``str``, ``int``, ``float``, ``bool``, a ``Literal``, or a list of one.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator
+from types import NoneType, UnionType
+from typing import Any, Literal, Union, get_args, get_origin
+
+from typer.models import OptionInfo
+
+REQUIRED = inspect.Parameter.empty
+
+
+class Options:
+    """Options that commands share: annotated attributes, with their defaults."""
+
+    #: The long options as they stood on the command line, for those whose order matters.
+    given: list[str]
+
+
+class UsageError(ValueError):
+    """The words do not fit the command."""
+
+
+class HelpWanted(UsageError):
+    pass
+
+
+class Parameter:
+    __slots__ = ("declared", "default", "flags", "hint", "is_list", "kind", "name")
+
+    def __init__(self, name: str, hint: Any, default: Any) -> None:
+        self.name = name
+        self.hint = hint
+        self.default = default
+        self.kind, self.declared = hint.__origin__, hint.__metadata__[0]
+        if get_origin(self.kind) in (Union, UnionType):
+            (self.kind,) = (member for member in get_args(self.kind) if member is not NoneType)
+        self.is_list = get_origin(self.kind) is list
+        if self.is_list:
+            (self.kind,) = get_args(self.kind)
+        #: Empty for an argument.
+        self.flags: tuple[str, ...] = ()
+        if isinstance(self.declared, OptionInfo):
+            # In an annotation, the first name lands in the place of the default.
+            self.flags = (str(self.declared.default), *(self.declared.param_decls or ()))
+
+    @property
+    def metavar(self) -> str:
+        return str(self.declared.metavar or self.name.upper())
+
+    @property
+    def takes_value(self) -> bool:
+        return self.kind is not bool and not getattr(self.declared, "count", False)
+
+    @property
+    def choices(self) -> tuple[str, ...]:
+        return get_args(self.kind) if get_origin(self.kind) is Literal else ()
+
+    def convert(self, label: str, text: str) -> Any:
+        if self.choices and text not in self.choices:
+            raise UsageError(f"{label} must be one of {', '.join(self.choices)}, not {text!r}")
+        if self.kind not in (int, float):
+            return text
+        try:
+            number = self.kind(text)
+        except ValueError:
+            what = "a whole number" if self.kind is int else "a number"
+            raise UsageError(f"{label} must be {what}, not {text!r}") from None
+        if (least := self.declared.min) is not None and not number >= least:
+            raise UsageError(f"{label} must be at least {least}, not {text}")
+        if (most := self.declared.max) is not None and not number <= most:
+            raise UsageError(f"{label} must be at most {most}, not {text}")
+        return number
+
+
+def _members(group: type[Options]) -> list[Parameter]:
+    hints: dict[str, Any] = {}
+    for base in reversed(group.__mro__[:-2]):
+        hints |= inspect.get_annotations(base)
+    return [Parameter(name, hint, getattr(group, name)) for name, hint in hints.items()]
+
+
+class Syntax:
+    """That of a command's function, or of an ``Options`` class on its own."""
+
+    def __init__(self, declaration: Callable[..., Any]) -> None:
+        self.parameters: list[Parameter] = []
+        self._groups: dict[str, tuple[type[Options], list[Parameter]]] = {}
+        if isinstance(declaration, type):
+            self.parameters = _members(declaration)
+        else:
+            for name, declared in inspect.signature(declaration).parameters.items():
+                hint = declared.annotation
+                if type(hint) is type and issubclass(hint, Options):
+                    self._groups[name] = (hint, members := _members(hint))
+                    self.parameters += members
+                else:
+                    self.parameters.append(Parameter(name, hint, declared.default))
+        self.options = {flag: option for option in self.parameters for flag in option.flags}
+        self.arguments = [parameter for parameter in self.parameters if not parameter.flags]
+
+    def parse(self, words: list[str]) -> tuple[dict[str, Any], list[str]]:
+        """The values that the words give, by parameter, and the long options in their order."""
+        names = {argument.name for argument in self.arguments}
+        if "verbatim" in names and words != ["--help"]:
+            words = ["--", *words]
+        values: dict[str, Any] = {}
+        given, positional = [], []
+        rest = iter(words)
+        for word in rest:
+            if word == "--":
+                positional += rest
+            elif word.startswith("--"):
+                name, equals, attached = word.partition("=")
+                given.append(flag := self._unabbreviated(name))
+                self._take(values, flag, attached if equals else None, rest)
+            elif word.startswith("-") and word != "-":
+                for end, letter in enumerate(word[1:], 2):
+                    takes_value = self._option(flag := f"-{letter}").takes_value
+                    self._take(values, flag, (takes_value and word[end:]) or None, rest)
+                    if takes_value:
+                        break
+            else:
+                positional += [word, *rest] if "command" in names else [word]
+        self._place(values, positional)
+        return values, given
+
+    def keywords(self, words: list[str]) -> dict[str, Any]:
+        """What to call the function with."""
+        values, given = self.parse(words)
+        for name, (group, members) in self._groups.items():
+            options = group()
+            vars(options).update({m.name: values.pop(m.name, m.default) for m in members})
+            options.given = given
+            values[name] = options
+        return values
+
+    def _unabbreviated(self, name: str) -> str:
+        if name in self.options:
+            return name
+        matches = sorted(flag for flag in {*self.options, "--help"} if flag.startswith(name))
+        if len({self.options.get(flag) for flag in matches}) > 1:
+            raise UsageError(f"{name} is ambiguous: it could be {', '.join(matches)}")
+        return matches[0] if matches else name
+
+    def _option(self, flag: str) -> Parameter:
+        if flag in self.options:
+            return self.options[flag]
+        if flag in ("-h", "--help"):
+            raise HelpWanted(f"{flag} does not belong here")
+        from difflib import get_close_matches
+
+        similar = get_close_matches(flag, self.options, 1, 0.75)
+        hint = f" (did you mean {similar[0]}?)" if similar else ""
+        raise UsageError(f"No such option: {flag}{hint}")
+
+    def _take(
+        self, values: dict[str, Any], flag: str, text: str | None, rest: Iterator[str]
+    ) -> None:
+        option = self._option(flag)
+        if not option.takes_value:
+            if text is not None:
+                raise UsageError(f"{flag} does not take a value")
+            values[option.name] = option.kind is bool or values.get(option.name, 0) + 1
+            return
+        if text is None:
+            text = "" if option.metavar.startswith("[") else next(rest, None)
+        if text is None:
+            raise UsageError(f"{flag} requires a value")
+        if option.is_list:
+            values.setdefault(option.name, []).append(option.convert(flag, text))
+        else:
+            values[option.name] = option.convert(flag, text)
+
+    def _place(self, values: dict[str, Any], words: list[str]) -> None:
+        for position, argument in enumerate(self.arguments, 1):
+            after = len(self.arguments) - position
+            count = max(len(words) - after, 0) if argument.is_list else 1
+            own = [argument.convert(argument.metavar, word) for word in words[:count]]
+            words = words[count:]
+            if own:
+                values[argument.name] = own if argument.is_list else own[0]
+            elif argument.default is REQUIRED:
+                raise UsageError(f"Missing argument {argument.metavar.rstrip('.')}")
+        if words:
+            raise UsageError(f"Got an unexpected extra argument: {words[0]}")
+        for flag, option in self.options.items():
+            if option.default is REQUIRED and option.name not in values:
+                raise UsageError(f"Missing option {flag}")
