@@ -10,7 +10,7 @@ import flux_cmd.commands
 ALL = flux_cmd.commands
 # Commands of flux-core's that are left out.
 _UNSUPPORTED = {
-    *("admin", "broker", "content", "cron", "dump", "fsck", "gc", "housekeeping", "jobtap"),
+    *("admin", "content", "cron", "dump", "fsck", "gc", "housekeeping", "jobtap"),
     *("modprobe", "multi-prog", "pmi", "restore", "sproc", "startlog"),
 }
 

@@ -8,7 +8,7 @@ import typer
 
 from flux_cmd import dispatch
 from flux_cmd.cli import Function
-from flux_cmd.syntax import Syntax
+from flux_cmd.syntax import REQUIRED, Parameter, Syntax
 
 _OVERVIEW = """\
 Usage: flux [OPTIONS] COMMAND [ARGS...]
@@ -25,7 +25,7 @@ Options:
 Example: flux start -s4 flux run -N4 hostname"""
 
 _SECTIONS = {
-    "Start and reach instances": "start shutdown proxy uri keygen",
+    "Start and reach instances": "start shutdown proxy uri broker keygen",
     "Run jobs": "run submit bulksubmit batch alloc",
     "Follow and control jobs": "jobs top watch cancel job update pgrep pkill pstree",
     "Resources and queues": "resource queue hostlist R",
@@ -39,18 +39,21 @@ _SECTIONS = {
 def command_help(function: Function, path: list[str]) -> str:
     def command() -> None: ...
 
+    syntax = Syntax(function)
     keyword = inspect.Parameter.KEYWORD_ONLY
     command.__annotations__ = {}
     command.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
         [
             inspect.Parameter(p.name, keyword, default=p.default, annotation=p.hint)
-            for p in Syntax(function).parameters
+            for p in syntax.parameters
+            if p.flags
         ]
     )
     # The mark keeps a paragraph from being wrapped.
     text = re.sub(r"(?m)^Example", "\b\n\\g<0>", inspect.getdoc(function) or "")
     app = typer.Typer(add_completion=False, rich_markup_mode=None)
-    app.command(help=text)(command)
+    usage = " ".join(["[OPTIONS]", *map(_in_usage, syntax.arguments)])
+    app.command(help=text, options_metavar=usage)(command)
     built = typer.main.get_command(app)
     context = built.context_class(
         built,
@@ -59,6 +62,11 @@ def command_help(function: Function, path: list[str]) -> str:
         max_content_width=100,
     )
     return built.get_help(context)
+
+
+def _in_usage(argument: Parameter) -> str:
+    name = argument.metavar
+    return name if argument.default is REQUIRED or name.startswith("[") else f"[{name}]"
 
 
 def _rows(group: Any, names: list[str]) -> str:

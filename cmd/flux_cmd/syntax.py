@@ -116,7 +116,8 @@ class Syntax:
         if "verbatim" in names and words != ["--help"]:
             words = ["--", *words]
         values: dict[str, Any] = {}
-        given, positional = [], []
+        given: list[str] = []
+        positional: list[str] = []
         rest = iter(words)
         for word in rest:
             if word == "--":
