@@ -5,7 +5,6 @@ from typing import Annotated
 from typer import Argument, Option
 
 import flux
-from flux.job import JobID
 from flux.job._control import cancel
 from flux.job.event import event_watch
 from flux_cmd.attachment import Attachment
@@ -38,22 +37,19 @@ def main(
         raise ValueError("stdin is not a tty, so there can be no shell: give a command, or --bg")
     handle = flux.Flux()
     jobid = submit_one(handle, submission)
-    if options.verbose:
-        print(f"jobid: {jobid}", file=sys.stderr)
-    if not background:
-        return Attachment(handle, jobid, options.label_io, options.verbose > 1).run()
-    if not _becomes_ready(handle, jobid):
+    try:
+        if options.verbose:
+            print(f"jobid: {jobid}", file=sys.stderr)
+        if not background:
+            return Attachment(handle, jobid, options.label_io, options.verbose > 1).run()
+        events = event_watch(handle, jobid)
+        is_ready = any(event.name == "memo" and "uri" in event.context for event in events)
+    except KeyboardInterrupt:
+        # Else it would hold its nodes for good, with nobody who knows of it.
+        cancel(flux.Flux(), jobid, "interrupted by ctrl-C")
+        raise
+    if not is_ready:
         return Attachment(handle, jobid, read_only=True).run() or 1
     if not options.quiet:
         print(jobid)
     return 0
-
-
-def _becomes_ready(handle: flux.Flux, jobid: JobID) -> bool:
-    try:
-        events = event_watch(handle, jobid)
-        return any(event.name == "memo" and "uri" in event.context for event in events)
-    except KeyboardInterrupt:
-        # Its id was never printed, and it would hold its nodes for good.
-        cancel(flux.Flux(), jobid, "interrupted by ctrl-C")
-        raise

@@ -1,0 +1,119 @@
+import os
+import sys
+import time
+from collections import deque
+from typing import Annotated
+
+from flux.job.list import JobList
+from typer import Argument, Option
+
+import flux
+from flux.job import JobID
+from flux.job.event import JobEventWatchFuture, event_watch_async
+from flux.util import parse_datetime
+from flux_cmd import cli
+from flux_cmd.submission.following import Follower, progress_bar
+from flux_cmd.submission.outlets import Outlets, Pair
+
+_USUAL_COUNT = 1000
+_JOBS_AT_ONCE = 2048
+
+
+def main(
+    jobids: Annotated[list[str] | None, Argument(metavar="[JOBID...]")] = None,
+    active: Annotated[bool, Option("-a", "--active", help="Watch all active jobs.")] = False,
+    everything: Annotated[bool, Option("-A", "--all", help="Watch finished jobs too.")] = False,
+    count: Annotated[
+        int | None,
+        Option("-c", "--count", min=0, metavar="N", help="Watch N jobs, not 1000. 0 is no limit."),
+    ] = None,
+    filters: Annotated[
+        list[str] | None,
+        Option("-f", "--filter", metavar="STATES", help="Watch jobs in these states or results."),
+    ] = None,
+    since: Annotated[
+        str | None,
+        Option("--since", metavar="WHEN", help="Watch jobs active since a date, or since -1h."),
+    ] = None,
+    progress: Annotated[bool, Option("--progress", help="Show a progress bar.")] = False,
+    jps: Annotated[
+        bool, Option("--jps", help="Show jobs per second, as the bar always does.")
+    ] = False,
+    label_io: Annotated[
+        bool, Option("-l", "--label-io", help="Start each line with its job and task.")
+    ] = False,
+    verbose: Annotated[int, Option("-v", "--verbose", count=True, help="Say more.")] = 0,
+) -> int:
+    """Show the output of jobs, wait for them, and exit with their highest code.
+
+    Example: flux watch --all --progress
+    """
+    wanted = [*(filters or ()), *["active"] * active, *["active,inactive"] * everything]
+    if jobids and (wanted or since):
+        raise ValueError("Job selection options are not allowed with job ids")
+    if not (jobids or wanted or since):
+        raise ValueError("At least one job selection option is required: JOBID, --active or --all")
+    start = parse_datetime(since).timestamp() if since else 0.0
+    if start > time.time():
+        raise ValueError(f"--since={since} appears to be in the future")
+    handle = flux.Flux()
+    limit = _USUAL_COUNT if count is None else count
+    ids = list(dict.fromkeys(map(JobID, jobids or ())))
+    query = JobList(
+        *(handle, ["t_submit"], wanted or ["active,inactive"], ids, os.getuid()),
+        max_entries=limit and limit + 1,
+        since=start,
+    )
+    listing = query.fetch_jobs()
+    jobs = listing.get_jobs()
+    for error in listing.errors:
+        cli.warn(error)
+    if limit and not ids and len(jobs) > limit:
+        del jobs[limit:]
+        if count is None:
+            _note("WARNING", f"only {limit} jobs are watched; use --count=0 for all")
+    if verbose:
+        _note("INFO", f"Watching {len(jobs)} jobs")
+    if not jobs:
+        return int(bool(listing.errors))
+    bar = progress_bar(len(jobs), min(job["t_submit"] for job in jobs)) if progress else None
+    follower = Follower(handle, "clean", True, label_io, verbose)
+    _Window(follower, sorted(job["id"] for job in jobs), Outlets(bar).terminal).fill()
+    if bar:
+        bar.run(handle, follower.tally)
+    else:
+        handle.reactor_run()
+    return max(follower.exit_code, int(bool(listing.errors)))
+
+
+def _note(level: str, text: str) -> None:
+    print(f"flux-watch: {level}: {text}", file=sys.stderr)
+
+
+class _Window:
+    """Reads the eventlogs of so many jobs at a time, the oldest first."""
+
+    def __init__(self, follower: Follower, ids: list[int], outlets: Pair) -> None:
+        self._follower = follower
+        self._unwatched = deque(ids)
+        self._watched = 0
+        follower.on_log_end = self.fill
+        for jobid in ids:
+            follower.add(jobid, outlets)
+
+    def fill(self) -> None:
+        follower = self._follower
+        while self._unwatched and self._watched + follower.open_logs < _JOBS_AT_ONCE:
+            self._watched += 1
+            jobid = self._unwatched.popleft()
+            event_watch_async(follower.handle, jobid).then(self._on_event, jobid)
+        if follower.is_idle:
+            follower.handle.reactor_stop()
+
+    def _on_event(self, log: JobEventWatchFuture, jobid: int) -> None:
+        if event := log.get_event():
+            self._follower.on_event(jobid, event.timestamp, event.name, event.context)
+        else:
+            self._watched -= 1
+            self._follower.done(jobid)
+            self.fill()

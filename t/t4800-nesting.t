@@ -1,0 +1,109 @@
+#!/bin/sh
+test_description='instances as jobs: flux batch, alloc and start'
+. "$(dirname "$0")/sharness.sh"
+test_under_flux 3
+
+finish() { flux job status "$1"; }
+mkfifo ready
+
+test_expect_success 'a script runs with its directives and arguments, as it was when submitted' '
+	cat >job.sh <<-\END &&
+	#!/bin/sh
+	# flux: -N2 --job-name=two --output={{name}}.{{id.dec}}
+	# flux: --conf="""
+	# flux: [mine]
+	# flux: word = "é"
+	# flux: """
+	echo "$1" $(flux getattr size) $(flux getattr instance-level) $(flux config get mine.word)
+	test $(flux getattr jobid) = $FLUX_ENCLOSING_ID -a -z "$FLUX_JOB_ID" && exit 3
+	END
+	job=$(flux batch --urgency=hold job.sh "a  b" 2>&1) && rm job.sh &&
+	flux job urgency $job default && test_expect_code 3 finish $job &&
+	prints "a  b 2 1 é" cat two.$(flux job id $job)
+'
+test_expect_success 'a script saved on Windows runs from standard input, into flux-ID.out' '
+	job=$(printf "\357\273\277#!/bin/sh\r\n#FLUX: -n1\r\necho fine\r\n" | flux batch) &&
+	finish $job && prints fine cat flux-$job.out
+'
+test_expect_success 'a script needs an interpreter and a size' '
+	echo true >plain && refused "#!" flux batch -n1 plain &&
+	refused "Number of slots" flux batch --wrap true &&
+	refused "nonesuch: No such file" flux batch -n1 nonesuch
+'
+test_expect_success 'an empty environment still finds the broker' '
+	prints fine flux job attach $(flux batch -n1 --env=-* --output=kvs --wrap echo fine)
+'
+test_expect_success 'a child has the cores of its job, and jobs there stay on them' '
+	cpus="grep Cpus_allowed_list /proc/self/status" &&
+	flux run -n1 sh -c "$cpus >outer; flux start sh -c \"flux resource info; flux run $cpus >inner\"" >out &&
+	prints "1 Node, 1 Core, 0 GPUs" cat out && test_cmp outer inner
+'
+test_expect_success 'a child has the GPUs and properties of its job, numbered from zero' '
+	cat >site.toml <<-END &&
+	[resource]
+	noverify = true
+	[[resource.config]]
+	hosts = "n[0-2]"
+	cores = "0-7"
+	gpus = "0-3"
+	[[resource.config]]
+	hosts = "n2"
+	properties = ["fast"]
+	END
+	flux start -s3 --test-hosts=n[0-2] -c site.toml \
+		flux alloc -N2 -n2 -c3 -g2 --requires=rank:1-2 flux kvs get resource.R >R &&
+	prints "[[{\"children\":{\"core\":\"0-2\",\"gpu\":\"0-1\"},\"rank\":\"0-1\"}],{\"fast\":\"1\"}]" \
+		jq -cS ".execution | [.R_lite, .properties]" R
+'
+test_expect_success 'a child hands out only the memory that its job reserved' '
+	flux alloc -n1 --mem=100M sh -c "flux run --mem=100M true && ! flux run --mem=101M true"
+'
+test_expect_success 'three levels deep, all have the time limit of the first' '
+	flux alloc -N2 -t 10m flux alloc -N2 flux alloc -n1 sh -c "
+		flux getattr instance-level; flux getattr jobid-path
+		flux job timeleft; flux run flux job timeleft" >out &&
+	{ read level && read path && read instance && read job; } <out &&
+	test $level = 3 && echo $path | grep -E "^(/[^/]+){3}$" &&
+	test $instance -le 600 -a $job -le $instance -a $job -gt 300
+'
+test_expect_success 'without a limit there is no end' '
+	prints 4294967295 flux job timeleft && prints infinity flux run flux job timeleft -H
+'
+test_expect_success 'signals reach the script and the jobs that it runs' '
+	cat >trap.sh <<-\END &&
+	#!/bin/sh
+	trap "echo script" USR1 TERM
+	for signal in USR1 TERM; do
+		job=$(flux submit -N2 --wait-event=exec.shell.start sleep 300)
+		echo >ready
+		flux job status $job
+		flux job status $job
+		echo $?
+	done 2>/dev/null
+	END
+	job=$(flux batch -N2 --output=trapped trap.sh) &&
+	for signal in USR1 TERM; do read _ <ready && flux job kill -s $signal $job || return 1; done &&
+	finish $job && prints "script 138 script 143" xargs <trapped
+'
+test_expect_success 'cancelling a batch job ends the tasks inside it' '
+	job=$(flux batch -N2 --wrap "flux run sh -c \"echo \\\$\\\$ >ready; exec sleep 300\"") &&
+	read pid <ready && flux cancel $job && test_expect_code 143 finish $job && is_gone $pid
+'
+test_expect_success 'alloc --bg returns an instance that takes jobs until it is shut down' '
+	job=$(flux alloc --bg -N2) &&
+	prints "$(flux uri --remote $job)" flux jobs -no {uri} $job &&
+	prints 2 flux proxy $job flux run flux getattr size &&
+	flux shutdown $job && finish $job && prints 0 flux job timeleft $job
+'
+test_expect_success 'alloc --bg tells why an instance did not start' '
+	test_must_fail flux alloc --bg -n1 --broker-opts=-Stbon.nonesuch=1 >out 2>error &&
+	test_must_be_empty out && grep tbon.nonesuch error
+'
+test_expect_success 'alloc passes on input and the exit code, and has no shell without a terminal' '
+	echo 5 | test_expect_code 5 flux alloc -n1 sh -c "read code; exit \$code" &&
+	refused "not a tty" flux alloc -n1 </dev/null
+'
+test_expect_success 'the variables of a job whose instance is gone stop nothing' '
+	prints 0 env FLUX_JOB_ID=f2 FLUX_URI=local://$PWD/gone flux start flux getattr instance-level
+'
+test_done
