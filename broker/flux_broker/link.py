@@ -25,10 +25,10 @@ class Kind(IntEnum):
     DATA = 0
     PULSE = 1
     RESEND = 2
-    #: The parent has given this life of the link up.
+    #: The parent has given this life of the link up, and the child is to exit.
     RESET = 3
-    #: The parent has never known this life of the link: it has been started again.
-    UNKNOWN = 4
+    #: The parent has given it up or never knew it, but the child may try the next ancestor.
+    MOVE_ON = 4
 
 
 class Header(NamedTuple):

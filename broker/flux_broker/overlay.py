@@ -71,7 +71,7 @@ class Overlay:
         self._parent: Link | None = None
         self._routes = Routes(len(place.ancestors))
         self._me: Node = {}
-        self._retired_lives: set[int] = set()
+        self._retired_lives: dict[int, Kind] = {}
         self._early_hellos: dict[Link, dict[str, Any]] = {}
         self._joined = place.rank == 0
         self.shutting_down = False
@@ -133,8 +133,8 @@ class Overlay:
         link, header = self._parent, Header.of(packet)
         if not link or not header or header.life != link.life:
             return
-        if header.kind == Kind.UNKNOWN:
-            self._lose(link, "it was started again")
+        if header.kind == Kind.MOVE_ON:
+            self._lose(link, "it no longer knows this broker")
         elif header.kind != Kind.RESET:
             self._receive(link, header, packet)
         elif link.welcomed:
@@ -148,11 +148,9 @@ class Overlay:
             return
         link = self.children.get(header.sender)
         if not link or link.life != header.life:
-            if header.life in self._retired_lives:
-                self._refuse(Kind.RESET, address, header.life)
-                return
-            if header.ack:
-                self._refuse(Kind.UNKNOWN, address, header.life)
+            # An unknown link that acknowledges something was one of an earlier life of ours.
+            if header.life in self._retired_lives or header.ack:
+                self._refuse(address, header.life)
                 return
             if link:
                 self._lose(link, "it was started again")
@@ -187,8 +185,9 @@ class Overlay:
         elif not self._transport.send_down(link.address, packet):
             self._suspect(link)
 
-    def _refuse(self, kind: Kind, address: bytes, life: int) -> None:
+    def _refuse(self, address: bytes, life: int) -> None:
         assert self._transport
+        kind = self._retired_lives.get(life, Kind.MOVE_ON)
         self._transport.send_down(address, Header(kind, self._host.rank, life).pack())
 
     def _receive(self, link: Link, header: Header, packet: bytes) -> None:
@@ -339,8 +338,10 @@ class Overlay:
     def _forget_child(self, link: Link, reason: str) -> None:
         del self.children[link.peer]
         self._early_hellos.pop(link, None)
-        self._retired_lives.add(link.life)
-        self._refuse(Kind.RESET, link.address, link.life)
+        # When a child is silent, it may be we who are cut off. Then only rank 0 can judge it.
+        in_doubt = reason == _SILENT and self._host.rank != 0
+        self._retired_lives[link.life] = Kind.MOVE_ON if in_doubt else Kind.RESET
+        self._refuse(link.address, link.life)
         self._on_gone(link, {link.peer: reason}, list(self._routes.links))
         self._owner.on_child_left()
 

@@ -19,7 +19,7 @@ def play(seed):
     """The scenario once it has run, and what was wrong with it or None."""
     scenario = Scenario(seed)
     try:
-        scenario.run()
+        scenario.run(Scenario.random_plot)
     except Violation as violation:
         return scenario, str(violation)
     except Exception:

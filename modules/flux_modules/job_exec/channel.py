@@ -1,10 +1,17 @@
 """Rank 0's channel to one node's launcher: once and in order, end to end, across broken paths.
 
-Rank 0 opens the stream ``job-exec.attach {session, received, again}`` to the node, and sends it
-``job-exec.orders [session, number, ack, orders]``. The stream's items are ``[number, ack,
-reports]``. Number zero carries only the ack. Each side keeps what it sent until it is
-acknowledged. When the path to the node changes, rank 0 attaches again and both sides repeat what
-they hold. Any other end of the stream means that the launcher and its tasks are gone.
+Rank 0 opens the stream ``job-exec.attach {session, count, received, again}`` to the node, and
+sends it ``job-exec.orders [session, number, ack, orders]``. The stream's items are ``[number, ack,
+reports]``. Number zero carries only the ack, and is the first item. Each side keeps what it sent
+until it is acknowledged. When the path to the node changes, rank 0 attaches again and both sides
+repeat what they hold; ``count`` tells the latest attach from one that came late by an old path.
+Any other end of the stream means that the launcher and its tasks are gone.
+
+No order leaves before the node has answered once, which is what ``again`` says. So a node that
+does not know the session can tell whether an earlier life of its own may have obeyed some.
+
+The event ``job-exec.abandon {sessions}`` ends launchers that rank 0 will not wait for. Unlike an
+order, it reaches a node that is out of touch now and comes back after the channel has gone.
 """
 
 import errno
@@ -32,22 +39,29 @@ class Channel:
         self._rank = rank
         self._on_reports = on_reports
         self._on_failure = on_failure
-        self._session = module.host.machine.token()
+        self.session = module.host.machine.token()
+        self._attaches = 0
+        self._answered = False
         self._sequence: Sequence[bytes] = Sequence()
         self._orders: list[bytes] = []
         self._tag = 0
         #: The environments that the launcher has, the least recently used first.
         self._slots: dict[str, int] = {}
-        self.attach(again=False)
+        self.attach()
 
-    def attach(self, again: bool = True) -> None:
+    def attach(self) -> None:
         self.close()
-        greeting = {"session": self._session, "received": self._sequence.received, "again": again}
+        self._attaches += 1
+        greeting = {
+            "session": self.session,
+            "count": self._attaches,
+            "received": self._sequence.received,
+            "again": self._answered,
+        }
         self._tag = self._module.call(
             "job-exec.attach", greeting, self._on_item, self._on_end, self._rank, streaming=True
         )
-        for number, orders in self._sequence.held():
-            self._send(number, orders)
+        self._send_held()
 
     def close(self) -> None:
         self._module.cancel(self._tag)
@@ -80,14 +94,21 @@ class Channel:
         if self._sequence.ack_due:
             self._send(0, b"")
 
+    def _send_held(self) -> None:
+        for number, orders in self._sequence.held():
+            self._send(number, orders)
+
     def _send(self, number: int, orders: bytes) -> None:
-        if self._tag:
-            payload = (self._session, number, self._sequence.acknowledge(), orders)
+        if self._tag and self._answered:
+            payload = (self.session, number, self._sequence.acknowledge(), orders)
             self._module.send("job-exec.orders", payload, self._rank)
 
     def _on_item(self, item: tuple[int, int, bytes]) -> None:
         number, ack, reports = item
         self._sequence.release(ack)
+        if not self._answered:
+            self._answered = True
+            self._send_held()
         if self._sequence.accept(number, len(reports)):
             if self._sequence.ack_due:
                 self._module.later(self._flush)

@@ -58,6 +58,9 @@ class Coordinator:
         if self.runs:
             await self._drained.wait()
         timer.cancel()
+        if self.runs:
+            sessions = [channel.session for channel in self._channels.values()]
+            self._module.publish("job-exec.abandon", {"sessions": sessions})
 
     def _cancel(self, run: Run) -> None:
         run.fail("job execution is shutting down", "cancel")

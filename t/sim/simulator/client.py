@@ -34,7 +34,7 @@ class Client(Port):
         self._prefix = prefix
         self._last_tag = 0
         process.clients[self] = None
-        process.loop.post(process.broker.router.attach, self)
+        process.broker.router.attach(self)
 
     async def rpc(self, topic, payload=None, rank=ANY_RANK):
         response = await self._request(topic, payload, rank, 0)[1].get()

@@ -5,7 +5,9 @@ from contextlib import suppress
 from dataclasses import replace
 
 _MODULES = ("kvs", "job-manager", "resource", "job-exec", "sched")
-# Four of these in a row, and an adoption, still fit within the timeout.
+_MILD = ("crash", "crash", "quit", "stall", "reload", "reload", "kill_launcher")
+_HARSH = ("reset", "outage", "restart", "restart", "crash_and_return")
+# Of the timeout. Four of these in a row, and an adoption, still fit within the timeout.
 _BRIEF = 0.1
 
 
@@ -23,19 +25,12 @@ class Faults:
         self._storage = asyncio.Lock()
         self._longest = _BRIEF
 
-    async def strike(self):
+    async def strike(self, only=None):
+        """``only`` names the one kind of fault that is to come."""
         world = self._world
-        mild = [
-            self._crash,
-            self._crash,
-            self._stall,
-            self._reload,
-            self._kill_launcher,
-            self._quit,
-        ]
-        harsh = [self._reset, self._outage, self._restart, self._crash_and_return]
         style = world.random.choice(["one at a time", "mild, together", "storm"])
-        kinds = mild if style == "mild, together" else mild + harsh
+        names = [only] if only else _MILD if style == "mild, together" else _MILD + _HARSH
+        kinds = [getattr(self, f"_{name}") for name in names]
         chosen = world.random.choices(kinds, k=world.random.randint(1, 4))
         world.note(f"faults come: {style}")
         if style == "one at a time":
@@ -45,7 +40,7 @@ class Faults:
                 await self._scenario.settle()
         else:
             await asyncio.gather(*map(self._at_random_point, chosen))
-        if style == "storm":
+        if style == "storm" or (only in _HARSH and style != "one at a time"):
             # Delays add up past the timeout, and a rank cannot reconnect while it is paused.
             self.victims.update(range(1, self._allocation.shape.size))
 
@@ -109,6 +104,9 @@ class Faults:
         if process := self._pick(1):
             self.victims.add(process.rank)
             seconds = self._allocation.shape.timeout * self._world.span(0.97, 1.3)
+            if seconds < self._allocation.shape.timeout * 1.1:
+                # It may outlast the cut itself, and report the children that it gave up.
+                self.victims.update(child.rank for child in process.transport.children())
             await self._hold_up(process, seconds, dies=self._world.chance(0.3))
 
     async def _hold_up(self, process, seconds, dies=False):

@@ -113,7 +113,7 @@ class Launcher:
         script = self._script(serial)
         script.starts.update(launch.task_ranks)
         self._report(("started", serial, [100 + rank for rank in launch.task_ranks]))
-        seconds = script.seconds * (0.5 + world.random.random())
+        seconds = script.seconds + min(script.seconds, 5) * world.random.random()
         for line in range(script.lines):
             world.after(seconds * line / script.lines, self._print, serial, line)
         fails = launch.node == 0 and script.starts[0] <= script.failures

@@ -128,6 +128,9 @@ class Transport:
             connection.down.send(connection.child.parent_closed, connection)
         self._children = {}
 
+    def children(self):
+        return [connection.child for connection in self._children.values()]
+
     def lose_unsent(self):
         """A process that is killed may not have handed all its packets to the kernel yet."""
         if self.uplink and self._world.chance(0.5):

@@ -18,8 +18,10 @@ from simulator.world import World, require
 
 # In memory where there is such a place, since SQLite syncs what it writes.
 _SCRATCH = "/dev/shm" if Path("/dev/shm").is_dir() else None
-# Of virtual time: longer than all the jobs of a seed and all their attempts, one after another.
-_PATIENCE_SECONDS = 3600
+# Of virtual time. No job or timeout is this long, so whatever is quiet for longer is stuck.
+_QUIET_SECONDS = 200
+# Nor may it be busy for ever.
+_BUSY_SECONDS = 20 * _QUIET_SECONDS
 
 
 class Scenario:
@@ -32,25 +34,26 @@ class Scenario:
         self.faults = Faults(self)
         self._clients = []
 
-    def run(self, plot=None):
-        """Raises ``Violation``. ``plot`` is a coroutine function that replaces the random one."""
+    def run(self, plot):
+        """Play ``plot``, a coroutine function of this scenario. Raises ``Violation``."""
         with tempfile.TemporaryDirectory(prefix="flux-sim-", dir=_SCRATCH) as self._directory:
-            self.world.run(self.loop.create_task((plot or Scenario._random_plot)(self)))
+            self.world.run(self.loop.create_task(plot(self)))
 
     @property
     def allocation(self):
         return self.allocations[-1]
 
-    async def _random_plot(self):
+    async def random_plot(self, only=None):
         pick = self.world.random.choice
         size, fanout = pick([(1, 2), (2, 2), (3, 1), (4, 1), (4, 2), (5, 1), (7, 2), (9, 2)])
         await self.boot(Shape(size, fanout, pick([1, 2]), pick([15, 60])))
         self.users.begin()
-        await self.finish([self.loop.create_task(self.faults.strike())])
+        await self.finish([self.loop.create_task(self.faults.strike(only))])
         await self.finish(self.users.errands)
         await self.conclude()
 
     async def conclude(self):
+        """Let the work end, check all the invariants, and shut down."""
         await self.settle()
         leader = self.connect(0)
         await self._cancel_what_cannot_run(leader)
@@ -90,7 +93,7 @@ class Scenario:
         return self._clients[-1]
 
     async def until(self, condition, promise, details=lambda: ""):
-        deadline, interval = self.world.now + _PATIENCE_SECONDS / 6, 0.05
+        deadline, interval = self.world.now + 2 * _QUIET_SECONDS, 0.05
         while not condition():
             require(self.world.now < deadline, promise, details())
             await asyncio.sleep(interval)
@@ -98,9 +101,12 @@ class Scenario:
 
     async def finish(self, tasks, promise="every request is answered"):
         """Wait for tasks, also for those that are added meanwhile."""
+        deadline = self.world.now + _BUSY_SECONDS
         while waiting := [task for task in tasks if not task.done()]:
-            _, late = await asyncio.wait(waiting, timeout=_PATIENCE_SECONDS)
-            require(not late, promise, f"still waiting for {self._open_requests()}")
+            steps = self.world.steps
+            _, late = await asyncio.wait(waiting, timeout=_QUIET_SECONDS)
+            stuck = late and (self.world.steps == steps or self.world.now > deadline)
+            require(not stuck, promise, f"still waiting for {self._open_requests()}")
         for task in tasks:
             task.result()
 

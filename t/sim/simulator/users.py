@@ -207,9 +207,9 @@ class Users:
 
     async def _talk(self, _):
         for number in range(4):
+            client = self._world.random.choice(self.subscribers[-1])
             with suppress(OSError):
-                event = {"topic": "sim.event", "payload": number}
-                await self._scenario.connect().rpc("event.publish", event, 0)
+                await client.rpc("event.publish", {"topic": "sim.event", "payload": number}, 0)
             await asyncio.sleep(self._some_time() / 4)
 
 

@@ -30,7 +30,7 @@ class World:
         self._agenda = []
         self._count = 0
         self._loops = []
-        self._activity = 0
+        self.steps = 0
         self._alarms = {}
 
     def at(self, when, function, *args):
@@ -63,12 +63,12 @@ class World:
     def step(self, data=b""):
         """Count one step of real work. Faults are timed by these, to land in the thick of it."""
         self.digest = zlib.crc32(data, self.digest)
-        self._activity += 1
-        if alarm := self._alarms.pop(self._activity, None):
+        self.steps += 1
+        if alarm := self._alarms.pop(self.steps, None):
             alarm()
 
     def after_steps(self, steps, alarm):
-        self._alarms[self._activity + steps] = alarm
+        self._alarms[self.steps + steps] = alarm
 
     def new_loop(self, name):
         self._loops.append(Loop(self, name))

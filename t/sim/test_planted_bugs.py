@@ -1,0 +1,140 @@
+"""The simulator is worth what it catches. Each test breaks the real code, and must be found out."""
+
+import errno
+import re
+from functools import partial
+
+import pytest
+import test_plots
+from simulator.scenario import Scenario
+from simulator.world import Violation
+
+from flux._sequence import Sequence
+from flux_broker import routes
+from flux_broker.events import Events
+from flux_broker.router import Router
+from flux_modules.job_exec.channel import Channel
+from flux_modules.job_manager.execution import Executing
+from flux_modules.job_manager.job import RUN, Execution
+from flux_modules.job_manager.ledger import Ledger
+from flux_modules.job_manager.outbox import Outbox
+
+
+def assert_caught(promise, fault):
+    """Some seed, with only that kind of fault, shows the promise broken."""
+    others = set()
+    for seed in range(300):
+        try:
+            Scenario(seed).run(partial(Scenario.random_plot, only=fault))
+        except Violation as violation:
+            if re.match(promise, str(violation)):
+                return
+            others.add(str(violation).partition(":")[0])
+    pytest.fail(f"no seed broke the promise that {promise}; some broke {others}")
+
+
+@pytest.fixture
+def plant(monkeypatch):
+    """``@plant(Class)`` replaces the method of that name. The bug gets the real one first."""
+
+    def in_place_of(owner):
+        def replace(bug):
+            real = getattr(owner, bug.__name__)
+            monkeypatch.setattr(owner, bug.__name__, lambda *args: bug(real, *args))
+
+        return replace
+
+    return in_place_of
+
+
+def test_requests_to_a_lost_peer_are_not_failed(plant):
+    @plant(Router)
+    def _fail(real, router, call, error):
+        if error.errno != errno.EHOSTUNREACH:
+            real(router, call, error)
+
+    assert_caught("every request is answered", "crash")
+
+
+def test_a_broken_stream_is_passed_off_as_complete(plant):
+    @plant(Router)
+    def _fail(real, router, call, error):
+        real(router, call, OSError(errno.ENODATA, "") if call.streaming else error)
+
+    assert_caught("a watcher sees the whole log", "crash")
+
+
+def test_missed_events_are_not_replayed(plant):
+    @plant(Events)
+    def since(real, events, seen):
+        return []
+
+    assert_caught("events come in one order", "crash")
+
+
+def test_lost_packets_are_not_sent_again(plant):
+    @plant(Sequence)
+    def held(real, sequence):
+        return real(sequence) if sequence.received <= 1 else []
+
+    assert_caught("every request is answered|a job ends", "reset")
+
+
+def test_job_exec_does_not_attach_again_after_an_adoption(plant):
+    @plant(Channel)
+    def attach(real, channel):
+        if not channel._attaches:
+            real(channel)
+
+    assert_caught("a job ends", "crash")
+
+
+def test_an_id_is_returned_before_its_commit(plant):
+    @plant(Ledger)
+    def when_committed(real, ledger, on_commit, on_failure=None):
+        real(ledger, lambda: None)
+        on_commit()
+
+    assert_caught("an acknowledged job is kept", "restart")
+
+
+def test_a_restart_runs_the_running_jobs_again(plant):
+    @plant(Executing)
+    def _lose(real, executing, job, note):
+        if job.state == RUN:
+            job.execution = Execution.NONE
+            executing._retry(job, {})
+        real(executing, job, note)
+
+    assert_caught("no task starts twice unasked", "restart")
+
+
+def test_the_cores_of_the_last_job_to_end_are_not_freed(plant):
+    @plant(Outbox)
+    def put(real, outbox, *item):
+        if item[0] != "free" or outbox._module.stats()["active_jobs"] > 1:
+            real(outbox, *item)
+
+    assert_caught("every core is free", "stall")
+
+
+def test_cores_are_freed_while_their_tasks_are_still_being_ended(plant):
+    @plant(Channel)
+    def order(real, channel, *words):
+        if words[0] == "terminate":
+            report = ["finished", words[1], 143]
+            channel._module.later(partial(channel._on_reports, channel._rank, [report]))
+        else:
+            real(channel, *words)
+
+    assert_caught("a core runs one job at a time", "stall")
+
+
+def test_the_last_report_to_arrive_is_believed(plant):
+    @plant(routes)
+    def _recency(real, node):
+        return 0
+
+    story = test_plots.test_a_late_report_from_a_slow_ancestor_does_not_steal_the_route.story
+    with pytest.raises((Violation, AssertionError), match=r"\[0, 1, 3\]|up or gone"):
+        Scenario(0).run(story)

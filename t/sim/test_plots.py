@@ -1,0 +1,108 @@
+"""Stories that chance would seldom tell. Each ends with all the invariants."""
+
+import asyncio
+
+import pytest
+from simulator.allocation import Shape
+from simulator.machine import Script
+from simulator.scenario import Scenario
+from simulator.users import Job
+
+CHAIN = Shape(size=4, fanout=1, cores=1)
+
+
+def plot(seeds=3):
+    def make_test(story):
+        async def whole(scenario):
+            await story(scenario)
+            await scenario.conclude()
+
+        @pytest.mark.parametrize("seed", range(seeds))
+        def test(seed):
+            Scenario(seed).run(whole)
+
+        test.story = whole
+        return test
+
+    return make_test
+
+
+async def start_job(scenario, nodes, seconds):
+    job = scenario.users.add(Job("job", Script(seconds, lines=5), nodes))
+    await scenario.users.submit(job, scenario.connect(0))
+    await scenario.until(lambda: len(job.script.starts) == nodes, "the job starts")
+    return job
+
+
+def kill(scenario, rank):
+    scenario.faults.victims.add(rank)
+    scenario.allocation.processes[rank].kill()
+
+
+def parent_of(scenario, rank):
+    return scenario.allocation.members()["up"][rank]["parent"]
+
+
+@plot(seeds=1)
+async def test_a_job_runs_across_2304_brokers(scenario):
+    await scenario.boot(Shape(size=2304, fanout=32, cores=1))
+    job = scenario.users.add(Job("wide", Script(0.1, lines=1), nodes=2304))
+    await scenario.users.submit(job, scenario.connect(2303))
+    await scenario.users.watch(job, "eventlog", scenario.connect(1000))
+    assert len(job.script.starts) == 2304
+    # Its 32 children, and their children, must be adopted for the last job to find them.
+    kill(scenario, 1)
+
+
+@plot()
+async def test_a_late_report_from_a_slow_ancestor_does_not_steal_the_route(scenario):
+    await scenario.boot(CHAIN)
+    slow = scenario.allocation.processes[1].loop
+    slow.pause()
+    kill(scenario, 2)
+    await asyncio.sleep(20)
+    assert parent_of(scenario, 3) == 0
+    slow.resume()
+    await scenario.settle()
+    assert scenario.allocation.alive() == [0, 1, 3]
+    assert parent_of(scenario, 3) == 0
+
+
+@plot()
+async def test_the_children_of_a_broker_that_is_cut_from_rank_0_stay(scenario):
+    await scenario.boot(CHAIN)
+    scenario.faults.victims.add(1)
+    scenario.allocation.network.cut(1, 0)
+    await asyncio.sleep(2 * CHAIN.timeout)
+    assert scenario.allocation.alive() == [0, 2, 3]
+    assert parent_of(scenario, 2) == 0
+
+
+@plot()
+async def test_a_pause_of_rank_0_is_not_held_against_a_detached_broker(scenario):
+    await scenario.boot(CHAIN)
+    mend = scenario.allocation.network.cut(0, 2)
+    await asyncio.sleep(1)
+    scenario.allocation.processes[2].loop.pause()
+    kill(scenario, 1)
+    await asyncio.sleep(CHAIN.timeout / 2)
+    # The whole allocation is suspended, as a batch system may do.
+    loops = [scenario.allocation.processes[rank].loop for rank in (0, 3)]
+    for loop in loops:
+        loop.pause()
+    await asyncio.sleep(10 * CHAIN.timeout)
+    for loop in [*loops, scenario.allocation.processes[2].loop]:
+        loop.resume()
+    mend()
+
+
+@plot()
+async def test_tasks_that_were_out_of_reach_when_job_exec_was_reloaded_are_ended(scenario):
+    await scenario.boot(CHAIN)
+    await start_job(scenario, 4, seconds=100_000)
+    scenario.faults.all_interrupted = True
+    scenario.allocation.processes[2].loop.pause()
+    leader = scenario.connect(0)
+    await leader.rpc("module.remove", {"name": "job-exec"})
+    await leader.rpc("module.load", {"name": "job-exec"})
+    kill(scenario, 2)
