@@ -42,6 +42,7 @@ def why_waiting(policy: Policy, jobid: int, now: float) -> dict[str, Any]:
             "drained": _bits.to_idset(drained),
             "drained_hosts": _hosts(pool, drained),
             "offline_hosts": _hosts(pool, offline),
+            "offline": offline.bit_count(),
             "whole": policy.inventory_is_whole,
         }
     in_line = [

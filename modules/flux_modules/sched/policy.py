@@ -4,8 +4,8 @@ The first job of each queue that has to wait has a reservation, which every late
 Under ``fcfs``, no later job of its own queue starts at all. A job that would not fit on the nodes
 that are up, even if they were empty, is stranded, and is nobody's first.
 
-A pass looks only at the groups that are *ready*. Each other group of a started queue waits in a
-``Watch``: for room, for nodes to come up, or for the reservation that held it back to change.
+A pass looks only at the groups that are *ready*. Each other group waits in a ``Watch``:
+for room, for nodes to come up, or for the reservation that held it back to change.
 There is no I/O here, and no clock.
 """
 
@@ -69,7 +69,7 @@ class Policy:
         self.pool.set_states(online, drained)
         if changed := before ^ self.pool.up:
             self._changed |= changed
-            watches = [self._stranded, self._blocked, *(h.held_back for h in self._heads.values())]
+            watches = [self._parked, self._blocked, *(h.held_back for h in self._heads.values())]
             affected = [group for watch in watches for group in watch.take(changed)]
             for group in [*affected, *(g for g in self._ready.groups if g.ranks & changed)]:
                 self._place(group)
@@ -169,7 +169,9 @@ class Policy:
         #: For each started queue, the groups that are not stranded.
         self._lines = {name: Line() for name in self._started}
         self._heads: dict[str, _Head] = {}
-        self._blocked, self._stranded = Watch(), Watch()
+        self._blocked = Watch()
+        #: Stranded, or in a stopped queue.
+        self._parked = Watch()
         self._hopeless: list[Group] = []
         #: The ranks where something has changed that the last pass did not see.
         self._changed = 0
@@ -184,7 +186,7 @@ class Policy:
             self._line_up(group)
             return
         self._withdraw(group)
-        self._stranded.add(group)
+        self._parked.add(group)
         if self.inventory_is_whole and not self.could_fit(demand, group.ranks):
             self._hopeless.append(group)
 
@@ -192,13 +194,15 @@ class Policy:
         if (line := self._lines.get(group.demand.queue)) is not None:
             line.add(group)
             self._ready.add(group)
+        else:
+            self._parked.add(group)
 
     def _withdraw(self, group: Group) -> None:
         if (line := self._lines.get(group.demand.queue)) is not None:
             line.discard(group)
         self._ready.discard(group)
         self._blocked.discard(group)
-        self._stranded.discard(group)
+        self._parked.discard(group)
         for head in self._heads.values():
             head.held_back.discard(group)
 

@@ -1,0 +1,140 @@
+import errno
+import time
+from typing import Annotated, Any
+
+from typer import Argument
+
+import flux
+from flux import constants
+from flux._jobs.quantities import counted
+from flux.job import JobID
+from flux.job.list import job_list_id
+from flux.util import fsd
+from flux_cmd.terminal import printable
+
+_MAX_NAMED = 3
+_TRIES = 20
+_AWAITED = {
+    "after-start": "to start",
+    "after-finish": "to finish",
+    "after-success": "to succeed",
+    "after-failure": "to fail",
+    "after-except": "to end in an exception",
+}
+_RESULTS = {
+    constants.FLUX_JOB_RESULT_COMPLETED: "has completed",
+    constants.FLUX_JOB_RESULT_FAILED: "has failed",
+    constants.FLUX_JOB_RESULT_CANCELED: "was canceled",
+    constants.FLUX_JOB_RESULT_TIMEOUT: "ran out of time",
+}
+
+
+def main(jobid: Annotated[str, Argument(metavar="JOBID")]) -> None:
+    """Say why a job is not running.
+
+    Example: flux job why $(flux job last)
+    """
+    handle, target = flux.Flux(), JobID(jobid)
+    # A job that moves on between our questions is asked about again.
+    answers = (_explain(handle, target) for _ in range(_TRIES))
+    print(target, next(filter(None, answers), "is on its way to the scheduler, or from it."))
+
+
+def _explain(handle: flux.Flux, jobid: JobID) -> str | None:
+    try:
+        job = job_list_id(handle, jobid, ["all"]).get_job()
+    except FileNotFoundError:
+        raise OSError(errno.ENOENT, f"{jobid}: no such job") from None
+    if job["state"] == constants.FLUX_JOB_STATE_INACTIVE:
+        note = job.get("exception_note") if job.get("exception_severity") == 0 else ""
+        return printable(f"{_RESULTS[job['result']]}{f': {note}' if note else ''}.")
+    if job["state"] >= constants.FLUX_JOB_STATE_RUN:
+        from flux_cmd.diagnosis import describe_running
+
+        doing = "running" if job["state"] == constants.FLUX_JOB_STATE_RUN else "ending"
+        where = f" on {job['nodelist']}" if job.get("nodelist") else ""
+        return f"is {doing}{where}.\n{describe_running(handle, jobid)}".rstrip()
+    release = f"Release it with 'flux job urgency {jobid} default'."
+    held = job["urgency"] == constants.FLUX_JOB_URGENCY_HOLD
+    if unmet := job.get("dependencies"):
+        more = f" It is also held. {release}" if held else ""
+        return _dependencies(unmet, job.get("ndependencies", len(unmet))) + more
+    if held:
+        return f"is held. {release}"
+    answer = _queue(handle, job.get("queue", "")) or _scheduler(handle, jobid)
+    return answer and printable(answer)
+
+
+def _clock(timestamp: float) -> str:
+    left = max(timestamp - time.time(), 0)
+    pattern = "%H:%M:%S" if left < 12 * 3600 else "%Y-%m-%d %H:%M"
+    return f"{time.strftime(pattern, time.localtime(timestamp))} (in {fsd(round(left))})"
+
+
+def _dependency(description: str) -> str:
+    kind, _, value = description.partition("=")
+    if kind in _AWAITED:
+        return f"job {JobID(value)} {_AWAITED[kind]}"
+    if kind == "begin-time":
+        return f"its begin time, {_clock(float(value))}"
+    return "earlier jobs of the same name to finish (singleton)"
+
+
+def _dependencies(unmet: list[str], count: int) -> str:
+    parts = [_dependency(description) for description in unmet[:_MAX_NAMED]]
+    parts += [f"{count - len(parts)} more"] if count > len(parts) else []
+    return f"waits on {'a dependency' if count == 1 else 'dependencies'}: {', '.join(parts)}."
+
+
+def _queue(handle: flux.Flux, name: str) -> str:
+    status = handle.rpc("job-manager.queue-status", None, 0).get()
+    if name and name not in status["queues"]:
+        return f"waits because its queue, {name}, is no longer configured."
+    if (reason := status["queues"].get(name, {}).get("scheduling")) is not None:
+        queue, command = (f"queue {name}" if name else "the queue"), f"flux queue start {name}"
+        because = f": {reason}" if reason else ""
+        return f"waits because {queue} is stopped{because}. Start it with '{command.strip()}'."
+    if not status["scheduler"]:
+        return "waits because no scheduler is loaded. Load one with 'flux module load sched'."
+    return ""
+
+
+def _scheduler(handle: flux.Flux, jobid: JobID) -> str | None:
+    found: dict[str, Any] | None = handle.rpc("sched.why", {"id": jobid}, 0).get()
+    if found is None:
+        return None
+    if found["cause"] == "nodes":
+        return _nodes(handle, found)
+    if found["cause"] == "resources":
+        cause = f"waits for resources: it needs {found['need']}, and can get {found['have']} now."
+    elif found["cause"] == "order":
+        cause = f"waits behind job {JobID(found['first'])}, in strict first-come order."
+    else:
+        cause = f"would fit now, but could delay job {JobID(found['first'])}, which is ahead of it."
+    place = f"It is number {found['place']} of {found['of']} in line"
+    if found["place"] == 1:
+        place = "It is first in line"
+    if found.get("start"):
+        return f"{cause} {place}, and should start by {_clock(found['start'])}."
+    return f"{cause} {place}."
+
+
+def _nodes(handle: flux.Flux, found: dict[str, Any]) -> str:
+    parts = []
+    if found["drained"]:
+        from flux.resource import resource_status
+
+        status = resource_status(handle).get()
+        status.filter(found["drained"])
+        reasons = list(dict.fromkeys(info.reason for info in status.drain_info if info.reason))
+        shown = reasons if len(reasons) <= _MAX_NAMED else [counted(len(reasons), "reason")]
+        because = f" ({'; '.join(shown)})" if shown else ""
+        ranks = "rank" if found["drained"].isdecimal() else "ranks"
+        where = f", {ranks} {found['drained']}," if len(found["drained"]) < 40 else ""
+        verb = "is" if found["drained"].isdecimal() else "are"
+        parts.append(f"{found['drained_hosts']}{where} {verb} drained{because}")
+    if found["offline_hosts"]:
+        parts.append(f"{found['offline_hosts']} {'is' if found['offline'] == 1 else 'are'} offline")
+    if not found["whole"]:
+        parts.append("not all of the instance's nodes are known yet")
+    return f"waits for nodes: {', and '.join(parts)}. It holds up no other job."

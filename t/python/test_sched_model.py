@@ -1,0 +1,213 @@
+"""The scheduler against a plain model, through random machines and random days."""
+
+import math
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from sched_model import Job, Model, Node, ids
+
+from flux._jobs.allocation import Share
+from flux._jobs.queues import QueueConfig
+from flux._jobs.spec import Demand
+from flux_modules.sched.explain import why_never, why_waiting
+from flux_modules.sched.policy import Policy
+
+
+def mask(ranks):
+    return sum(1 << rank for rank in ranks)
+
+
+class Trial:
+    """Does everything to both the scheduler and the model, and checks each decision."""
+
+    def __init__(self, model):
+        self.model = model
+        self.last_id = 0
+        self.reload()
+
+    def reload(self):
+        model = self.model
+        self.policy = policy = Policy()
+        for job in model.running:
+            policy.hold(job.id, job.demand, job.shares, 0 if job.end == math.inf else job.end)
+        for job in model.pending:
+            policy.enqueue(job.id, job.priority, job.demand)
+        policy.define_queues(model.queues, list(model.started))
+        nodes = [
+            (Share(r, f"n{r}", 2**n.cores - 1, 2**n.gpus - 1, 0, n.properties), n.memory)
+            for r, n in enumerate(model.nodes)
+        ]
+        policy.define_nodes(nodes, forget=True, whole=True)
+        self.tell_states()
+
+    def tell_states(self):
+        nodes = list(enumerate(self.model.nodes))
+        online = mask(rank for rank, node in nodes if node.online)
+        self.policy.set_states(online, mask(rank for rank, node in nodes if node.drained))
+
+    def submit(self, demand, priority):
+        self.last_id += 1
+        self.model.pending.append(Job(self.last_id, priority, demand))
+        self.policy.enqueue(self.last_id, priority, demand)
+
+    def finish(self, job):
+        self.model.running.remove(job)
+        self.policy.free(job.id)
+
+    def act(self, random, demands):
+        model, policy = self.model, self.policy
+        action = random.choices(list(ACTIONS), list(ACTIONS.values()))[0]
+        if action == "submit":
+            demand, priority = random.choice(demands), random.choice([16, 16, 16, 1, 2**32 - 1])
+            for _ in range(random.choice([1, 1, 1, 3])):
+                self.submit(demand, priority)
+        elif action in ("finish", "retry", "extend") and model.running:
+            job = random.choice(model.running)
+            if action == "extend":
+                job.end = random.choice([math.inf, model.now + 3, model.now + 50])
+                policy.set_expiration(job.id, 0 if job.end == math.inf else job.end)
+                return
+            self.finish(job)
+            if action == "retry":
+                model.pending.append(Job(job.id, job.priority, job.demand))
+                policy.enqueue(job.id, job.priority, job.demand)
+        elif action == "cancel" and model.pending:
+            policy.dequeue(model.pending.pop(random.randrange(len(model.pending))).id)
+        elif action == "urgency" and model.pending:
+            job = random.choice(model.pending)
+            job.priority = random.choice([1, 16, 20])
+            policy.enqueue(job.id, job.priority, job.demand)
+        elif action in ("drain", "lose"):
+            node = random.choice(model.nodes)
+            node.drained = action == "drain" and not node.drained
+            node.online = action == "drain" or not node.online
+            self.tell_states()
+        elif action == "switch":
+            model.started = [name for name in model.queues if random.random() < 0.8]
+            policy.define_queues(model.queues, list(model.started))
+        elif action == "reload":
+            self.reload()
+        elif action == "wait":
+            model.now += random.choice([1, 4, 10])
+
+    def decide(self):
+        model = self.model
+        decisions = self.policy.decide(model.now)
+        by_id = {job.id: job for job in model.pending}
+        for jobid, demand in decisions.denied:
+            assert not model.fits(demand, [], model.allowed(demand)), "a possible job was denied"
+            assert why_never(self.policy, demand).startswith("unsatisfiable request")
+            model.pending.remove(by_id[jobid])
+        for jobid, shares in decisions.granted:
+            job = by_id[jobid]
+            job.shares, job.end = shares, model.now + (job.demand.duration or math.inf)
+            self.check_shares(job)
+            self.check_order(job)
+            model.pending.remove(job)
+            model.running.append(job)
+        for job in model.pending:
+            assert model.fits(job.demand, [], model.allowed(job.demand)), "an impossible job waits"
+            assert not model.is_runnable(job), f"{job} is left waiting"
+        for job in model.pending[:2]:
+            stranded = why_waiting(self.policy, job.id, model.now)["cause"] == "nodes"
+            assert stranded != model.fits(job.demand, [])
+
+    def check_shares(self, job):
+        model, demand = self.model, job.demand
+        ranks = [share.rank for share in job.shares]
+        assert ranks == sorted(set(ranks)) and set(ranks) <= model.usable(demand)
+        assert sum(share.slots for share in job.shares) == demand.slots * (demand.nodes or 1)
+        for share in job.shares:
+            node = model.nodes[share.rank]
+            cores, gpus, memory = model.free(share.rank, model.running)
+            assert ids(share.cores) <= cores and ids(share.gpus) <= gpus, "given out twice"
+            assert share.slots * demand.memory <= memory
+            assert share.slots == demand.slots if demand.nodes else share.slots > 0
+            wanted = (share.slots * demand.cores, share.slots * demand.gpus)
+            got = (len(ids(share.cores)), len(ids(share.gpus)))
+            assert got == ((node.cores, node.gpus) if demand.exclusive else wanted)
+
+    def check_order(self, job):
+        model, queue = self.model, job.demand.queue
+        assert queue in model.started
+        for first in model.firsts_before(job):
+            assert first.demand.queue != queue or model.queues[queue].backfill, "out of order"
+            assert not model.delays(job, first), f"{job} delays {first}"
+
+    def wind_down(self):
+        model = self.model
+        for node in model.nodes:
+            node.online, node.drained = True, False
+        model.started = list(model.queues)
+        self.tell_states()
+        self.policy.define_queues(model.queues, model.started)
+        self.decide()
+        while model.running:
+            self.finish(model.running[0])
+            self.decide()
+        pool = self.policy.pool
+        assert not model.pending and not self.policy.pending and not pool.grants
+        assert pool.free == pool.capacities, "not all was returned"
+        assert all((n.cores, n.gpus) == (n.whole.cores, n.whole.gpus) for n in pool.nodes.values())
+
+
+ACTIONS = {
+    **{"submit": 30, "finish": 12, "cancel": 4, "urgency": 3, "retry": 2, "extend": 1},
+    **{"drain": 2, "lose": 2, "switch": 1, "reload": 1, "wait": 4},
+}
+QUEUES = [
+    {"": ()},
+    {"": ()},
+    {"a": ("a",), "b": ("b",)},
+    {"a": ("a",), "b": ("b",), "all": ()},
+]
+
+
+def random_constraint(random, size, depth=0):
+    kind = random.choice(["properties", "hostlist", "ranks", *["and", "or", "not"] * (depth < 2)])
+    if kind == "properties":
+        return (kind, random.choice(["a", "^a", "ssd", "^ssd"]))
+    if kind in ("hostlist", "ranks"):
+        prefix = "n" if kind == "hostlist" else ""
+        return (kind, *(f"{prefix}{random.randrange(size)}" for _ in range(random.randint(1, 2))))
+    return (
+        kind,
+        *(random_constraint(random, size, depth + 1) for _ in range(random.randint(0, 2))),
+    )
+
+
+def random_demand(random, size, queues, durations):
+    nodes = random.choice([0, 0, 1, 1, 2, 3])
+    return Demand(
+        nodes,
+        random.choice([1, 1, 2] if nodes else [1, 1, 2, 3, 6]),
+        random.choice([1, 1, 1, 2]),
+        random.choice([0, 0, 0, 0, 1]),
+        bool(nodes) and random.random() < 0.4,
+        random.choice(durations),
+        random.choice(list(queues)),
+        random_constraint(random, size) if random.random() < 0.3 else (),
+        random.choice([0, 0, 0, 2, 5]),
+    )
+
+
+@settings(max_examples=500)
+@given(st.randoms(use_true_random=True))
+def test_nothing_is_shared_lost_delayed_or_left_waiting(random):
+    shapes = [(random.randint(1, 4), random.randint(0, 2), random.choice([6, 12])) for _ in "12"]
+    nodes = [
+        Node(*random.choice(shapes), random.choice([("a",), ("b",), ("a", "ssd")]))
+        for _ in range(random.randint(1, 6))
+    ]
+    queues = {
+        name: QueueConfig(requires, backfill=random.random() < 0.8)
+        for name, requires in random.choice(QUEUES).items()
+    }
+    durations = random.choice([[0], [2, 5, 20], [0, 2, 5, 20]])
+    demands = [random_demand(random, len(nodes), queues, durations) for _ in range(10)]
+    trial = Trial(Model(nodes, queues, list(queues)))
+    for _ in range(40):
+        trial.act(random, demands)
+        if random.random() < 0.7:
+            trial.decide()
+    trial.wind_down()
