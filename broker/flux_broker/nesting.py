@@ -61,7 +61,9 @@ def enter(attrs: dict[str, str], rank: int, size: int | None = None) -> None:
 
 def announce(attrs: dict[str, str]) -> None:
     """Tell the parent where this instance can be reached, now that it takes jobs."""
-    uri = f"ssh://{attrs['hostname']}{attrs['local-uri'].removeprefix('local://')}"
+    from flux.uri import JobURI
+
+    uri = JobURI(attrs["local-uri"]).remote
     with _or_warn("the parent does not know our URI"), flux.Flux(attrs["parent-uri"]) as parent:
         _ask(parent, "job-manager.memo", {"id": int(JobID(attrs["jobid"])), "memo": {"uri": uri}})
 

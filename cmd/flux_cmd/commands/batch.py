@@ -1,14 +1,14 @@
 import re
 from typing import Annotated
 
-from typer import Argument, Option, TyperException
+from typer import Argument, Option
 
 import flux
-from flux_cmd import cli
 from flux_cmd.submission.directives import find_directives
 from flux_cmd.submission.files import MAX_CARRIED, in_words, packed, read_text
 from flux_cmd.submission.nest import NestOptions
 from flux_cmd.submission.options import submit_one, whole_jobspec
+from flux_cmd.syntax import Syntax, UsageError
 
 
 def main(
@@ -58,22 +58,16 @@ def _read(path: str) -> str:
 
 def _add_directives(options: NestOptions, script: str, name: str) -> None:
     """A list starts with the script's values. Otherwise the last value counts."""
-    directives = find_directives(script, name)
-    parser = cli.build(_no_more) if directives else None
-    for number, words in reversed(directives):
-        assert parser
+    syntax = Syntax(NestOptions)
+    for number, words in reversed(find_directives(script, name)):
         try:
-            values = parser.make_context("flux batch", words).params
-        except TyperException as error:
-            raise ValueError(f"{name}: line {number}: {error.format_message()}") from None
-        options.given = parser.given + options.given
+            values, given = syntax.parse(words)
+        except UsageError as error:
+            raise ValueError(f"{name}: line {number}: {error}") from None
+        options.given = given + options.given
         for key, value in values.items():
             later = vars(options)[key]
-            if isinstance(value, (list, tuple)):
-                vars(options)[key] = [*value, *(later or ())]
+            if isinstance(value, list):
+                vars(options)[key] = value + (later or [])
             elif later == getattr(NestOptions, key):
                 vars(options)[key] = value
-
-
-def _no_more(options: NestOptions) -> None:
-    """A directive has options, and no other words."""

@@ -4,12 +4,12 @@ import time
 from collections import deque
 from typing import Annotated
 
-from flux.job.list import JobList
 from typer import Argument, Option
 
 import flux
 from flux.job import JobID
 from flux.job.event import JobEventWatchFuture, event_watch_async
+from flux.job.list import JobList
 from flux.util import parse_datetime
 from flux_cmd import cli
 from flux_cmd.submission.following import Follower, progress_bar
