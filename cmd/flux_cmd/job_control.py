@@ -116,5 +116,3 @@ def report_bulk(count: int, forced: bool, done: str) -> None:
         remark(f"flux-job: Command matched {count} jobs{' (-f to confirm)' if count else ''}")
 
 
-def counted(count: int) -> str:
-    return f"{count} job{'' if count == 1 else 's'}"

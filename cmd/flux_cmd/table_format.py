@@ -3,9 +3,9 @@
 A format is Python's, with additions::
 
     sort:KEY,-KEY ...    at the start: the order of the rows
-    ?:{field}            drop the column, and the text before it, if all of it is empty or zero
+    ?:{field}            drop the column, and the text before it, if all of it is empty or a time of 0
     +:{field}            widen the column to fit; ?+: does both
-    {field:>8h}          a hyphen for what is empty or zero
+    {field:>8h}          a hyphen for what is empty or a time of 0
     {field:8.8+}         end in + when cut short
     {field!D}            a timestamp in ISO 8601
     {field!d:%R::>8}     a timestamp by strftime, and then the usual layout
@@ -16,6 +16,7 @@ A field is an attribute of a row, and dots lead to the attributes of that. Value
 for formats, and their control characters are shown as escapes.
 """
 
+import math
 import re
 import sys
 import time
@@ -42,7 +43,7 @@ class Verbatim(str):
 
 
 def _clock(seconds: float) -> str:
-    minutes, seconds = divmod(round(seconds), 60)
+    minutes, seconds = divmod(math.ceil(seconds), 60)
     return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
 
 
@@ -63,7 +64,7 @@ def _strftime(pattern: str) -> Callable[[float], str]:
 
 _CONVERSIONS: dict[str, Callable[[Any], str]] = {
     "D": _strftime("%Y-%m-%dT%H:%M:%S"),
-    "d": _strftime("%Y-%m-%d %H:%M:%S"),
+    "d": _strftime("%Y-%m-%dT%H:%M:%S"),
     "F": fsd,
     "H": _clock,
     "P": _percent,
@@ -93,9 +94,9 @@ class _Column:
         self._limit = None if self._elastic or not parts["precision"] else int(parts["precision"])
         self._hyphen, self._marker = bool(parts["hyphen"]), parts["marker"]
         self._number_spec = spec[: parts.start("hyphen")].removesuffix("s")
-        # A precision cuts short what is not a real number, or not asked to be written as one.
-        self._real = parts["type"] not in ("", "s")
-        self._cuts = bool(parts["precision"]) and not self._real
+        self._integers_as_text = parts["type"] == "s" or (
+            not parts["type"] and bool(parts["precision"] or self._hyphen)
+        )
 
     def texts(self, rows: Sequence[Any]) -> list[str]:
         try:
@@ -108,11 +109,10 @@ class _Column:
             value = ""
         elif self._convert and (value or isinstance(value, (int, float))):
             value = self._convert(value)
-        if isinstance(value, (int, float)) and (not self._cuts or isinstance(value, float)):
-            if self._hyphen and isinstance(value, float) and not value:
-                return "-"
-            as_word = isinstance(value, bool) and not self._real
-            return str(value) if as_word else format(value, self._number_spec)
+        if isinstance(value, float):
+            return "-" if self._hyphen and not value else format(value, self._number_spec)
+        if isinstance(value, int) and not self._integers_as_text:
+            return format(value, self._number_spec)
         if isinstance(value, Verbatim):
             return value
         text = terminal.printable(str(value))
@@ -121,7 +121,7 @@ class _Column:
         return text if self._limit is None else terminal.clip(text, self._limit, self._marker)
 
     def is_void(self, texts: list[str]) -> bool:
-        return all(text.strip() in ("0", "-") or text.strip() in _BLANKS for text in set(texts))
+        return all(text.strip() in _BLANKS or (self._hyphen and text == "-") for text in set(texts))
 
     def padded(self, heading: str, texts: list[str]) -> list[str]:
         """The heading and the texts, each as wide as the column."""

@@ -1,9 +1,8 @@
 """The jobs and resources of an instance, in brief: the ``instance.*`` fields of listings."""
 
-from importlib import import_module
-
 from flux.core.handle import Flux
 from flux.job.stats import JobStats
+from flux.resource.list import resource_list
 
 
 class _BriefStats(JobStats):
@@ -18,7 +17,7 @@ def _fraction(part: int, whole: int) -> float | str:
 
 class InstanceInfo:
     def __init__(self, handle: Flux) -> None:
-        resources = import_module("flux.resource").resource_list(handle)
+        resources = resource_list(handle)
         self.stats = _BriefStats(handle).update_sync()
         self.resources = resources.get()
         used, everything = self.resources.allocated, self.resources.all

@@ -161,8 +161,9 @@ class JobInfo:
 
     @property
     def exception(self) -> ExceptionInfo:
-        found = (self.__dict__.get(f"exception_{name}", "") for name in ExceptionInfo._fields)
-        return ExceptionInfo(*found)
+        occurred, *rest = (self.__dict__.get(f"exception_{n}", "") for n in ExceptionInfo._fields)
+        may_yet_occur = self.state_id & constants.FLUX_JOB_STATE_ACTIVE and not occurred
+        return ExceptionInfo("" if may_yet_occur else occurred, *rest)
 
     def get_runtime(self) -> float:
         return max((self.t_cleanup or time.time()) - self.t_run, 0.0) if self.t_run else 0.0

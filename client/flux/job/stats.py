@@ -22,7 +22,7 @@ class JobStats:
     def _request(self) -> Future:
         return self.handle.rpc("job-list.job-stats", {})
 
-    def _take(self, answer: dict[str, Any]) -> None:
+    def _updated(self, answer: dict[str, Any]) -> "JobStats":
         chosen = [queue for queue in answer["queues"] if queue["name"] in self.queues]
         parts = chosen if self.queues else [answer]
         for name in answer["job_states"]:
@@ -32,17 +32,17 @@ class JobStats:
         self.pending = self.depend + self.priority + self.sched
         self.running = self.run + self.cleanup
         self.active = self.pending + self.running
+        return self
 
     def update(self, callback: Callable[..., object] | None = None, **kwargs: Any) -> None:
         """Have the reactor update the counts, and then call ``callback(stats, **kwargs)``."""
 
         def answered(future: Future) -> None:
-            self._take(future.get())
+            self._updated(future.get())
             if callback:
                 callback(self, **kwargs)
 
         self._request().then(answered)
 
     def update_sync(self) -> "JobStats":
-        self._take(self._request().get())
-        return self
+        return self._updated(self._request().get())

@@ -3,9 +3,10 @@ from typing import Annotated
 from typer import Argument, Option
 
 import flux
+from flux._jobs.quantities import counted
 from flux.job import JobID
 from flux.job._control import cancel_async
-from flux_cmd.job_control import Message, States, User, act_on, counted, raise_on_all
+from flux_cmd.job_control import Message, States, User, act_on, raise_on_all
 from flux_cmd.terminal import remark
 
 
@@ -33,9 +34,9 @@ def main(
     exception = {"type": "cancel", "note": message}
     count = len(ids) or raise_on_all(handle, exception, states, user, dry_run)
     if count and dry_run:
-        remark(f"flux-cancel: Would cancel {counted(count)}")
+        remark(f"flux-cancel: Would cancel {counted(count, 'job')}")
     elif count:
-        remark(f"flux-cancel: Canceled {counted(count)} (0 errors)")
+        remark(f"flux-cancel: Canceled {counted(count, 'job')} (0 errors)")
     elif not quiet:
         remark("flux-cancel: Matched 0 jobs")
     return 0

@@ -143,7 +143,7 @@ def main(
                 print(f"\n{path}:")
             if found.counts:
                 print(_in_words(found.counts, top=not path))
-            header = not (no_header or path)
+            header = not (no_header or path or (jobids and not found.jobs))
             table.print(found.jobs, header, cells, job_table.color_of if colored else None)
     if top.truncated and not (no_header or as_json):
         remark(f"warning: output truncated at {limit} jobs; see --count")

@@ -1,0 +1,45 @@
+from typing import Annotated
+
+from typer import Option
+
+import flux
+from flux._errors import describe
+from flux._jobs.quantities import counted
+from flux.job._control import cancel_async
+from flux_cmd import cli
+from flux_cmd.job_control import Count, pipelined, when_in_state
+from flux_cmd.job_search import BAD_EXPRESSION, Expression, Search, Terms
+from flux_cmd.terminal import remark
+
+
+def main(
+    terms: Terms,
+    search: Search,
+    count: Count = 0,
+    wait: Annotated[bool, Option("-w", "--wait", help="Wait until the jobs have ended.")] = False,
+) -> int:
+    """Cancel the jobs that flux pgrep would list. The exit code is 1 if there are none.
+
+    Example: flux pkill --wait '^sweep-'
+    """
+    try:
+        expression = Expression(terms)
+    except ValueError as error:
+        cli.warn(error)
+        return BAD_EXPRESSION
+    handle = flux.Flux()
+    # Pending jobs come first, so what the running ones free does not start them.
+    ids = [job.id for job in expression.find(handle, search)][: count or None]
+    canceled, failed = [], False
+    for jobid, answer in pipelined(ids, lambda jobid: cancel_async(handle, jobid, "flux-pkill")):
+        if not isinstance(answer, OSError):
+            canceled.append(jobid)
+        elif not isinstance(answer, FileNotFoundError):  # It has ended by itself meanwhile.
+            failed = True
+            cli.warn(f"{jobid}: {describe(answer)}")
+    if canceled:
+        remark(f"flux-pkill: INFO: Canceled {counted(len(canceled), 'job')}")
+    for _, answer in pipelined(canceled if wait else (), lambda job: when_in_state(handle, job)):
+        if isinstance(answer, OSError) and not isinstance(answer, FileNotFoundError):
+            raise answer
+    return 0 if canceled and not failed else 1

@@ -1,0 +1,194 @@
+import os
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Annotated, Any, NamedTuple
+
+from typer import Argument, Option
+
+import flux
+from flux import constants
+from flux._environment import ascii_only, user_environment
+from flux.core.handle import Flux
+from flux.job._instance import InstanceInfo
+from flux.job.info import JobInfo
+from flux.job.list import JobList
+from flux_cmd import terminal
+from flux_cmd.job_table import job_format, split_commas
+
+
+class _Connectors(NamedTuple):
+    middle: str
+    last: str
+    past: str
+
+
+_ROOMY = _Connectors("├── ", "└── ", "│   ")
+_COMPACT = _Connectors("├─", "└─", "│ ")
+_ASCII = _Connectors("|-- ", "`-- ", "|   ")
+_DETAILS = {
+    "default": "{id.f58:>12} {username:<8.8} {status_abbrev:>2.2} {ntasks:>6} {nnodes:>6h} "
+    "{runtime!F:>8}",
+    "progress": "{id.f58:>12} {ntasks:>6} {instance.stats.total:>6} {instance.progress!P:>5} "
+    "{instance.utilization!P:>5} {instance.gpu_utilization!P:>5} {runtime!H:>10}",
+    "resources": "{id.f58:>12} "
+    + " ".join(
+        f"{{instance.resources.{state}.{kind}:>5}}"
+        for kind in ("nnodes", "ncores", "ngpus")
+        for state in ("all", "allocated")
+    ),
+    "stats": "{id.f58:>12} {instance.stats:^25} {runtime!H:>10}",
+}
+
+
+def main(
+    jobids: Annotated[list[str] | None, Argument(metavar="[JOBID]...")] = None,
+    everything: Annotated[bool, Option("-a", "--all", help="Include jobs in all states.")] = False,
+    count: Annotated[
+        int, Option("-c", "--count", metavar="N", min=0, help="At most N jobs of each instance.")
+    ] = 1000,
+    filter: Annotated[
+        list[str] | None, Option("-f", "--filter", metavar="STATUS,...", help="As for flux jobs.")
+    ] = None,
+    long: Annotated[bool, Option("-l", "--long", help="Do not cut long lines short.")] = False,
+    parent_ids: Annotated[
+        bool, Option("-p", "--parent-ids", help="Show the ids of instances.")
+    ] = False,
+    level: Annotated[
+        int | None, Option("-L", "--level", metavar="N", min=0, help="Go only N levels deep.")
+    ] = None,
+    extended: Annotated[bool, Option("-x", "--extended", help="Show the default details.")] = False,
+    details: Annotated[
+        str | None,
+        Option("-d", "--details", "--detail", metavar="NAME", help=f"{', '.join(_DETAILS)}."),
+    ] = None,
+    detail_format: Annotated[
+        str | None, Option("--detail-format", metavar="FORMAT", help="Details of your choosing.")
+    ] = None,
+    no_header: Annotated[bool, Option("-n", "--no-header", help="Print no headings.")] = False,
+    no_combine: Annotated[
+        bool, Option("-X", "--no-combine", help="Do not merge equal jobs into N*[label].")
+    ] = False,
+    label: Annotated[
+        str | None, Option("-o", "--label", metavar="FORMAT", help="By default {name}.")
+    ] = None,
+    parent_label: Annotated[
+        str | None, Option("--parent-label", metavar="FORMAT", help="The label of instances.")
+    ] = None,
+    skip_root: Annotated[
+        str | None, Option("--skip-root", metavar="yes|no", help="Leave out this instance itself.")
+    ] = None,
+    compact: Annotated[bool, Option("-C", "--compact", help="Draw shorter branches.")] = False,
+    ascii: Annotated[bool, Option("--ascii", help="Draw with ASCII only.")] = False,
+) -> int:
+    """Show running jobs as a tree, with those of nested instances under them.
+
+    Example: flux pstree --details=progress
+    """
+    if details not in (None, *_DETAILS):
+        raise ValueError(f"--details is {details!r}, but must be one of {', '.join(_DETAILS)}")
+    if skip_root not in (None, "yes", "no"):
+        raise ValueError(f"--skip-root is {skip_root!r}, but must be yes or no")
+    detail_format = detail_format or _DETAILS.get(details or ("default" if extended else ""))
+    table = job_format(detail_format) if detail_format else None
+    with_status = "{name}:{status_abbrev}" if everything or filter else "{name}"
+    of_leaf = job_format(label or with_status)
+    of_parent = job_format(("{id.f58} " if parent_ids else "") + (parent_label or label or "{name}"))
+    filters = split_commas(filter) or ["all" if everything else "running"]
+
+    def children(handle: Flux, depth: int, ids: list[str] | None = None) -> list[_Node]:
+        query = JobList(handle, filters=filters, ids=ids, max_entries=count)
+        jobs = query.jobs()
+        for error in query.errors:
+            terminal.remark(error)
+        nodes = [_Node(*pair, []) for pair in zip(jobs, of_leaf.lines(jobs, False), strict=True)]
+        for node in nodes:
+            if node.job.state == "RUN" and node.job.uri:
+                (node.label,) = of_parent.lines([node.job], False)
+                if level is None or depth < level:
+                    node.children = _inside(node.job, lambda inner: children(inner, depth + 1))
+        return nodes if no_combine or table else _combined(nodes)
+
+    handle = flux.Flux()
+    tops = children(handle, 0, jobids)
+    if skip_root == "no" or not (skip_root or table or jobids):
+        root = _ThisInstance(handle)
+        tops = [_Node(root, of_parent.lines([root], False)[0], tops)]
+    plain = ascii or ascii_only(user_environment())
+    connectors = _ASCII if plain else _COMPACT if compact else _ROOMY
+    rows = [row for top in tops for row in top.drawn(connectors)]
+    lines = [line for _, line in rows]
+    if table:
+        heading, *cells = table.lines([job for job, _ in rows])
+        lines = [f"{left} {right}" for left, right in zip(cells, lines, strict=True)]
+        lines = lines if no_header else [heading, *lines]
+    width = 0 if long else _columns()
+    for line in lines:
+        print(terminal.clip(line, width, "+") if width else line)
+    return 1 if jobids and not tops else 0
+
+
+@dataclass
+class _Node:
+    job: JobInfo
+    label: str
+    children: list["_Node"]
+
+    def drawn(self, connectors: _Connectors) -> Iterator[tuple[JobInfo, str]]:
+        yield self.job, self.label
+        for child in self.children:
+            last = child is self.children[-1]
+            branch = connectors.last if last else connectors.middle
+            for job, line in child.drawn(connectors):
+                yield job, branch + line
+                branch = " " * len(branch) if last else connectors.past
+
+
+def _inside(job: JobInfo, list_jobs: Callable[[Flux], list[_Node]]) -> list[_Node]:
+    try:
+        with Flux(job.uri) as handle:
+            return list_jobs(handle)
+    except OSError as error:
+        terminal.remark(f"flux-pstree: WARNING: {job.id}: {error.strerror}")
+        return []
+
+
+def _combined(nodes: list[_Node]) -> list[_Node]:
+    """Equal leaves become one, where the first of them was."""
+    left = Counter(node.label for node in nodes if not node.children)
+    kept = []
+    for node in nodes:
+        if copies := 1 if node.children else left.pop(node.label, 0):
+            node.label = node.label if copies == 1 else f"{copies}*[{node.label}]"
+            kept.append(node)
+    return kept
+
+
+def _columns() -> int:
+    if (variable := os.environ.get("COLUMNS", "")).isdecimal():
+        return int(variable)
+    return os.get_terminal_size().columns if sys.stdout.isatty() else 0
+
+
+class _Dot(str):
+    """The id of what is not a job, in every form."""
+
+    f58 = f58plain = dec = hex = dothex = kvs = "."
+
+
+class _ThisInstance(JobInfo):
+    """The root of the tree, made to look like a job."""
+
+    def __init__(self, handle: Flux) -> None:
+        size = int(handle.attr_get("size"))
+        listed = {"id": 0, "name": ".", "state": constants.FLUX_JOB_STATE_RUN}
+        listed |= {"userid": int(handle.attr_get("security.owner")), "ntasks": size, "nnodes": size}
+        super().__init__(listed | {"t_run": float(handle.attr_get("broker.starttime"))})
+        self.__dict__["id"] = _Dot(".")
+        self._handle = handle
+
+    @cached_property
+    def instance(self) -> Any:
+        return InstanceInfo(self._handle)

@@ -1,0 +1,36 @@
+import os
+import signal
+from typing import Annotated
+
+from typer import Argument, Option
+
+import flux
+from flux_cmd import terminal
+
+
+def main(
+    target: Annotated[str | None, Argument(metavar="[TARGET]")] = None,
+    queue: Annotated[
+        str | None, Option("-q", "--queue", metavar="NAME", help="Show only this queue.")
+    ] = None,
+    color: Annotated[
+        str | None, Option("--color", metavar="[WHEN]", help=terminal.COLOR_HELP)
+    ] = None,
+) -> None:
+    """Watch the resources, queues and jobs of this instance, or of a TARGET as for flux uri.
+
+    j and k, or the arrows, move among the jobs, and enter opens one that is an instance. h and l
+    turn through the queues, d shows or hides how jobs ended, and q goes back or quits.
+
+    Example: flux top $(flux job last)
+    """
+    from flux.uri import FluxURIResolver
+    from flux_cmd.top.session import Session
+    from flux_cmd.top.view import View
+
+    if not (os.isatty(0) and os.isatty(1)) or os.environ.get("TERM") in ("dumb", "unknown"):
+        raise ValueError("this needs a terminal; try 'flux jobs --stats'")
+    handle = flux.Flux(str(FluxURIResolver().resolve(target)) if target else None)
+    # Leave by the same way as for ctrl-C, which puts the terminal back as it was.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    Session(View(handle, queue), terminal.wants_color(color)).run()

@@ -1,0 +1,57 @@
+"""The expressions of ``flux pgrep`` and ``flux pkill``: a pattern for names, a range of ids."""
+
+import re
+from typing import Annotated
+
+from typer import Argument, Option
+
+from flux.core.handle import Flux
+from flux.job._id import JobID
+from flux.job.info import JobInfo
+from flux.job.list import JobList
+from flux_cmd.job_table import Selection, split_commas
+
+BAD_EXPRESSION = 2
+Terms = Annotated[list[str], Argument(metavar="EXPRESSION...")]
+
+
+class Search(Selection):
+    max_entries: Annotated[
+        int, Option("--max-entries", metavar="N", min=0, help="Look at the first N jobs only.")
+    ] = 0
+
+
+class Expression:
+    def __init__(self, terms: list[str]) -> None:
+        ranges = [ids for term in terms if (ids := _id_range(term))]
+        patterns = [term.removeprefix("name:") for term in terms if not _id_range(term)]
+        for what, found in (("pattern", patterns), ("range of job ids", ranges)):
+            if len(found) > 1:
+                raise ValueError(f"expression error: only one {what} can be given")
+        self._first, self._last = ranges[0] if ranges else (0, 1 << 64)
+        try:
+            self._pattern = re.compile(patterns[0] if patterns else "")
+        except (re.error, RecursionError, OverflowError) as error:
+            raise ValueError(f"expression error: {error}") from None
+
+    def find(self, handle: Flux, search: Search, inactive_too: bool = False) -> list[JobInfo]:
+        query = JobList(
+            handle,
+            filters=search.statuses(inactive_too),
+            user=search.owner(),
+            queue=split_commas(search.queue),
+            max_entries=search.max_entries,
+        )
+        return [
+            JobInfo(job)
+            for job in query.fetch_jobs().get_jobs()
+            if self._first <= job["id"] <= self._last and self._pattern.search(job["name"])
+        ]
+
+
+def _id_range(term: str) -> tuple[int, int] | None:
+    try:
+        first, last = sorted(map(JobID, term.split("..")))
+    except ValueError:
+        return None
+    return first, last

@@ -1,0 +1,95 @@
+"""Draws a view. Everything is ``Text``, so that no job's name is ever taken for markup."""
+
+import time
+
+from rich.console import Group
+from rich.text import Text
+
+from flux.job.stats import JobStats
+from flux.util import fsd
+from flux_cmd.job_table import job_format
+from flux_cmd.terminal import printable
+from flux_cmd.top.view import Usage, View
+
+_JOBS = job_format(
+    "{id.f58:>12} ?+:{queue:<8} {status_abbrev:>2} {ntasks:>6} {nnodes:>6h} "
+    "{contextual_time!F:>8h} {name:<24.24+} {contextual_info}"
+)
+_KEYS = "j/k move  enter open an instance  h/l queue  d details  q quit"
+_LABELS_WIDTH = 36
+_MOST_QUEUES = 6
+
+
+def draw(view: View, width: int, height: int, details: bool) -> Group:
+    lines = [
+        _title(view, width),
+        *(_bar(usage, width) for usage in view.usage if usage.total),
+        Text.assemble(("jobs  ", "bold"), _counts(view.counts, details)),
+        *_queues(view, details),
+        Text(),
+    ]
+    rows = max(height - len(lines) - 2, 1)
+    first = max(view.cursor - rows + 1, 0)
+    jobs = view.jobs[first : first + rows]
+    heading, *texts = _JOBS.lines(jobs)
+    lines.append(Text(heading.ljust(width), "reverse"))
+    for number, (job, text) in enumerate(zip(jobs, texts, strict=True), first):
+        style = "bold blue" if job.uri else "" if job.t_run else "dim"
+        lines.append(Text(f"{'>' if number == view.cursor else ' '}{text[1:]}", style))
+    lines += [Text()] * (rows - len(jobs)) + [Text(_KEYS, "dim")]
+    for line in lines:
+        line.no_wrap, line.overflow = True, "crop"
+    return Group(*lines)
+
+
+def _title(view: View, width: int) -> Text:
+    attrs, now = view.attrs, time.time()
+    left = f"flux {attrs['jobid-path']}" + (f"  queue {printable(view.queue)}" if view.queue else "")
+    facts = [f"size {attrs['size']}", f"up {_span(now - float(attrs['broker.starttime']))}"]
+    if attrs["instance-level"] != "0":
+        facts.insert(1, f"depth {attrs['instance-level']}")
+    if view.expiration:
+        facts.append(f"{_span(view.expiration - now)} left")
+    right = "  ".join(facts)
+    return Text.assemble((left, "bold"), f"  {right}".rjust(width - len(left)))
+
+
+def _span(seconds: float) -> str:
+    return f"{max(seconds, 0):.0f}s" if seconds < 60 else fsd(seconds)
+
+
+def _bar(usage: Usage, width: int) -> Text:
+    room = max(width - _LABELS_WIDTH, 10)
+    # Rounded up, so that one busy core of thousands still shows.
+    used = -(-usage.used * room // usage.total)
+    down = min(-(-usage.down * room // usage.total), room - used)
+    return Text.assemble(
+        (f"{usage.name:<6}", "bold"),
+        "[",
+        ("|" * used, "yellow"),
+        " " * (room - used - down),
+        ("x" * down, "red"),
+        f"] {usage.used}/{usage.total}",
+        (f", {usage.down} down" if usage.down else "", "red"),
+    )
+
+
+def _counts(counts: JobStats, details: bool) -> Text:
+    text = Text(f"{counts.pending} pending, {counts.running} running, ")
+    if not details:
+        return text + f"{counts.inactive} inactive"
+    failed = counts.inactive - counts.successful
+    text.append(f"{counts.successful} completed", "green").append(", ")
+    return text.append(f"{failed} failed", "red" if failed else "")
+
+
+def _queues(view: View, details: bool) -> list[Text]:
+    shown = [q for q in view.queues if view.queue in (None, q.name) and (q.name or q.remarks)]
+    lines = []
+    for name, counts, remarks in shown[:_MOST_QUEUES]:
+        line = Text(f"  {printable(name) or 'the queue'}: ")
+        line += _counts(counts, details) + " " if name else ""
+        lines.append(line.append(" and ".join(remarks), "bold red"))
+    if len(shown) > _MOST_QUEUES:
+        lines.append(Text(f"  and {len(shown) - _MOST_QUEUES} more queues"))
+    return lines

@@ -1,0 +1,78 @@
+"""The loop of ``flux top``: refresh, draw, and obey the keys."""
+
+import time
+
+from rich.console import Console
+from rich.live import Live
+
+from flux.core.handle import Flux
+from flux_cmd.top import keyboard, screen
+from flux_cmd.top.view import View
+
+_REFRESH_SECONDS = 1.0
+# However long a refresh takes, the instance spends at most a twentieth of its time on us.
+_REST_FACTOR = 20
+_RESIZE_SECONDS = 0.25
+
+
+class Session:
+    def __init__(self, view: View, color: bool) -> None:
+        #: The instances that were opened, each inside the one before.
+        self._views = [view]
+        self._console = Console(force_terminal=True, no_color=not color)
+        self._details = True
+        self._due = 0.0
+
+    def run(self) -> None:
+        self._refresh()
+        live = Live(console=self._console, screen=True, auto_refresh=False)
+        with keyboard.unbuffered(), live:
+            while self._views:
+                if time.monotonic() >= self._due:
+                    self._refresh()
+                width, height = size = self._console.size
+                frame = screen.draw(self._views[-1], width, height, self._details)
+                live.update(frame, refresh=True)
+                keys: list[str] = []
+                while not keys and self._console.size == size and time.monotonic() < self._due:
+                    keys = keyboard.read_keys(min(self._due - time.monotonic(), _RESIZE_SECONDS))
+                for key in keys:
+                    if self._views:
+                        self._obey(key, self._views[-1])
+
+    def _refresh(self) -> None:
+        began = time.monotonic()
+        try:
+            self._views[-1].refresh(self._console.height)
+        except OSError:
+            if len(self._views) == 1:
+                raise
+            self._close()  # A nested instance has ended.
+            self._refresh()
+        now = time.monotonic()
+        self._due = now + max(_REFRESH_SECONDS, (now - began) * _REST_FACTOR)
+
+    def _close(self) -> None:
+        self._views.pop().handle.close()
+        self._due = 0.0
+
+    def _obey(self, key: str, view: View) -> None:
+        if key in ("j", "k"):
+            view.move(1 if key == "j" else -1)
+            if view.cursor == len(view.jobs) - 1:
+                self._due = 0.0
+        elif key in ("h", "l"):
+            view.turn_queue(1 if key == "l" else -1)
+            self._due = 0.0
+        elif key == "d":
+            self._details = not self._details
+        elif key == "q":
+            self._close()
+        elif key == "\f":
+            self._console.clear()
+        elif key in ("\n", "\r") and (uri := view.selected_instance()):
+            try:
+                self._views.append(View(Flux(uri)))
+            except OSError:
+                self._console.bell()
+            self._due = 0.0
