@@ -114,5 +114,3 @@ def report_bulk(count: int, forced: bool, done: str) -> None:
         remark(f"flux-job: {done} {count} jobs (0 errors)")
     else:
         remark(f"flux-job: Command matched {count} jobs{' (-f to confirm)' if count else ''}")
-
-

@@ -26,6 +26,7 @@ _HEADINGS = {
         f"exception.{name}": f"EXCEPTION-{name.upper()}"
         for name in ("occurred", "severity", "type", "note")
     },
+    "uri.local": "URI",
     "userid": "UID",
     "username": "USER",
     "urgency": "URG",

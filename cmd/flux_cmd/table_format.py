@@ -3,9 +3,9 @@
 A format is Python's, with additions::
 
     sort:KEY,-KEY ...    at the start: the order of the rows
-    ?:{field}            drop the column, and the text before it, if all of it is empty or a time of 0
+    ?:{field}            drop the column, and the text before it, if it is all blank
     +:{field}            widen the column to fit; ?+: does both
-    {field:>8h}          a hyphen for what is empty or a time of 0
+    {field:>8h}          a hyphen for what is blank: empty, or a time of 0
     {field:8.8+}         end in + when cut short
     {field!D}            a timestamp in ISO 8601
     {field!d:%R::>8}     a timestamp by strftime, and then the usual layout
@@ -75,6 +75,19 @@ _CONVERSIONS: dict[str, Callable[[Any], str]] = {
 }
 
 
+def _getter(field: str) -> Callable[[Any], Any]:
+    """A row's field, or None where the dots lead nowhere."""
+    get = attrgetter(field)
+
+    def get_nested(row: Any) -> Any:
+        try:
+            return get(row)
+        except AttributeError:
+            return None
+
+    return get_nested if "." in field else get
+
+
 class _Column:
     def __init__(self, before: str, field: str, spec: str, conversion: str | None) -> None:
         self.field = field
@@ -100,8 +113,8 @@ class _Column:
 
     def texts(self, rows: Sequence[Any]) -> list[str]:
         try:
-            return [self._text(value) for value in map(attrgetter(self.field), rows)]
-        except (AttributeError, TypeError, ValueError, OverflowError) as error:
+            return [self._text(value) for value in map(_getter(self.field), rows)]
+        except (TypeError, ValueError, OverflowError) as error:
             raise ValueError(f"cannot format {{{self.field}}}: {error}") from None
 
     def _text(self, value: Any) -> str:
@@ -178,7 +191,7 @@ class TableFormat:
     def sorted(self, rows: Iterable[Any]) -> list[Any]:
         ordered = list(rows)
         for key in reversed(self._sort_keys):
-            get = attrgetter(key.removeprefix("-"))
+            get = _getter(key.removeprefix("-"))
             ordered.sort(key=lambda row: _sortable(get(row)), reverse=key.startswith("-"))
         return ordered
 

@@ -7,11 +7,14 @@ import signal
 import time
 from collections.abc import Mapping
 from functools import cache, cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from flux import constants
 from flux.job._id import JobID
 from flux.util import fsd, get_treedict
+
+if TYPE_CHECKING:
+    from flux.uri import JobURI
 
 _STATES = {
     constants.FLUX_JOB_STATE_NEW: ("NEW", "N", "🎁"),
@@ -150,10 +153,17 @@ class JobInfo:
     user = property(lambda self: self.annotations.user)
 
     @property
-    def uri(self) -> str | None:
+    def uri(self) -> "JobURI | None":
         """Where a job that is itself a Flux instance can be reached."""
         uri = get_treedict(self.__dict__, "annotations.user.uri")
-        return uri if isinstance(uri, str) else None
+        if not isinstance(uri, str):
+            return None
+        from flux.uri import JobURI
+
+        try:
+            return JobURI(uri)
+        except OSError:  # Anyone can post a memo by that name.
+            return None
 
     @property
     def dependencies(self) -> InfoList:
@@ -228,7 +238,7 @@ class JobInfo:
         from flux.job._instance import InstanceInfo
 
         running = self.state_id == constants.FLUX_JOB_STATE_RUN
-        return (running and self.uri and InstanceInfo.reach(self.uri)) or AnnotationsInfo({})
+        return (running and self.uri and InstanceInfo.reach(str(self.uri))) or AnnotationsInfo({})
 
     def get_instance_info(self) -> "JobInfo":
         """Fetch ``instance`` now."""
@@ -244,7 +254,7 @@ class JobInfo:
         values["annotations"] = self.__dict__.get("annotations", {})
         values["exception"] = exception._asdict() | {"occurred": bool(exception.occurred)}
         if self.uri:
-            values["uri"] = self.uri
+            values["uri"] = str(self.uri)
         if not filtered:
             return values
         if not exception.occurred:

@@ -163,7 +163,7 @@ class _Level:
         def visit(job: JobInfo) -> None:
             self.nested[job] = _Level([])
             try:
-                with Flux(job.uri) as handle:
+                with Flux(str(job.uri)) as handle:
                     self.nested[job] = fetch(handle)
             except OSError as error:
                 remark(f"flux-jobs: WARNING: {job.id}: {error.strerror}")

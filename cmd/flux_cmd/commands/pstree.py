@@ -95,7 +95,9 @@ def main(
     table = job_format(detail_format) if detail_format else None
     with_status = "{name}:{status_abbrev}" if everything or filter else "{name}"
     of_leaf = job_format(label or with_status)
-    of_parent = job_format(("{id.f58} " if parent_ids else "") + (parent_label or label or "{name}"))
+    of_parent = job_format(
+        ("{id.f58} " if parent_ids else "") + (parent_label or label or "{name}")
+    )
     filters = split_commas(filter) or ["all" if everything else "running"]
 
     def children(handle: Flux, depth: int, ids: list[str] | None = None) -> list[_Node]:
@@ -148,7 +150,7 @@ class _Node:
 
 def _inside(job: JobInfo, list_jobs: Callable[[Flux], list[_Node]]) -> list[_Node]:
     try:
-        with Flux(job.uri) as handle:
+        with Flux(str(job.uri)) as handle:
             return list_jobs(handle)
     except OSError as error:
         terminal.remark(f"flux-pstree: WARNING: {job.id}: {error.strerror}")

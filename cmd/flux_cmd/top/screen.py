@@ -44,7 +44,9 @@ def draw(view: View, width: int, height: int, details: bool) -> Group:
 
 def _title(view: View, width: int) -> Text:
     attrs, now = view.attrs, time.time()
-    left = f"flux {attrs['jobid-path']}" + (f"  queue {printable(view.queue)}" if view.queue else "")
+    left = f"flux {attrs['jobid-path']}" + (
+        f"  queue {printable(view.queue)}" if view.queue else ""
+    )
     facts = [f"size {attrs['size']}", f"up {_span(now - float(attrs['broker.starttime']))}"]
     if attrs["instance-level"] != "0":
         facts.insert(1, f"depth {attrs['instance-level']}")
