@@ -104,8 +104,8 @@ test_expect_success 'a job that has run shows its CPU time and memory' '
 test_expect_success 'named formats come from files, where the user outranks the site' '
 	mkdir -p home/flux first/flux second/flux &&
 	printf "\357\273\277[formats.mine]\r\n\r\nformat = \"é {name}\"\r\n" >home/flux/flux-jobs.toml &&
-	printf "formats:\n  mine: {format: no}\n  site: {format: \"1 {name}\"}\n" |
-		sed "s/: no/: \"no\"/" >first/flux/flux-jobs.yaml &&
+	printf "formats:\n  mine: {format: other}\n  site: {format: \"1 {name}\"}\n" \
+		>first/flux/flux-jobs.yaml &&
 	echo "{\"formats\": {\"site\": {\"format\": \"2 {name}\"}}}" >second/flux/flux-jobs.json &&
 	prints "é good" flux jobs -no mine $good &&
 	prints "1 good" env FLUX_JOBS_FORMAT_DEFAULT=site flux jobs -n $good &&

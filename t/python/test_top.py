@@ -33,7 +33,9 @@ class Terminal:
 
     def run(self, uri, command):
         script = f"stty -g >before; {command}; code=$?; stty -g >after; echo exit $code; cat"
-        self.tmux("new-session", "-d", "-x100", "-y20", "env", f"FLUX_URI={uri}", "sh", "-c", script)
+        self.tmux(
+            "new-session", "-d", "-x100", "-y20", "env", f"FLUX_URI={uri}", "sh", "-c", script
+        )
 
     def press(self, *keys):
         self.tmux("send-keys", *keys)

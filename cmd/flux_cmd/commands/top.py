@@ -25,7 +25,6 @@ def main(
     Example: flux top $(flux job last)
     """
     from flux.uri import FluxURIResolver
-
     from flux_cmd.top.session import Session
     from flux_cmd.top.view import View
 

@@ -36,7 +36,7 @@ _ATTRIBUTES = (
     *("ntasks", "ncores", "nnodes", "ranks", "nodelist", "duration", "expiration"),
     *("exception_occurred", "exception_type", "exception_severity", "exception_note"),
     *("success", "result", "waitstatus", "annotations", "dependencies"),
-    *("ndependencies", "retries_used", "cputime", "maxrss"),
+    *("t_start", "ndependencies", "retries_used", "cputime", "maxrss"),
 )
 _COUNTED_STATES = ("depend", "priority", "sched", "run", "cleanup", "inactive")
 _COUNTED_RESULTS = {
