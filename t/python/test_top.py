@@ -63,7 +63,8 @@ def terminal(tmp_path):
 def test_it_follows_jobs_queues_and_resources(start, terminal, tmp_path):
     (tmp_path / "queues.toml").write_text(CONFIG)
     instance = start("-s2", "--config-path=queues.toml")
-    terminal.run(instance.uri(), "flux top")
+    instance.flux("queue", "start", "--all")
+    terminal.run(instance.uri(), "LINES=50 flux top")
     terminal.shows(r"nodes +\[ +\] 0/2", "0 pending, 0 running", "size 2")
 
     instance.flux("submit", "-N1", LONG, "--job-name=[red]x\x1b[2J", "true")

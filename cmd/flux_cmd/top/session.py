@@ -1,5 +1,6 @@
 """The loop of ``flux top``: refresh, draw, and obey the keys."""
 
+import os
 import time
 
 from rich.console import Console
@@ -15,6 +16,11 @@ _REST_FACTOR = 20
 _RESIZE_SECONDS = 0.25
 
 
+def _size() -> tuple[int, int]:
+    columns, lines = os.get_terminal_size()
+    return columns or 80, lines or 24
+
+
 class Session:
     def __init__(self, view: View, color: bool) -> None:
         #: The instances that were opened, each inside the one before.
@@ -28,13 +34,14 @@ class Session:
         live = Live(console=self._console, screen=True, auto_refresh=False)
         with keyboard.unbuffered(), live:
             while self._views:
+                # Not rich's own measure, which believes a stale LINES or COLUMNS.
+                self._console.size = width, height = size = _size()
                 if time.monotonic() >= self._due:
                     self._refresh()
-                width, height = size = self._console.size
                 frame = screen.draw(self._views[-1], width, height, self._details)
                 live.update(frame, refresh=True)
                 keys: list[str] = []
-                while not keys and self._console.size == size and time.monotonic() < self._due:
+                while not keys and _size() == size and time.monotonic() < self._due:
                     keys = keyboard.read_keys(min(self._due - time.monotonic(), _RESIZE_SECONDS))
                 for key in keys:
                     if self._views:
@@ -43,7 +50,7 @@ class Session:
     def _refresh(self) -> None:
         began = time.monotonic()
         try:
-            self._views[-1].refresh(self._console.height)
+            self._views[-1].refresh(_size()[1])
         except OSError:
             if len(self._views) == 1:
                 raise
