@@ -35,13 +35,13 @@ test_expect_success 'a parent that is cancelled while it runs' '
 	children=$(children_of $parent) &&
 	prints CD ended_as $(echo "$children" | head -n 1) &&
 	flux cancel $parent &&
-	prints "CD CD F CD CD" ended_as $children
+	prints "CD CD CA CD CD" ended_as $children
 '
 test_expect_success 'a parent that never starts' '
 	parent=$(flux submit --urgency=hold true) &&
 	children=$(children_of $parent) &&
 	flux cancel $parent &&
-	prints "F CD F F F" ended_as $children
+	prints "CA CD CA CA CA" ended_as $children
 '
 test_expect_success 'a parent that has ended is judged at submission' '
 	parent=$(flux submit --wait true) &&

@@ -32,18 +32,25 @@ class _Fate(NamedTuple):
 
     started: bool
     ended: bool
-    succeeded: bool
+    result: int
     had_exception: bool
 
     @classmethod
     def of_job(cls, job: Job) -> "_Fate":
-        succeeded = job.result == constants.FLUX_JOB_RESULT_COMPLETED
-        return cls(job.started, job.state == INACTIVE, succeeded, bool(job.fatal_exception))
+        return cls(job.started, job.state == INACTIVE, job.result, bool(job.fatal_exception))
 
     @classmethod
     def of_summary(cls, data: bytes) -> "_Fate":
         job: dict[str, Any] = loads(data)
-        return cls("t_start" in job, True, job["success"], job.get("exception_severity") == 0)
+        return cls("t_start" in job, True, job["result"], job.get("exception_severity") == 0)
+
+    @property
+    def succeeded(self) -> bool:
+        return self.result == constants.FLUX_JOB_RESULT_COMPLETED
+
+    @property
+    def canceled(self) -> bool:
+        return self.result == constants.FLUX_JOB_RESULT_CANCELED
 
     def decides(self, scheme: str) -> bool:
         return self.ended or (self.started and scheme in ("after", "afterstart"))
@@ -53,7 +60,7 @@ class _Fate(NamedTuple):
         if scheme != "afterany" and not self.started:
             return "never started"
         if scheme == "afterok" and not self.succeeded:
-            return "failed"
+            return "was canceled" if self.canceled else "failed"
         if scheme == "afternotok" and self.succeeded:
             return "succeeded"
         if scheme == "afterexcept" and not self.had_exception:
@@ -145,7 +152,7 @@ class Dependencies:
 
         def not_found(error: OSError) -> None:
             if error.errno == errno.ENOENT:
-                self._give_up(job, dependency, "was purged")
+                self._give_up(job, dependency, "was purged", False)
             elif job.state == DEPEND:
                 again = partial(self._follow, job, dependency, parent_id)
                 self._module.after(_RETRY_SECONDS, again)
@@ -162,15 +169,17 @@ class Dependencies:
         if not fate.decides(dependency.scheme):
             return False
         if obstacle := fate.obstacle(dependency.scheme):
-            self._give_up(job, dependency, obstacle)
+            self._give_up(job, dependency, obstacle, fate.canceled)
         else:
             self._meet(job, dependency.description)
         return True
 
-    def _give_up(self, job: Job, dependency: Dependency, obstacle: str) -> None:
+    def _give_up(self, job: Job, dependency: Dependency, obstacle: str, canceled: bool) -> None:
+        """A job that falls with a canceled parent counts as canceled: nothing has failed."""
         if job.state == DEPEND:
             note = f"dependency {dependency.description} can never be satisfied"
-            self._jobs.raise_exception(job, "dependency", f"{note}: that job {obstacle}")
+            more = {"canceled": True} if canceled else {}
+            self._jobs.raise_exception(job, "dependency", f"{note}: that job {obstacle}", **more)
 
     # Singletons
 

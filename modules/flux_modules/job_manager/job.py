@@ -159,7 +159,8 @@ class Job:
         if self.state != INACTIVE:
             return 0
         if fatal := self.fatal_exception:
-            return _RESULT_OF_EXCEPTION.get(fatal["type"], constants.FLUX_JOB_RESULT_FAILED)
+            kind = "cancel" if fatal.get("canceled") else fatal["type"]
+            return _RESULT_OF_EXCEPTION.get(kind, constants.FLUX_JOB_RESULT_FAILED)
         failed = self.status != 0
         return constants.FLUX_JOB_RESULT_FAILED if failed else constants.FLUX_JOB_RESULT_COMPLETED
 

@@ -51,9 +51,11 @@ class Lifecycle:
         self.ledger.post(job, name, context)
         self.advance(job)
 
-    def raise_exception(self, job: Job, kind: str, note: str, severity: int = 0) -> None:
+    def raise_exception(
+        self, job: Job, kind: str, note: str, severity: int = 0, **more: object
+    ) -> None:
         context = {"type": kind, "severity": severity, "note": note, "userid": job.userid}
-        self.post(job, "exception", context)
+        self.post(job, "exception", context | more)
 
     def requeue(self, job: Job, name: str, context: Context) -> None:
         """Post an event after which the scheduler must hear of the job anew.
