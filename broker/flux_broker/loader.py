@@ -1,7 +1,8 @@
-"""Loads and unloads the modules that ``etc/modules.toml`` lists."""
+"""Loads and unloads the modules that ``etc/modules.toml`` lists, and users' own files."""
 
 import asyncio
 import errno
+import re
 import syslog
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,9 +13,12 @@ from typing import Any, TypeVar
 
 import tomli
 
+from flux._errors import invalid
 from flux._module import Host, Module, Request, request
 from flux._module.base import LOADED
 from flux._wire import EVENT, Message
+from flux_broker.file_module import FileModule
+from flux_broker.local import Client
 from flux_broker.router import Port, Router
 
 M = TypeVar("M", bound=Module)
@@ -66,6 +70,7 @@ class Loader:
         self._router = router
         self._listings = [m for m in catalogue() if host.rank == 0 or m.ranks == "all"]
         self._loaded: dict[str, ModulePort] = {}
+        self._files: dict[str, FileModule] = {}
         self._one_at_a_time = asyncio.Lock()
         self._finished = False
 
@@ -78,6 +83,8 @@ class Loader:
 
     async def unload_all(self) -> None:
         self._finished = True
+        # Users' modules go first, since they may need the others to finish their work.
+        await asyncio.gather(*(module.stop() for module in list(self._files.values())))
         async with self._one_at_a_time:
             for listing in reversed(self._listings):
                 if listing.name in self._loaded:
@@ -86,10 +93,7 @@ class Loader:
     async def load(self, name: str, args: list[str]) -> None:
         listing = self._listing(name)
         async with self._one_at_a_time:
-            if self._finished:
-                raise OSError(errno.ESHUTDOWN, "the instance is shutting down")
-            if listing.name in self._loaded:
-                raise OSError(errno.EEXIST, "File exists")
+            self._check_loadable(listing.name)
             module, port = plug_in(
                 self._router, partial(listing.resolve(), listing.name, self._host)
             )
@@ -102,11 +106,33 @@ class Loader:
                 self._unplug(port)
                 raise
             self._loaded[listing.name] = port
-        self._host.log("broker", syslog.LOG_DEBUG, f"loaded module {listing.name}")
-        for other in self.loaded():
-            other.deliver(Message(EVENT, LOADED, {"name": listing.name}))
+        self._announce(listing.name)
 
-    async def unload(self, name: str) -> None:
+    async def load_file(self, name: str, path: str, args: list[str]) -> None:
+        """It takes as long as the module likes, and holds up no other loading or unloading."""
+        if not re.fullmatch(r"[\w-]{1,64}", name):
+            raise invalid(f"{name!r} cannot be a module's name; give one word with --name")
+        self._check_loadable(name)
+        module = FileModule(self._host, name, path, args, partial(self._files.pop, name))
+        self._files[name] = module
+        await module.started()
+        self._announce(name)
+
+    def _check_loadable(self, name: str) -> None:
+        if self._finished:
+            raise OSError(errno.ESHUTDOWN, "the instance is shutting down")
+        if name in self._loaded or name in self._files:
+            raise OSError(errno.EEXIST, "File exists")
+
+    def _announce(self, name: str) -> None:
+        self._host.log("broker", syslog.LOG_DEBUG, f"loaded module {name}")
+        for other in self.loaded():
+            other.deliver(Message(EVENT, LOADED, {"name": name}))
+
+    async def unload(self, name: str, kill: bool = False) -> None:
+        if name in self._files:
+            await self._files[name].stop(kill)
+            return
         name = self._listing(name).name
         async with self._one_at_a_time:
             if name not in self._loaded:
@@ -144,23 +170,37 @@ class Loader:
 
     @request("module.load")
     async def _load_request(self, request: Request) -> None:
-        await self.load(request.get("name", str), [str(a) for a in request.get("args", list, [])])
+        name, args = request.get("name", str), [str(a) for a in request.get("args", list, [])]
+        if path := request.get("path", str, None):
+            await self.load_file(name, path, args)
+        else:
+            await self.load(name, args)
 
     @request("module.remove")
     async def _remove_request(self, request: Request) -> None:
-        await self.unload(request.get("name", str))
+        await self.unload(request.get("name", str), request.get("cancel", bool, False))
 
     @request("module.list")
     def _list_request(self, _: Request) -> dict[str, Any]:
-        now = self._host.loop.time()
+        rows = [
+            self._row(name, type(port.module).__module__, "R", port, port.module.last_active)
+            for name, port in self._loaded.items()
+        ]
+        for name, module in self._files.items():
+            state = "F" if module.stopping else "R" if module.running else "I"
+            port = self._router.services.get(name) or Port()
+            active = port.last_active if isinstance(port, Client) else self._host.loop.time()
+            rows.append(self._row(name, module.path, state, port, active))
+        return {"mods": rows}
+
+    def _row(self, name: str, path: str, state: str, port: Port, active: float) -> dict[str, Any]:
+        services = self._router.services
         return {
-            "mods": [
-                {
-                    "name": module.name,
-                    "path": type(module).__module__,
-                    "idle": int(now - module.last_active),
-                    "services": [name for name in module.services() if name != module.name],
-                }
-                for module in self.loaded()
-            ]
+            "name": name,
+            "path": path,
+            "state": state,
+            "idle": int(self._host.loop.time() - active),
+            "awaited": len(port.made),
+            "owed": len(port.served),
+            "services": sorted(s for s, owner in services.items() if owner is port and s != name),
         }

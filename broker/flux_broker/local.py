@@ -15,6 +15,8 @@ from flux_broker.router import Port, Router
 
 _CREDENTIALS = struct.Struct("iII")
 _ACCEPT_RETRY = 0.1
+# What clients must leave for the broker's own files, links and processes.
+_RESERVED_DESCRIPTORS = 64
 
 
 class Client(Port):
@@ -27,6 +29,7 @@ class Client(Port):
         self._host = host = listener.host
         self._prefixes: list[str] = []
         self._dropped = False
+        self.last_active = host.loop.time()
         self._socket = FrameSocket(
             host.loop, host.turn, connection, self._on_frame, self._on_close, self.note_backlog
         )
@@ -73,6 +76,7 @@ class Client(Port):
 
     def _on_frame(self, body: bytes) -> None:
         message = Message.decode(body)
+        self.last_active = self._host.loop.time()
         if message.kind != REQUEST or message.topic not in _OWN_TOPICS:
             self._router.receive(self, message)
             return
@@ -140,9 +144,7 @@ class Listener:
             connection, _ = self._socket.accept()
         except OSError as error:
             if error.errno in (errno.EMFILE, errno.ENFILE):
-                # Raised only now, so that the initial program inherits the user's own limit.
-                _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-                resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+                _raise_descriptor_limit()
                 # Clients wait in the backlog until a descriptor is free.
                 self.host.loop.remove_reader(self._socket.fileno())
                 self.host.loop.call_later(_ACCEPT_RETRY, self._listen)
@@ -153,5 +155,22 @@ class Listener:
         client = Client(self, connection)
         self.clients[client] = None
         self.router.attach(client)
-        if _CREDENTIALS.unpack(credentials)[1] not in (os.geteuid(), 0):
+        if _CREDENTIALS.unpack(credentials)[1] != os.geteuid():
             client.drop(OSError(errno.EPERM, "this instance belongs to another user"))
+        elif not _has_room_for(connection.fileno()):
+            sentence = f"the broker has too many connections ({len(self.clients) - 1}): close some"
+            client.drop(OSError(errno.EMFILE, f"{sentence}, or start it with a higher ulimit -Hn"))
+
+
+def _raise_descriptor_limit() -> None:
+    # Only at need, so that the initial program inherits the user's own limit.
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def _has_room_for(descriptor: int) -> bool:
+    """A new descriptor is the lowest that was free, so its number tells how many are in use."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft - _RESERVED_DESCRIPTORS <= descriptor and soft < hard:
+        _raise_descriptor_limit()
+    return descriptor < hard - min(_RESERVED_DESCRIPTORS, hard // 4)

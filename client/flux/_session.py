@@ -28,7 +28,8 @@ class Session:
         #: Why the connection has ended, once it has.
         self.error: OSError | None = None
         self._write = write
-        self._on_message = on_message
+        self.on_message = on_message
+        self.on_failure: Callable[[OSError], None] | None = None
         self._reader = FrameReader()
         self._pending: dict[int, tuple[Receiver, bool]] = {}
         self._tags = itertools.count(1)
@@ -72,7 +73,7 @@ class Session:
             if message.kind == CONTROL and message.topic == "bye":
                 self.fail(message.error())
             elif message.kind != RESPONSE:
-                self._on_message(message)
+                self.on_message(message)
             elif entry := self._pending.get(message.tag):
                 if message.errnum or not entry[1]:
                     del self._pending[message.tag]
@@ -82,6 +83,8 @@ class Session:
         if self.error:
             return
         self.error = error
+        if self.on_failure:
+            self.on_failure(error)
         pending, self._pending = self._pending, {}
         for tag, (receiver, _) in pending.items():
             receiver(error_response(tag, error.errno or errno.EIO, str(error.strerror)))

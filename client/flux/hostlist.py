@@ -1,11 +1,14 @@
 """Ordered lists of host names, written like ``node[0-3],login`` (RFC 29)."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import Union
 
-_MAX_HOSTS = 1 << 20
+#: A hostlist is held expanded, so its size is limited.
+MAX_HOSTS = 1 << 20
+MAX_NAME = 255
 
 _PART = r"[!-+\--Z\\^-~]*"  # printable ASCII, less brackets and commas
 _IDS = r"[0-9]{1,18}(?:-[0-9]{1,18})?"
@@ -14,15 +17,22 @@ _EXPRESSION = re.compile(rf"({_PART})(?:\[({_IDS}(?:,{_IDS})*)\]({_PART}))?(?:,|
 _Hosts = Union["Hostlist", str, Iterable[str]]
 
 
+def _check_size(count: int) -> None:
+    if count > MAX_HOSTS:
+        raise ValueError(f"a hostlist may name at most {MAX_HOSTS} hosts")
+
+
 def _expand(text: str) -> list[str]:
     hosts: list[str] = []
     at = 0
     while at < len(text):
         match = _EXPRESSION.match(text, at)
         if not match:
-            raise ValueError(f"{text!r} is not a hostlist, such as node[0-3],login")
+            raise ValueError(f"{text[:100]!r} is not a hostlist, such as node[0-3],login")
         at = match.end()
         prefix, ids, suffix = match.groups()
+        if len(prefix) + len(suffix or "") > MAX_NAME:
+            raise ValueError(f"a host's name may have at most {MAX_NAME} characters")
         if not ids:
             hosts.extend([prefix] if prefix else [])
             continue
@@ -30,9 +40,8 @@ def _expand(text: str) -> list[str]:
             first, _, last = span.partition("-")
             numbers = range(int(first), int(last or first) + 1)
             if not numbers:
-                raise ValueError(f"{text!r} is not a hostlist: {span} counts down")
-            if len(hosts) + len(numbers) > _MAX_HOSTS:
-                raise ValueError(f"a hostlist may name at most {_MAX_HOSTS} hosts")
+                raise ValueError(f"{text[:100]!r} is not a hostlist: {span} counts down")
+            _check_size(len(hosts) + len(numbers))
             hosts.extend(f"{prefix}{number:0{len(first)}}{suffix}" for number in numbers)
     return hosts
 
@@ -68,22 +77,24 @@ class Hostlist:
 
     def append(self, *args: _Hosts) -> int:
         """Add hosts at the end, and return how many were added."""
-        before = len(self._hosts)
+        added: list[str] = []
         for hosts in args:
-            if isinstance(hosts, Hostlist):
-                self._hosts += hosts._hosts
-            else:
-                for text in [hosts] if isinstance(hosts, str) else hosts:
-                    self._hosts += _expand(text)
-        return len(self._hosts) - before
+            for some in [hosts] if isinstance(hosts, (str, Hostlist)) else hosts:
+                added += some._hosts if isinstance(some, Hostlist) else _expand(some)
+                _check_size(len(self._hosts) + len(added))
+        self._hosts += added
+        return len(added)
 
     def delete(self, hosts: _Hosts) -> int:
         """Remove one occurrence of each of ``hosts``, and return how many were removed."""
-        before = len(self._hosts)
-        for host in Hostlist(hosts):
-            if host in self._hosts:
-                self._hosts.remove(host)
-        return before - len(self._hosts)
+        unwanted, kept = Counter(Hostlist(hosts)), []
+        for host in self._hosts:
+            if unwanted[host]:
+                unwanted[host] -= 1
+            else:
+                kept.append(host)
+        removed, self._hosts = len(self._hosts) - len(kept), kept
+        return removed
 
     def encode(self) -> str:
         parts: list[str] = []

@@ -8,6 +8,8 @@ from typing import Union
 IDSET_FLAG_BRACKETS = 2
 IDSET_FLAG_RANGE = 4
 IDSET_INVALID_ID = 0xFFFFFFFE
+#: The most ids that ``expand`` lists, or that ``encode`` writes one by one.
+MAX_EXPANDED = 1 << 20
 
 _RANGE = re.compile(r"(0|[1-9][0-9]{0,9})(?:-(0|[1-9][0-9]{0,9}))?")
 
@@ -21,7 +23,7 @@ def _parse(text: str) -> _Ranges:
     for part in inner.split(",") if inner else ():
         match = _RANGE.fullmatch(part)
         if not match or int(match[2] or match[1]) < int(match[1]):
-            raise ValueError(f"{text!r} is not an idset, such as 0-3,7")
+            raise ValueError(f"{text[:100]!r} is not an idset, such as 0-3,7")
         ranges.append((int(match[1]), int(match[2] or match[1])))
     return ranges
 
@@ -70,7 +72,7 @@ class IDset:
         if flags & IDSET_FLAG_RANGE:
             text = ",".join(str(a) if a == b else f"{a}-{b}" for a, b in self._ranges)
         else:
-            text = ",".join(map(str, self))
+            text = ",".join(map(str, self.expand()))
         return f"[{text}]" if flags & IDSET_FLAG_BRACKETS and len(self) > 1 else text
 
     def set_flags(self, flags: int) -> None:
@@ -80,6 +82,8 @@ class IDset:
         return sum(last - first + 1 for first, last in self._ranges)
 
     def expand(self) -> list[int]:
+        if self.count() > MAX_EXPANDED:
+            raise ValueError(f"cannot list more than {MAX_EXPANDED} ids; iterate over them")
         return list(self)
 
     def copy(self) -> "IDset":

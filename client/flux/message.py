@@ -4,7 +4,7 @@ import json
 import os
 from typing import Any
 
-from flux import constants
+from flux import _wire, constants
 
 _TYPE_NAMES = {
     constants.FLUX_MSGTYPE_REQUEST: "request",
@@ -53,6 +53,16 @@ class Message:
     def from_event_encode(cls, topic: str | bytes, payload: Any = None) -> "Message":
         message = cls(constants.FLUX_MSGTYPE_EVENT)
         message.topic, message.payload = os.fsdecode(topic), decode_payload(payload)
+        return message
+
+    @classmethod
+    def _received(cls, received: _wire.Message) -> "Message":
+        message = cls(received.kind)
+        message.topic, message.payload = received.topic, received.payload
+        if received.kind == _wire.EVENT:
+            message.seq = received.tag
+        else:
+            message._tag, message.streaming = received.tag, bool(received.flags & _wire.STREAMING)
         return message
 
     @property

@@ -22,23 +22,19 @@ class Mailbox:
     def __init__(self) -> None:
         self.watchers: list[MessageWatcher] = []
         self._messages: deque[Message] = deque()
-        self._unanswered: dict[int, Message] = {}
+        self.unanswered: dict[int, Message] = {}
         self._due = False
 
     def put(self, received: _wire.Message) -> None:
         if received.kind == _wire.CONTROL:
-            if received.topic == "cancel" and (request := self._unanswered.get(received.tag)):
+            if received.topic == "cancel" and (request := self.unanswered.get(received.tag)):
                 request.canceled = True
                 ending = errno.ENODATA if request.streaming else errno.ECANCELED
                 self.refuse(request, ending, "the request was canceled")
             return
-        message = Message(received.kind)
-        message.topic, message.payload = received.topic, received.payload
-        if received.kind == _wire.EVENT:
-            message.seq = received.tag
-        elif received.tag:
-            message._tag, message.streaming = received.tag, bool(received.flags & _wire.STREAMING)
-            self._unanswered[received.tag] = message
+        message = Message._received(received)
+        if message._tag:
+            self.unanswered[message._tag] = message
         self._messages.append(message)
         if self.watchers or received.kind == _wire.REQUEST:
             self.schedule()
@@ -55,13 +51,13 @@ class Mailbox:
 
     def answer(self, request: Message, payload: Any) -> None:
         """Whatever follows the last answer is ignored."""
-        if request._tag in self._unanswered:
+        if request._tag in self.unanswered:
             self.session.send(_wire.Message(_wire.RESPONSE, "", payload, request._tag))
             if not request.streaming:
-                self._unanswered.pop(request._tag, None)
+                self.unanswered.pop(request._tag, None)
 
     def refuse(self, request: Message, errnum: int, sentence: str) -> None:
-        if self._unanswered.pop(request._tag, None) and not self.session.error:
+        if self.unanswered.pop(request._tag, None) and not self.session.error:
             self.session.send(_wire.error_response(request._tag, errnum, sentence))
 
     def schedule(self) -> None:

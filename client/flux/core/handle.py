@@ -37,6 +37,7 @@ class Flux:
 
     #: Set in the process of a module that was loaded from a file.
     _module_name: str | None = None
+    _module_started: Callable[[], None]
 
     def __init__(self, url: str | bytes | None = None, flags: int = 0) -> None:
         self._mailbox = mailbox = Mailbox()

@@ -40,10 +40,18 @@ if TYPE_CHECKING:
     from flux.job.event import event_watch_async as event_watch_async
     from flux.job.executor import FluxExecutor as FluxExecutor
     from flux.job.executor import FluxExecutorFuture as FluxExecutorFuture
+    from flux.job.info import JobInfo as JobInfo
     from flux.job.journal import JournalConsumer as JournalConsumer
+    from flux.job.kvs import job_kvs as job_kvs
+    from flux.job.kvs import job_kvs_guest as job_kvs_guest
     from flux.job.kvslookup import JobKVSLookup as JobKVSLookup
     from flux.job.kvslookup import job_info_lookup as job_info_lookup
     from flux.job.kvslookup import job_kvs_lookup as job_kvs_lookup
+    from flux.job.list import JobList as JobList
+    from flux.job.list import get_job as get_job
+    from flux.job.list import job_list as job_list
+    from flux.job.list import job_list_id as job_list_id
+    from flux.job.list import job_list_inactive as job_list_inactive
     from flux.job.output import job_output as job_output
     from flux.job.output import output_event_watch as output_event_watch
     from flux.job.output import output_event_watch_async as output_event_watch_async
@@ -51,6 +59,7 @@ if TYPE_CHECKING:
     from flux.job.output import output_watch_async as output_watch_async
     from flux.job.output import output_watch_lines as output_watch_lines
     from flux.job.output import output_watch_lines_async as output_watch_lines_async
+    from flux.job.stats import JobStats as JobStats
 else:
     __getattr__, __dir__ = lazy_attributes(
         globals(),
@@ -66,10 +75,14 @@ else:
             "event": "MAIN_EVENTS EventLogEvent JobEventWatchFuture JobException "
             "event_wait event_watch event_watch_async",
             "executor": "FluxExecutor FluxExecutorFuture",
+            "info": "JobInfo",
             "journal": "JournalConsumer",
+            "kvs": "job_kvs job_kvs_guest",
             "kvslookup": "JobKVSLookup job_info_lookup job_kvs_lookup",
+            "list": "JobList get_job job_list job_list_id job_list_inactive",
             "output": "job_output output_event_watch output_event_watch_async output_watch "
             "output_watch_async output_watch_lines output_watch_lines_async",
+            "stats": "JobStats",
         },
     )
 

@@ -45,6 +45,7 @@ class FluxExecutorFuture(concurrent.futures.Future[int]):
         super().__init__()
         self.__thread = owning_thread_id
         self.__jobid: JobID | None = None
+        self.__jobid_known: threading.Event | None = None
         self.__jobid_callbacks: list[JobIdCallback] | None = []
         self.__events: list[_Event] = []
         self.__event_callbacks: list[tuple[str, EventCallback]] = []
@@ -53,12 +54,11 @@ class FluxExecutorFuture(concurrent.futures.Future[int]):
     def jobid(self, timeout: float | None = None) -> JobID:
         """Wait for the job's id. Raises ``RuntimeError`` if it could not be submitted."""
         with self._condition:
-            if self.__jobid is None:
+            if pending := self.__jobid is None and not self.done():
                 self.__refuse_deadlock(timeout)
-            if not self._condition.wait_for(
-                lambda: self.__jobid is not None or self.done(), timeout
-            ):
-                raise concurrent.futures.TimeoutError
+                known = self.__jobid_known = self.__jobid_known or threading.Event()
+        if pending and not known.wait(timeout):
+            raise concurrent.futures.TimeoutError
         if self.__jobid is None:
             error = self.exception()
             raise RuntimeError(f"job could not be submitted due to {error!r}") from error
@@ -116,7 +116,8 @@ class FluxExecutorFuture(concurrent.futures.Future[int]):
         with self._condition:
             self.__jobid = jobid
             callbacks, self.__jobid_callbacks = self.__jobid_callbacks, None
-            self._condition.notify_all()
+            if self.__jobid_known:
+                self.__jobid_known.set()
         for callback in callbacks or ():
             _guarded(callback, self)
 

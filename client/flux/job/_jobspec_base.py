@@ -101,8 +101,12 @@ class Jobspec:
         """Read YAML, or JSON."""
         import yaml
 
+        content = yaml_stream if isinstance(yaml_stream, (str, bytes)) else yaml_stream.read()
         try:
-            table = yaml.safe_load(yaml_stream)
+            try:
+                table = json.loads(content)  # PyYAML misreads JSON's tabs, exponents and escapes.
+            except ValueError:
+                table = yaml.safe_load(content)
         except (yaml.YAMLError, RecursionError) as error:
             raise ValueError(f"the jobspec is not YAML: {' '.join(str(error).split())}") from None
         return cls._from_table(table)

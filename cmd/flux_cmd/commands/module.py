@@ -94,13 +94,17 @@ def list_modules(
 ) -> None:
     """List the modules of this broker.
 
+    Idle is in seconds. S is I (initializing), R (running) or F (finalizing). Sendq counts the
+    requests that a module has open with others, and Recvq those that others have open with it.
+
     Example: flux module list
     """
     rows: list[tuple[Any, ...]] = [("Module", "Idle", "S", "Sendq", "Recvq", "Service", "Path")]
     for module in flux.Flux().rpc("module.list").get()["mods"]:
         idle = module["idle"] if module["idle"] < 100 else "idle"
         services = ",".join(module["services"])
-        rows.append((module["name"], idle, "R", 0, 0, services, module["path"]))
+        counts = (module["awaited"], module["owed"])
+        rows.append((module["name"], idle, module["state"], *counts, services, module["path"]))
     for name, idle, state, sending, receiving, services, path in rows:
         rest = f"{services:<8} {path}" if long else services
         print(f"{name:<24} {idle:>5} {state:>2} {sending:>5} {receiving:>5} {rest}")

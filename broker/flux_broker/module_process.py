@@ -1,0 +1,115 @@
+"""The process that runs a user's module. ``file_module`` is the broker's side of it.
+
+The module is an ordinary client. Beside that, a control socket brings one frame, ``{name, path,
+args, uri}``, and takes ``["pid", pid]``, ``["running", None]``, and at last ``["done", None]``
+or ``["failed", sentence]``. The broker hangs up after either, or to ask the module to stop.
+"""
+
+import importlib.util
+import os
+import select
+import signal
+import socket
+import sys
+import syslog
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from flux._errors import describe
+from flux._wire import FrameReader, frame, loads
+from flux.brokermod import resolve_entry_point
+from flux.constants import FLUX_MSGTYPE_REQUEST, FLUX_POLLIN
+from flux.core.handle import Flux
+from flux.message import Message
+
+# A broker kills a module that will not stop. This is for when the broker itself has been killed.
+_ORPHAN_SECONDS = 10.0
+
+
+def main(descriptor: int) -> None:
+    control = socket.socket(fileno=descriptor)
+    control.set_inheritable(False)
+    os.dup2(2, 1)
+    reader = FrameReader()
+    while not (bodies := reader.feed(data := control.recv(1 << 16))):
+        if not data:
+            return
+    order = loads(bodies[0])
+
+    def report(news: str, detail: Any = None) -> None:
+        try:
+            control.sendall(frame((news, detail)), socket.MSG_NOSIGNAL)
+        except ConnectionError:
+            pass
+
+    report("pid", os.getpid())
+    threading.Thread(target=_outlive_no_broker, args=(descriptor,), daemon=True).start()
+    os.environ["FLUX_URI"] = order["uri"]
+    sys.argv = [order["path"], *order["args"]]
+    handle = None
+    try:
+        handle = _connect(order["name"], descriptor, lambda: report("running"))
+        _import(order["path"])(handle, *order["args"])
+        report("done")
+    except (Exception, SystemExit) as error:
+        if isinstance(error, SystemExit) and not error.code:
+            report("done")
+        else:
+            report("failed", _in_words(error, order["path"]))
+            if handle and not handle._connection.session.error:
+                handle.log(syslog.LOG_DEBUG, traceback.format_exc())
+    select.select([control], [], [])  # Or our exit could be noticed before our last word.
+    control.detach()
+
+
+def _outlive_no_broker(descriptor: int) -> None:
+    select.select([descriptor], [], [])
+    time.sleep(_ORPHAN_SECONDS)
+    os.killpg(0, signal.SIGKILL)
+
+
+def _connect(name: str, descriptor: int, on_running: Callable[[], None]) -> Flux:
+    handle = Flux()
+    handle._module_name, handle._module_started = name, on_running
+    handle.service_register(name).get()
+    handle._reactor.soon(on_running)
+    handle.fd_watcher_create(descriptor, lambda *_: handle.reactor_stop(), FLUX_POLLIN).start()
+    rank = handle.get_rank()
+
+    def ping(_: Flux, __: object, request: Message, ___: None) -> None:
+        echo = request.payload if isinstance(request.payload, dict) else {}
+        who = {"userid": request.userid, "rolemask": request.rolemask}
+        handle.respond(request, {**echo, "route": f"{rank}!{name}", "rank": rank, **who})
+
+    def stats(_: Flux, __: object, request: Message, ___: None) -> None:
+        pending = len(handle._mailbox.unanswered) - 1
+        handle.respond(request, {"pid": os.getpid(), "pending_requests": pending})
+
+    # The module's own handlers of these topics start later, and so take precedence.
+    for topic, callback in (("ping", ping), ("stats-get", stats)):
+        handle.msg_watcher_create(callback, FLUX_MSGTYPE_REQUEST, f"{name}.{topic}").start()
+    return handle
+
+
+def _import(path: str) -> Callable[..., object]:
+    spec = importlib.util.spec_from_file_location("__flux_module__", path)
+    assert spec is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.path.append(os.path.dirname(path))
+    # Not through the loader, whose cache would miss an edit within the second of the last load.
+    with open(path, "rb") as source:
+        exec(compile(source.read(), path, "exec"), vars(module))
+    return resolve_entry_point(module)
+
+
+def _in_words(error: BaseException, path: str) -> str:
+    lines = [
+        entry.lineno
+        for entry in traceback.extract_tb(error.__traceback__)
+        if entry.filename == path
+    ]
+    what = describe(error) if isinstance(error, OSError) else f"{type(error).__name__}: {error}"
+    return " ".join((f"line {lines[-1]}: {what}" if lines else what).split())[:1000]
