@@ -4,7 +4,7 @@ export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 # Without cached bytecode every command that a test runs would compile itself again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: check lint test-python test-sharness venv bench clean
+.PHONY: check lint test-python test-sharness simulate venv bench clean
 
 check: lint test-python test-sharness
 
@@ -15,10 +15,13 @@ lint: venv
 	lint-imports
 
 test-python: venv
-	pytest -q
+	pytest -q -n2 --dist loadfile
 
 test-sharness: venv
 	prove -j2 --exec sh t/t[0-9]*.t
+
+simulate: venv
+	python t/sim/run.py --seeds 10000
 
 venv: $(VENV)/installed
 

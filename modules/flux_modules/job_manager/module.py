@@ -47,9 +47,11 @@ class JobManager(Module):
             self.serve(part)
 
     async def stop(self) -> None:
-        # From here on nothing starts or is taken in, so one more commit holds everything.
+        # From here on nothing is granted or taken in. A job whose alloc is being committed must
+        # still get its order to start, or the next job manager would take it for lost.
         self._jobs.closed = True
         self._jobs.to_scheduler.connect(None)
+        await self._ledger.committed()
         self._jobs.to_exec.connect(None)
         await self._ledger.committed()
 
