@@ -35,8 +35,8 @@ test_expect_success 'an empty environment still finds the broker' '
 '
 test_expect_success 'a child has the cores of its job, and jobs there stay on them' '
 	cpus="grep Cpus_allowed_list /proc/self/status" &&
-	flux run -n1 sh -c "$cpus >outer; flux start sh -c \"flux resource info; flux run $cpus >inner\"" >out &&
-	prints "1 Node, 1 Core, 0 GPUs" cat out && test_cmp outer inner
+	flux run -n1 sh -c "$cpus >outer; flux start sh -c \"flux resource list -s all -no {nnodes}:{ncores}; flux run $cpus >inner\"" >out &&
+	prints 1:1 cat out && test_cmp outer inner
 '
 test_expect_success 'a child has the GPUs and properties of its job, numbered from zero' '
 	cat >site.toml <<-END &&

@@ -50,6 +50,9 @@ test_expect_success '--log takes ids and output, in a file for each job if asked
 	test_must_be_empty terminal && test $(grep -c ^err$ errors) = 40 &&
 	prints out17 flux job attach $(head -1 log.17) && prints out17 tail -n+2 log.17
 '
+test_expect_success 'bulksubmit may give each input its own copies' '
+	prints "a1 a2 b5" sorted flux bulksubmit --watch --quiet --cc={1} echo {0}{cc} ::: a b :::+ 1-2 5
+'
 test_expect_success 'an input of bulksubmit stays text' '
 	printf "%s\n" "\$(no) \$HOME {0} {cc} \"é" >list &&
 	flux bulksubmit --watch --quiet --env=A={} sh -c "printenv A; echo \"\$0\"" {} <list >out &&
@@ -89,8 +92,8 @@ test_expect_success 'flux watch shows finished and future output, and gives the 
 test_expect_success 'flux watch selects jobs, up to a count' '
 	prints old flux watch --filter=completed --count=1 &&
 	flux cancel --all && flux queue idle && flux watch --active >out && test_must_be_empty out &&
-	test_must_fail flux watch -v --all --count=0 >out 2>error &&
+	test_expect_code 143 flux watch -v --all --count=0 >out 2>error &&
 	test $(grep -c ": complete: " error) -gt 1500 && grep -x out40 out &&
-	refused "selection option" flux watch && refused "123" flux watch 123
+	refused "selection option" flux watch
 '
 test_done

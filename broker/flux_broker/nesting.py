@@ -34,7 +34,7 @@ _LAUNCHER_PREFIXES = ("PMI_", "PMIX_", "SLURM_", "PALS_")
 _PATIENCE_SECONDS = 60.0
 
 
-def enter(attrs: dict[str, str], rank: int, size: int | None = None) -> None:
+def enter(attrs: dict[str, str], rank: int) -> None:
     """Learn of the job that we are, if any, and keep its variables from what we start."""
     outer = {
         name: os.environ.pop(name)
@@ -48,7 +48,7 @@ def enter(attrs: dict[str, str], rank: int, size: int | None = None) -> None:
         jobid = JobID(outer["FLUX_JOB_ID"])
         theirs = _ask(parent, "attr.list", {})
         if rank == 0:
-            attrs |= _inheritance(parent, jobid, size or int(attrs.get("size", 1)))
+            attrs |= _inheritance(parent, jobid, int(attrs["size"]))
         attrs |= {
             "instance-level": str(int(theirs["instance-level"]) + 1),
             "jobid": jobid.f58,

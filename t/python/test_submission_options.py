@@ -110,10 +110,14 @@ def test_sizes(dry, words, nodes, slots, inside, count):
         ("submit --cc=1-1000001 x", "from 1 to 1000000 copies"),
         ("submit --cc= x", "from 1 to"),
         ("submit --cc=1 --bcc=1 x", "only one"),
+        ("submit --list-plugins", "--list-plugins is not supported"),
+        ("run --resources-shape=slot/core x", "--resources-shape is not supported"),
+        ("batch -n1 --dump --wrap x", "--dump is not supported"),
         ("alloc x", "Number of slots"),
         ("batch -n1 /dev/zero", "over the limit"),
         ("batch -n1 --conf=nonesuch --wrap x", "no named configuration"),
         ("bulksubmit --cc=1-1000000 x ::: a b", "2000000 jobs"),
+        ("bulksubmit x :::", "no jobs"),
         ("bulksubmit x {1} ::: a", "needs input list 1"),
         ("bulksubmit x {sqe} ::: a", "Invalid replacement"),
         ("bulksubmit x {.up} ::: a", "Unknown input string method"),
@@ -150,6 +154,10 @@ def test_added_files_keep_their_bytes(system, tmp_path):
     }
 
 
+def test_without_copies_cc_is_text(dry):
+    assert json.loads(*dry("submit", "echo", "{cc}"))["tasks"][0]["command"] == ["echo", "{cc}"]
+
+
 def test_copies_fill_in_commands_options_and_environments(dry):
     for options, names in (([], [None] * 2), (["--job-name=j{cc}"], ["j7", "j9"])):
         lines = dry("submit", "--cc=7,9", *options, "echo", '"{cc}"', "{} {x}")
@@ -173,11 +181,10 @@ def test_copies_fill_in_commands_options_and_environments(dry):
         ("e {}-{} ::: a b c :::+ 1 2", ["e a-1", "e b-2", "e c-1"]),
         ("e {.%} {./} {./%} {0.//} ::: d/f.x.y", ["e d/f.x f.x.y f.x d"]),
         ("e {seq} {seq1:03d} {cc}. ::: a b", ["e 0 001 .", "e 1 002 ."]),
-        ("--cc={} e {cc} ::: 1-2 5", ["--cc=1-2 e 1", "--cc=1-2 e 2", "--cc=5 e 5"]),
+        ("--cc={} e {cc} ::: 1-2 5", ["--cc=1-2 e {cc}", "--cc=5 e {cc}"]),
         ("--define=p=2**int(x) -n{.p} e ::: 3", ["-n8 e"]),
         ("e {{id}} ${HOME} {a,b} {} ::: {cc}{0}", ["e {{id}} ${HOME} {a,b} {cc}{0}"]),
         ("::: a b", ["a", "b"]),
-        ("e {} :::", []),
     ],
 )
 def test_replacement_strings(dry, line, expected):

@@ -4,13 +4,19 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from flux_cmd.submission.bulk import Bulk, BulkOptions
+from flux_cmd.submission.bulk import Bulk, BulkOptions, Entry
 from flux_cmd.submission.inputs import Inputs
 from flux_cmd.submission.replacements import Replacements
 from flux_cmd.submission.sweep import MAX_JOBS, Filler, Sweep, copies
 
 _SEPARATORS = {"none": None, r"\0": "\0", r"\n": "\n", r"\t": "\t"}
-_SHORT_NAMES = {"ntasks": "-n", "nodes": "-N", "cores_per_task": "-c", "gpus_per_task": "-g"}
+_SHORT_NAMES = {
+    "ntasks": "-n",
+    "nodes": "-N",
+    "cores_per_task": "-c",
+    "gpus_per_task": "-g",
+    "time_limit": "-t",
+}
 
 
 def main(
@@ -30,7 +36,7 @@ def main(
 
     A list follows ::: or is in the file after :::: (with a + it is paired, not combined). In the
     command and the options, {} or {0} is an input, {./} its base name, {.//} its directory, {.%}
-    drops its extension, and {seq} counts from 0. --dry-run prints a line for each job.
+    drops its extension, and {seq} counts from 0. --dry-run prints a line for each input.
 
     Example: flux bulksubmit --watch ./fit --alpha={0} {1} ::: 0.1 0.5 ::: data/*.csv
     """
@@ -46,15 +52,17 @@ def main(
 
         order = random.sample(order, len(order))
 
-    def fillers() -> Iterator[tuple[Filler, str]]:
+    def entries() -> Iterator[Entry]:
         for seq in order:
             fill = partial(replacements.fill, inputs.combination(seq), seq)
             for number in copies(*_copy_options(options, partial(fill, "")))[1]:
-                yield partial(fill, number), number
+                yield sweep.entry(partial(fill, number), number)
 
     if not options.dry_run:
-        return Bulk(options, (sweep.entry(*each) for each in fillers()), total).run()
-    for fill, _ in fillers():
+        return Bulk(options, entries(), total).run()
+    for seq in order:
+        cc = "{cc}" if options.cc or options.bcc else ""
+        fill = partial(replacements.fill, inputs.combination(seq), seq, cc)
         print("bulksubmit: submit", *_in_words(sweep, fill))
     return 0
 
@@ -74,6 +82,8 @@ def _total(options: BulkOptions, inputs: Inputs, replacements: Replacements) -> 
         total = sum(copies(*_copy_options(options, fill))[0] for fill in fills)
     else:
         total = inputs.count * copies(options.cc, options.bcc)[0]
+    if not total:
+        raise ValueError("no jobs provided for bulk submission: an input list is empty")
     if total > MAX_JOBS:
         raise ValueError(f"that makes {total} jobs, and one command may submit {MAX_JOBS}")
     return total
@@ -83,7 +93,7 @@ def _in_words(sweep: Sweep, fill: Filler) -> list[str]:
     """The options that vary, and the command."""
     options, command = sweep.filled(fill)
     words = []
-    for name in sweep.varying:
+    for name in sweep.varying | {name: None for name in ("cc", "bcc") if vars(options)[name]}:
         value = vars(options)[name]
         option = _SHORT_NAMES.get(name, f"--{name.replace('_', '-')}=")
         words += [option + each for each in ([value] if isinstance(value, str) else value)]

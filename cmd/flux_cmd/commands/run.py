@@ -1,7 +1,7 @@
 import sys
 from typing import Annotated
 
-from typer import Argument
+from typer import Argument, Option
 
 import flux
 from flux.idset import IDset
@@ -12,6 +12,10 @@ from flux_cmd.submission.options import CommandOptions, submit_one, whole_jobspe
 def main(
     options: CommandOptions,
     command: Annotated[list[str] | None, Argument(metavar="COMMAND...")] = None,
+    wait_event: Annotated[
+        str | None,
+        Option("--wait-event", metavar="NAME", help="Follow the job's events up to NAME."),
+    ] = None,
 ) -> int:
     """Run a job, with its input and output here, and exit with its code.
 
@@ -37,8 +41,8 @@ def main(
         show_events=options.verbose > 1,
         show_exec=options.verbose > 2,
         quiet=options.quiet,
-        read_only=False,
         stdin_ranks=stdin_ranks,
+        last_event=wait_event,
     ).run()
 
 

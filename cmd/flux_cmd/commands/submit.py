@@ -17,7 +17,8 @@ def main(
     Example: flux submit --cc=1-100 --wait --progress ./simulate --seed={cc}
     """
     total, numbers = copies(options.cc, options.bcc)
-    sweep = Sweep(options, command or [], lambda text: "{cc}" in text)
+    is_copied = bool(options.cc or options.bcc)
+    sweep = Sweep(options, command or [], lambda text: is_copied and "{cc}" in text)
     entries = (sweep.entry(partial(_fill, number), number) for number in numbers)
     if not options.dry_run:
         return Bulk(options, entries, total).run()

@@ -1,5 +1,4 @@
 import os
-import sys
 import time
 from collections import deque
 from typing import Annotated
@@ -50,7 +49,7 @@ def main(
     """
     wanted = [*(filters or ()), *["active"] * active, *["active,inactive"] * everything]
     if jobids and (wanted or since):
-        raise ValueError("Job selection options are not allowed with job ids")
+        cli.warn("Filtering options ignored with jobid list", "WARNING")
     if not (jobids or wanted or since):
         raise ValueError("At least one job selection option is required: JOBID, --active or --all")
     start = parse_datetime(since).timestamp() if since else 0.0
@@ -71,11 +70,12 @@ def main(
     if limit and not ids and len(jobs) > limit:
         del jobs[limit:]
         if count is None:
-            _note("WARNING", f"only {limit} jobs are watched; use --count=0 for all")
-    if verbose:
-        _note("INFO", f"Watching {len(jobs)} jobs")
+            cli.warn(f"only {limit} jobs are watched; use --count=0 for all", "WARNING")
     if not jobs:
-        return int(bool(listing.errors))
+        cli.warn("No matching jobs", "INFO")
+        return 0
+    if verbose:
+        cli.warn(f"Watching {len(jobs)} jobs", "INFO")
     bar = progress_bar(len(jobs), min(job["t_submit"] for job in jobs)) if progress else None
     follower = Follower(handle, "clean", True, label_io, verbose)
     _Window(follower, sorted(job["id"] for job in jobs), Outlets(bar).terminal).fill()
@@ -83,11 +83,7 @@ def main(
         bar.run(handle, follower.tally)
     else:
         handle.reactor_run()
-    return max(follower.exit_code, int(bool(listing.errors)))
-
-
-def _note(level: str, text: str) -> None:
-    print(f"flux-watch: {level}: {text}", file=sys.stderr)
+    return follower.exit_code
 
 
 class _Window:

@@ -44,6 +44,11 @@ class BulkOptions(CommandOptions):
         str | None, Option("--log-stderr", metavar="FILE", help="Print errors to FILE.")
     ] = None
 
+    def awaited_event(self) -> str | None:
+        """Of --wait and --wait-event, the last counts."""
+        waits = [name for name in self.given if name in ("--wait", "--wait-event")]
+        return "clean" if self.watch or waits[-1:] == ["--wait"] else self.wait_event
+
 
 class Entry(NamedTuple):
     submission: Submission
@@ -59,13 +64,11 @@ class Bulk:
         self._quiet = options.quiet
         self._progress = None
         self._follower: Follower | None = None
-        event = "clean" if options.watch or options.wait else None
-        if not options.watch and options.wait_event:
-            event = options.wait_event
+        event = options.awaited_event()
         if event or options.progress:
             from flux_cmd.submission import following
 
-            self._progress = following.progress_bar(total) if options.progress and total else None
+            self._progress = following.progress_bar(total) if options.progress else None
         if event:
             showing = options.watch, options.label_io, options.verbose
             self._follower = following.Follower(self._handle, event, *showing)

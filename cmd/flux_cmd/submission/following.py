@@ -107,7 +107,7 @@ class Follower:
         self.open_logs += self.show_output + self._reads_exec
         if self.show_output:
             files: Any = job.outlets
-            printer = OutputPrinter(files[0], files[1], self.label_io, f"{JobID(jobid)}: ", False)
+            printer = OutputPrinter(files[0], files[1], self.label_io, f"{JobID(jobid)}: ")
             event_watch_async(self.handle, jobid, "guest.output").then(self._on_output, printer)
         if self._reads_exec:
             log = event_watch_async(self.handle, jobid, "guest.exec.eventlog")
