@@ -44,14 +44,3 @@ def run(function: Function, path: list[str], args: list[str]) -> int:
         warn(f"{error}. See 'flux {' '.join(path)} --help'")
         return 2 if _running in _PYTHON_STYLE else 1
     return function(**keywords) or 0
-
-
-class build:
-    """For commands/batch.py, until it uses ``Syntax``."""
-
-    def __init__(self, function: Function) -> None:
-        self._syntax = Syntax(function)
-
-    def make_context(self, _: str, words: list[str]) -> "build":
-        self.params, self.given = self._syntax.parse(words)
-        return self

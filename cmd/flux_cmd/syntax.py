@@ -4,6 +4,7 @@
 * Options stop at the first word of a parameter named ``command``: the rest is the user's.
 * A parameter named ``verbatim`` gets all the words, options too, unless they are just ``--help``.
 * An option whose metavar is in brackets, like ``[WHEN]``, may go without a value, and is then "".
+  It takes the next word only if that is plainly its value: ``--color never``.
 * A parameter whose type is an ``Options`` class stands for all the options declared in it.
 
 typer's own parser does none of this, and it imports pydantic, which takes as long as all the rest
@@ -12,13 +13,16 @@ of a short command. Of a declaration, this reads the names, ``metavar``, ``count
 """
 
 import inspect
-from collections.abc import Callable, Iterator
+import re
+from collections import deque
+from collections.abc import Callable
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
 from typer.models import OptionInfo
 
 REQUIRED = inspect.Parameter.empty
+_PLAIN_VALUES = {"[N]": r"-?\d+", "[WHEN]": "always|never|auto"}
 
 
 class Options:
@@ -118,10 +122,11 @@ class Syntax:
         values: dict[str, Any] = {}
         given: list[str] = []
         positional: list[str] = []
-        rest = iter(words)
-        for word in rest:
+        rest = deque(words)
+        while rest:
+            word = rest.popleft()
             if word == "--":
-                positional += rest
+                break
             elif word.startswith("--"):
                 name, equals, attached = word.partition("=")
                 given.append(flag := self._unabbreviated(name))
@@ -133,8 +138,10 @@ class Syntax:
                     if takes_value:
                         break
             else:
-                positional += [word, *rest] if "command" in names else [word]
-        self._place(values, positional)
+                positional.append(word)
+                if "command" in names:
+                    break
+        self._place(values, [*positional, *rest])
         return values, given
 
     def keywords(self, words: list[str]) -> dict[str, Any]:
@@ -166,19 +173,20 @@ class Syntax:
         hint = f" (did you mean {similar[0]}?)" if similar else ""
         raise UsageError(f"No such option: {flag}{hint}")
 
-    def _take(
-        self, values: dict[str, Any], flag: str, text: str | None, rest: Iterator[str]
-    ) -> None:
+    def _take(self, values: dict[str, Any], flag: str, text: str | None, rest: deque[str]) -> None:
         option = self._option(flag)
         if not option.takes_value:
             if text is not None:
                 raise UsageError(f"{flag} does not take a value")
             values[option.name] = option.kind is bool or values.get(option.name, 0) + 1
             return
-        if text is None:
-            text = "" if option.metavar.startswith("[") else next(rest, None)
-        if text is None:
-            raise UsageError(f"{flag} requires a value")
+        if text is None and option.metavar.startswith("["):
+            plain = _PLAIN_VALUES.get(option.metavar)
+            text = rest.popleft() if plain and rest and re.fullmatch(plain, rest[0]) else ""
+        elif text is None:
+            if not rest:
+                raise UsageError(f"{flag} requires a value")
+            text = rest.popleft()
         if option.is_list:
             values.setdefault(option.name, []).append(option.convert(flag, text))
         else:

@@ -32,7 +32,7 @@ BEGIN;
 -- Every change to every key. A row counts from `version` until `ended`, or until now if NULL.
 CREATE TABLE changes (
     id INTEGER PRIMARY KEY, key TEXT NOT NULL, version INTEGER NOT NULL,
-    kind INTEGER NOT NULL, data BLOB NOT NULL, ended INTEGER);
+    kind INTEGER NOT NULL, ended INTEGER, data BLOB NOT NULL);
 CREATE INDEX changes_by_key ON changes (key, version);
 CREATE INDEX history ON changes (ended) WHERE ended IS NOT NULL;
 CREATE INDEX links ON changes (key) WHERE kind = {Change.LINK:d} AND ended IS NULL;

@@ -19,15 +19,13 @@ from collections.abc import Hashable, Iterable
 from functools import partial
 from typing import Any
 
-from flux._errors import invalid, plain
+from flux._errors import plain
 from flux._jobs.stored import Phase
-from flux._kvs_protocol import PRIMARY_NAMESPACE, Change, Target
+from flux._kvs_protocol import PRIMARY_NAMESPACE, Change
 from flux._module import LATER, Module, Request, request
-from flux_modules.kvs import keys, purge
+from flux_modules.kvs import commits, keys, purge
 from flux_modules.kvs.reader import Readers
 from flux_modules.kvs.storage import Storage
-
-_USER_CHANGES = set(Change) - {Change.JOBSPEC}
 
 
 class Kvs(Module):
@@ -60,15 +58,8 @@ class Kvs(Module):
     @request("kvs.commit")
     def _commit(self, request: Request) -> Any:
         namespace, storage = request.get("namespace", str, PRIMARY_NAMESPACE), self._storage
-        changes = [_parse_change(change) for change in request.get("changes", list)]
+        changes = [commits.parse(change) for change in request.get("changes", list)]
         sync = request.get("sync", bool, False)
-
-        def write() -> tuple[int, set[str]]:
-            root = storage.names.root(namespace)
-            with storage.tree.commit() as touched:
-                for change in changes:
-                    self._apply(root, *change)
-            return storage.tree.version, touched
 
         def written(result: tuple[int, set[str]]) -> None:
             self._committed(*result)
@@ -78,30 +69,9 @@ class Kvs(Module):
                 request.reply({"version": result[0]})
 
         frees = bool(changes) and all(change[1] == Change.UNLINK for change in changes)
+        write = partial(commits.commit, storage, namespace, changes)
         storage.write(write, written, request.fail, frees)
         return LATER
-
-    def _apply(self, root: str, name: str, kind: Change, data: bytes) -> None:
-        """On the storage thread."""
-        names, tree = self._storage.names, self._storage.tree
-        key = self._writable(root, name)
-        if kind not in (Change.COPY, Change.MOVE):
-            tree.apply(key, kind, data)
-            return
-        origin = Target.decode(data)
-        root = names.root(origin.namespace) if origin.namespace else root
-        source = names.resolve(root, origin.key, follow=False)
-        if kind == Change.MOVE and f"{key}.".startswith(f"{self._writable(root, origin.key)}."):
-            raise invalid("a key cannot be moved into itself")
-        tree.copy(source, key, self._storage.jobs.whole_jobspec)
-        if kind == Change.MOVE and not source.startswith(f"{key}."):
-            tree.apply(source, Change.UNLINK, b"")
-
-    def _writable(self, root: str, name: str) -> str:
-        if (key := self._storage.names.resolve(root, name, follow=False)) == root:
-            raise invalid("the root of a namespace cannot be written")
-        self._storage.jobs.check_writable(key)
-        return key
 
     async def _reply_when_synced(self, request: Request, version: int) -> None:
         try:
@@ -237,13 +207,3 @@ class Kvs(Module):
     @request("kvs.jobs-last-id")
     async def _last_job_id(self, _: Request) -> int:
         return await self._storage.read(partial(purge.last_job_id, self._storage.database))
-
-
-def _parse_change(change: Any) -> tuple[str, Change, bytes]:
-    match change:
-        case [str(key), int(kind), bytes(data)] if kind in _USER_CHANGES:
-            if kind == Change.LINK:
-                for part in Target.decode(data):
-                    keys.check_name(part, "link's target")
-            return key, Change(kind), data
-    raise OSError(errno.EPROTO, "a change must be [key, kind, data]")

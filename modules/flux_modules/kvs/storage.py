@@ -5,9 +5,9 @@ nobody sees what might yet be lost, and a read sees every write that was asked f
 """
 
 import asyncio
+import errno
 import sqlite3
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -25,6 +25,10 @@ class _Operation(NamedTuple):
     on_result: Callable[[Any], None]
     on_error: Callable[[OSError], None]
     frees: bool = False
+
+
+def _ignore(_: object) -> None:
+    pass
 
 
 def _attempt(operation: _Operation) -> Any:
@@ -118,7 +122,7 @@ class Storage:
             # One by one, so that a large commit does not take the small ones down with it.
             results = [self._write_alone(write) for write in writes]
         if any(write.frees for write in writes):
-            self.database.shrink()
+            self._give_space_back()
         return results
 
     def _transact(self, writes: list[_Operation]) -> list[Any]:
@@ -127,19 +131,23 @@ class Storage:
                 return [_attempt(write) for write in writes]
         except Exception as error:
             self.tree.reload()
-            raise self.database.error(error) from None
+            problem = self.database.error(error)
+            self.tree.short_of_space |= problem.errno == errno.ENOSPC
+            raise problem from None
 
     def _write_alone(self, write: _Operation) -> Any:
+        # The log may be all that has filled up, and then a checkpoint lets it start again.
+        self.database.make_room(use_reserve=write.frees)
         try:
-            # The log may be all that has filled up, and then a checkpoint lets it start again.
-            self.database.make_room(use_reserve=write.frees)
-            (result,) = self._transact([write])
+            return self._transact([write])[0]
         except OSError as error:
             return error
-        if write.frees:
-            with suppress(OSError):
-                self._transact([write._replace(run=partial(self.tree.prune, 0, 0))])
-        return result
+
+    def _give_space_back(self) -> None:
+        if self.tree.short_of_space:
+            self._write_alone(_Operation(partial(self.tree.prune, 0, 0), _ignore, _ignore, True))
+            self.tree.short_of_space = False
+        self.database.shrink()
 
     def _finish(self, operations: list[_Operation], results: list[Any]) -> None:
         self._busy = False

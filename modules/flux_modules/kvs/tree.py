@@ -37,6 +37,8 @@ class Tree:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._touched: set[str] = set()
+        #: While the disk is full, what is unlinked leaves no history.
+        self.short_of_space = False
         self.reload()
 
     def reload(self) -> None:
@@ -82,6 +84,7 @@ class Tree:
 
     def apply(self, key: str, kind: Change, data: bytes) -> None:
         if kind == Change.UNLINK:
+            self._erase_if_too_large_to_keep(key)
             self._remove(key, with_tombstone=True)
             return
         self._make_parents(key)
@@ -103,8 +106,10 @@ class Tree:
         originals = self._database.execute(
             f"{select} {where} ORDER BY id", below(source) if is_directory else (source,)
         ).fetchall()
-        self.apply(key, Change.MKDIR if is_directory else Change.UNLINK, b"")
         self._make_parents(key)
+        self._remove(key, with_tombstone=False)
+        if is_directory:
+            self._add(key, Change.MKDIR, b"")
         for original in originals:
             name, kind, data = self._database.execute(
                 "SELECT key, kind, data FROM changes WHERE id = ?", original
@@ -155,6 +160,23 @@ class Tree:
         tombstones = [(gone, version, int(Change.UNLINK), b"", version) for gone in removed]
         self._database.insert("INSERT INTO changes (key, version, kind, data, ended)", tombstones)
         self._touched.update(removed)
+
+    def _erase_if_too_large_to_keep(self, key: str) -> None:
+        """Ending a row writes it anew, which is wasted on a row that is pruned at once."""
+        execute, version = self._database.execute, self.version + 1
+        sizes = "SELECT key, total(length(data)) FROM changes INDEXED BY changes_by_key WHERE"
+        live = "AND ended IS NULL GROUP BY key"
+        found = [
+            *execute(f"{sizes} key >= ? AND key < ? {live}", below(key)),
+            *execute(
+                f"{sizes} key = ? AND version > ? {live}", (key, self.value_start(key, version))
+            ),
+        ]
+        if self.short_of_space or sum(size for _, size in found) > HISTORY_BYTES:
+            for gone, _ in found:
+                execute("DELETE FROM changes WHERE key = ?", (gone,))
+                execute("REPLACE INTO horizons VALUES (?, ?)", (gone, version))
+                self._touched.add(gone)
 
     def _end(self, key: str) -> bool:
         """End what the key itself holds, without a walk through all its history."""

@@ -1,0 +1,170 @@
+"""What all commands share: parsing, help, completion, errors, and what they import."""
+
+import inspect
+import os
+import re
+import shlex
+import subprocess
+import sys
+from typing import Annotated, Literal
+
+import pytest
+from typer import Argument, Option
+
+from flux_cmd import dispatch
+from flux_cmd.completion import candidates
+from flux_cmd.help import command_help
+from flux_cmd.syntax import Syntax, UsageError
+
+SLOW_IMPORTS = {"zmq", "asyncio", "rich", "psutil", "yaml", "pydantic"}
+
+
+def commands(group=dispatch.ALL, path=()):
+    for name in dispatch.names(group):
+        target = dispatch.child(group, name)
+        yield from [(*path, name)] if callable(target) else commands(target, (*path, name))
+
+
+def flux(*words, **options):
+    environment = {k: v for k, v in os.environ.items() if k != "FLUX_URI"} | options.pop("env", {})
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
+    return subprocess.run(["flux", *words], env=environment, text=True, timeout=60, **options)
+
+
+@pytest.mark.parametrize("path", list(commands()), ids=" ".join)
+def test_every_command_has_help_with_an_example_that_parses(path):
+    function = dispatch.resolve(path)[0]
+    assert "Example" in command_help(function, list(path))
+    assert all(o.declared.help or o.declared.hidden for o in Syntax(function).options.values())
+    example = inspect.getdoc(function).partition("Example")[2]
+    assert "flux " in example
+    example = re.sub(r"\$\([^)]*\)|'[^']*'", "1", example)
+    uses = [use for use in re.findall(r"(?=\bflux (.*))", example) if use.split()[0] == path[0]]
+    for use in uses:
+        words = shlex.split(re.split(r" [|<>&]|; ", use)[0])
+        target, reached = dispatch.resolve(words)
+        Syntax(target).parse(words[len(reached) :])
+
+
+def sample(
+    command: Annotated[list[str] | None, Argument()] = None,
+    nodes: Annotated[int, Option("-N", "--nodes", min=1)] = 1,
+    note: Annotated[list[str] | None, Option("--note")] = None,
+    verbose: Annotated[int, Option("-v", "--verbose", count=True)] = 0,
+    quiet: Annotated[bool, Option("-q", "--quiet")] = False,
+    color: Annotated[str | None, Option("-L", "--color", metavar="[WHEN]")] = None,
+    mode: Annotated[Literal["any", "all"], Option("--mode")] = "any",
+): ...
+
+
+@pytest.mark.parametrize(
+    ("line", "values"),
+    [
+        ("-vvqN2", {"verbose": 2, "quiet": True, "nodes": 2}),
+        ("--nod 3 -N 4", {"nodes": 4}),
+        ("--note -q --not=a=b --note=", {"note": ["-q", "a=b", ""]}),
+        ("-q run -v --help -- x", {"quiet": True, "command": ["run", "-v", "--help", "--", "x"]}),
+        ("-- -q", {"command": ["-q"]}),
+        ("- x", {"command": ["-", "x"]}),
+        ("-L run", {"color": "", "command": ["run"]}),
+        ("--color never", {"color": "never"}),
+        ("-Lauto", {"color": "auto"}),
+    ],
+)
+def test_words_are_parsed_as_flux_does(line, values):
+    assert Syntax(sample).parse(line.split())[0] == values
+
+
+@pytest.mark.parametrize(
+    ("line", "sentence"),
+    [
+        ("--no=1", "ambiguous: it could be --nodes, --note"),
+        ("--qiet", "did you mean --quiet"),
+        ("-qx", "No such option: -x"),
+        ("-N", "-N requires a value"),
+        ("-N0", "at least 1"),
+        ("--nodes=two", "whole number"),
+        ("--quiet=1", "does not take a value"),
+        ("--mode=some", "one of any, all"),
+    ],
+)
+def test_bad_words_are_explained(line, sentence):
+    with pytest.raises(UsageError, match=sentence):
+        Syntax(sample).parse(line.split())
+
+
+@pytest.mark.parametrize(
+    ("line", "code", "sentence"),
+    [
+        ("sbumit true", 1, "Did you mean submit"),
+        ("kvs gte a", 1, "not a flux kvs command.  Did you mean get"),
+        ("cron list", 1, "cron is a command of flux-core that is not supported"),
+        ("--nope", 1, "--nope not recognized"),
+        ("getattr", 1, "Missing argument NAME. See 'flux getattr --help'"),
+        ("getattr a b", 1, "extra argument: b"),
+        ("submit --nope", 2, "No such option"),
+        ("jobs", 1, "flux start"),
+    ],
+)
+def test_a_mistake_gets_one_line(line, code, sentence):
+    result = flux(*line.split())
+    assert result.returncode == code
+    assert sentence in result.stderr and result.stderr.count("\n") == 1
+
+
+def test_the_overview_lists_every_command():
+    listed = re.findall(r"(?m)^  ([A-Za-z][\w-]*)  ", flux("--help").stdout)
+    assert sorted(listed) == sorted(dispatch.names(dispatch.ALL))
+    assert flux("help", "kvs", "get").stdout == flux("kvs", "get", "-h").stdout
+
+
+def test_output_that_cannot_be_written():
+    reader, writer = os.pipe()
+    os.close(reader)
+    result = flux("version", stdout=writer)
+    os.close(writer)
+    assert (result.returncode, result.stderr) == (141, "")
+    with open("/dev/full", "w") as full:
+        result = flux("version", stdout=full)
+    assert (result.returncode, result.stderr) == (1, "flux-version: No space left on device\n")
+
+
+def test_other_packages_can_add_commands(tmp_path):
+    (tmp_path / "flux-extra").write_text('#!/bin/sh\necho "$@"; exit 3\n')
+    (tmp_path / "flux-extra").chmod(0o755)
+    result = flux("extra", "--help", env={"FLUX_EXEC_PATH": str(tmp_path)})
+    assert (result.returncode, result.stdout) == (3, "--help\n")
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["-m", "flux_cmd", "submit", "true"],
+        ["-m", "flux_cmd", "kvs", "put", "a=1"],
+        ["-c", "import flux, flux.job, flux.kvs; flux.Flux()"],
+    ],
+    ids=lambda arguments: arguments[-1],
+)
+def test_nothing_slow_is_imported(instance, arguments):
+    result = instance.run(sys.executable, "-X", "importtime", *arguments)
+    imported = {line.split()[-1].split(".")[0] for line in result.stderr.splitlines()}
+    assert result.returncode == 0 and "cbor2" in imported
+    assert not imported & SLOW_IMPORTS
+
+
+@pytest.mark.parametrize(
+    ("line", "offered"),
+    [
+        ("subm", ["submit"]),
+        ("-p help kvs namespace ", ["create", "list", "remove"]),
+        ("kvs get --wa", ["--waitcreate", "--watch"]),
+        ("kvs get --from", ["--from-version="]),
+        ("kvs get --tree", []),
+        ("start --test-exit-mode=l", ["--test-exit-mode=leader"]),
+        ("exec -r 1 --no", ["--noinput"]),
+        ("exec ls --no", []),
+        ("nosuch ", []),
+    ],
+)
+def test_completion_follows_the_declarations(line, offered):
+    assert candidates(line.split(" ")) == offered

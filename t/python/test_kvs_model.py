@@ -1,0 +1,253 @@
+"""The KVS against a dictionary, with limits so small that every run meets them.
+
+All is real from SQLite to the client's decoder. The test takes the place of the event loop, and so
+chooses when each watcher joins and how far it falls behind.
+"""
+
+import errno
+import re
+import tempfile
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+
+from flux._kvs_protocol import Change, Target
+from flux.kvs._changes import ChangeDecoder
+from flux_modules.kvs import commits, reader, tree
+from flux_modules.kvs.database import Database
+from flux_modules.kvs.job_index import JobIndex
+from flux_modules.kvs.names import Names
+
+HISTORY_ROWS = 24
+DIRECTORY = "directory"
+
+# "a-" sorts between "a" and the keys under it.
+keys = st.lists(st.sampled_from(["a", "a", "a-", "é"]), min_size=1, max_size=3).map(".".join)
+namespaces = st.sampled_from(["primary", "primary", "other"])
+writes = st.tuples(
+    keys, st.sampled_from([Change.PUT, Change.APPEND]), st.binary(max_size=4) | st.just(bytes(15))
+)
+changes = st.one_of(
+    writes,
+    writes,
+    st.tuples(keys, st.sampled_from([Change.UNLINK, Change.MKDIR]), st.just(b"")),
+    st.tuples(
+        keys,
+        st.sampled_from([Change.COPY, Change.MOVE]),
+        st.builds(Target, namespaces, keys).map(Target.encode),
+    ),
+)
+
+
+@pytest.fixture(autouse=True)
+def small_limits(monkeypatch):
+    monkeypatch.setattr(tree, "HISTORY_ROWS", HISTORY_ROWS)
+    monkeypatch.setattr(tree, "HISTORY_BYTES", 14)
+    monkeypatch.setattr(tree, "_PAGE_ROWS", 2)
+    monkeypatch.setattr(reader, "_RESPONSE_BYTES", 3)
+
+
+class Model:
+    """``items`` maps ``namespace.key`` to bytes or DIRECTORY."""
+
+    def __init__(self, items):
+        self.items = dict(items)
+        self.written = set()
+
+    def under(self, path):
+        return {key: item for key, item in self.items.items() if f"{key}.".startswith(f"{path}.")}
+
+    def remove(self, path):
+        for key in self.under(path):
+            del self.items[key]
+
+    def store(self, path, item):
+        parent = path.rpartition(".")[0]
+        while "." in parent:
+            self.items[parent] = DIRECTORY
+            parent = parent.rpartition(".")[0]
+        self.items[path] = item
+        self.written.add(path)
+
+    def apply(self, path, kind, data):
+        if kind == Change.APPEND:
+            if self.items.get(path) == DIRECTORY:
+                raise OSError(errno.EISDIR, "")
+            self.store(path, self.items.get(path, b"") + data)
+        elif kind in (Change.COPY, Change.MOVE):
+            source = ".".join(Target.decode(data))
+            if kind == Change.MOVE and f"{path}.".startswith(f"{source}."):
+                raise OSError(errno.EINVAL, "")
+            if not (taken := self.under(source)):
+                raise OSError(errno.ENOENT, "")
+            if kind == Change.MOVE:
+                self.remove(source)
+            self.remove(path)
+            for key, item in taken.items():
+                self.store(path + key.removeprefix(source), item)
+        else:
+            self.remove(path)
+            if kind != Change.UNLINK:
+                self.store(path, data if kind == Change.PUT else DIRECTORY)
+
+
+def value(items, path):
+    return None if items.get(path) == DIRECTORY else items.get(path)
+
+
+class Watcher:
+    def __init__(self, storage, namespace, key, since, appends, watch=True):
+        self.path = f"{namespace}.{key}"
+        self.decoder = ChangeDecoder(key, namespace, since, appends=appends, watch=watch)
+        self.resumed = since is not None
+        self.cursor = reader._Cursor(
+            storage, namespace, key, watch, self.decoder.request["base"], watch, self.resumed, since
+        )
+        self.woken = True
+        self.seen = []
+
+    def step(self):
+        self.woken = False
+        page = self.cursor.advance()
+        for response in reader._responses(page, self.cursor.since):
+            self.seen += self.decoder.feed(response)
+
+    def catch_up(self):
+        while self.woken or not self.cursor.caught_up:
+            self.step()
+
+
+class Kvs(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.directory = tempfile.TemporaryDirectory()
+        self.storage = SimpleNamespace()
+        self.open()
+        self.storage.names.create("other")
+        #: The model after each version.
+        self.past = [Model({})]
+        self.watchers = []
+
+    def open(self):
+        storage = self.storage
+        storage.database = database = Database(self.directory.name, temporary=True)
+        storage.tree, storage.jobs = tree.Tree(database), JobIndex(database)
+        storage.names = Names(database, storage.tree)
+
+    def teardown(self):
+        try:
+            for watcher in list(self.watchers):
+                self.drive(watcher, watcher.catch_up, until=len(self.past) - 1)
+        finally:
+            self.storage.database.close()
+            self.directory.cleanup()
+
+    @rule(namespace=namespaces, batch=st.lists(changes, max_size=4))
+    def commit(self, namespace, batch):
+        model, refusal = Model(self.past[-1].items), None
+        try:
+            for key, kind, data in batch:
+                model.apply(f"{namespace}.{key}", kind, data)
+        except OSError as error:
+            refusal = error.errno
+        with self.storage.database.transaction():
+            try:
+                version, touched = commits.commit(self.storage, namespace, batch)
+            except OSError as error:
+                assert error.errno == refusal
+                return
+        assert refusal is None and version == len(self.past)
+        self.past.append(model)
+        for watcher in self.watchers:
+            watcher.woken |= watcher.cursor.key in touched
+
+    @rule(key=keys, data=st.lists(st.binary(max_size=2), min_size=3, max_size=15))
+    def overwrite_often(self, key, data):
+        for each in data:
+            self.commit("primary", [(key, Change.PUT, each)])
+
+    @rule()
+    def restart(self):
+        self.storage.database.close()
+        self.open()
+
+    @rule(
+        namespace=namespaces, key=keys, back=st.none() | st.integers(0, 40), appends=st.booleans()
+    )
+    def join(self, namespace, key, back, appends):
+        since = None if back is None else max(len(self.past) - 1 - back, 0)
+        if since is None and self.past[-1].items.get(f"{namespace}.{key}") == DIRECTORY:
+            return
+        self.watchers.append(watcher := Watcher(self.storage, namespace, key, since, appends))
+        self.drive(watcher, watcher.step)
+
+    @precondition(lambda self: self.watchers)
+    @rule(choice=st.integers(0, 20))
+    def read_a_page(self, choice):
+        watcher = self.watchers[choice % len(self.watchers)]
+        self.drive(watcher, watcher.step)
+
+    def drive(self, watcher, action, until=None):
+        try:
+            action()
+        except OSError as error:
+            assert error.errno == errno.ESTALE
+            self.watchers.remove(watcher)
+            self.check_stale(watcher, int(re.search(r"the oldest is (\d+)", error.strerror)[1]))
+            until = None
+        self.check(watcher, watcher.cursor.after if until is None else until)
+
+    def check_stale(self, watcher, oldest):
+        """The error is due, and the version that it names is held."""
+        assert max(watcher.cursor.after, watcher.cursor.since) < oldest
+        again = Watcher(self.storage, *watcher.path.split(".", 1), oldest, appends=False)
+        again.catch_up()
+        self.check(again, len(self.past) - 1)
+
+    def check(self, watcher, until):
+        since, path = watcher.cursor.since, watcher.path
+        start = value(self.past[since].items, path)
+        expected = [(since, start)] * (until >= since and not watcher.resumed and start is not None)
+        for version in range(since + 1, until + 1):
+            before, now = (value(self.past[v].items, path) for v in (version - 1, version))
+            if before != now or (now is not None and path in self.past[version].written):
+                expected.append((version, now))
+        seen, current = [], start
+        for version, raw, appended in watcher.seen:
+            previous, current = current, (current or b"") + raw if appended else raw
+            if current is not None or previous is not None:
+                seen.append((version, current))
+        assert seen == expected
+
+    @invariant()
+    def holds_what_the_model_does(self):
+        found, waiting = {}, ["primary", "other"]
+        while waiting:
+            namespace, _, key = (path := waiting.pop()).partition(".")
+            stored = self.storage.names.resolve(self.storage.names.root(namespace), key, True)
+            start = ""
+            while start is not None:
+                entries, start = self.storage.tree.entries(stored, start)
+                for name, kind in entries.items():
+                    inner = f"{path}.{name}"
+                    if kind == Change.MKDIR:
+                        waiting += [inner] * (inner not in found)
+                        found[inner] = DIRECTORY
+                    else:
+                        get = Watcher(self.storage, *inner.split(".", 1), None, False, watch=False)
+                        get.catch_up()
+                        ((_, found[inner], _),) = get.seen
+        assert found == self.past[-1].items
+        assert self.storage.tree.version == len(self.past) - 1
+
+    @invariant()
+    def history_is_bounded(self):
+        query = "SELECT count(*) FROM changes WHERE ended IS NOT NULL"
+        assert self.storage.database.value(query) <= HISTORY_ROWS
+
+
+TestKvs = Kvs.TestCase
+TestKvs.settings = settings(max_examples=60, stateful_step_count=30)
