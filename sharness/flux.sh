@@ -87,3 +87,30 @@ try:
 except psutil.NoSuchProcess:
     pass' "$1"
 }
+
+# keep_instance NAME COMMAND...: COMMAND, a flux start but for its program, runs in the background.
+# Once it is up, the file NAME.uri has its remote URI. $kept is the process to wait for.
+keep_instance() {
+	kept_name_=$1
+	shift
+	rm -f "$kept_name_.fifo" && mkfifo "$kept_name_.fifo" || return
+	{
+		"$@" sh -c 'echo "ssh://$(hostname)${FLUX_URI#local://}" >"$0"; exec sleep 600' \
+			"$PWD/$kept_name_.fifo" >"$kept_name_.log" 2>&1 </dev/null
+		kept_code_=$?
+		: 1<>"$kept_name_.fifo"
+		exit $kept_code_
+	} &
+	kept=$!
+	timeout 120 cat "$kept_name_.fifo" >"$kept_name_.uri"
+	[ -s "$kept_name_.uri" ] || ! cat "$kept_name_.log"
+}
+
+# recipe PAGE HEADING: prints the first block of code under that heading of a page in docs/.
+recipe() {
+	awk -v heading="$2" '
+		/^#+ / && !fenced { title = $0; sub(/^#+ /, "", title); found = title == heading }
+		/^```/ { if (fenced && found) exit; fenced = !fenced; next }
+		fenced && found { print; printed = 1 }
+		END { exit !printed }' "$test_library/../docs/$1"
+}

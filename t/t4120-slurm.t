@@ -1,0 +1,44 @@
+#!/bin/sh
+test_description='starting under a real Slurm'
+. "$(dirname "$0")/sharness.sh"
+. "$test_library/hosts.sh"
+. "$test_library/slurm.sh"
+skip_all_without_slurm
+test_in_private_network
+
+srun() { timeout -k 30 120 srun "$@"; }
+
+test_expect_success 'a Slurm of four nodes starts' '
+	add_hosts 4 && start_slurm 4
+'
+test_expect_success 'the recipe in the manual makes one instance of four hosts' '
+	recipe clusters.md "The workflow" >workflow.sh && chmod +x workflow.sh &&
+	recipe clusters.md Slurm >recipe.sh &&
+	timeout 120 sbatch --wait --output=batch.out recipe.sh &&
+	test_must_be_empty batch.out &&
+	prints "$(seq -f host%g 0 3)" sort hosts.txt &&
+	prints "sample 100" cat result-100.txt
+'
+test_expect_success "the exit code comes back, and Slurm's variables are kept from the program" '
+	test_expect_code 7 srun -N2 --mpi=pmi2 flux start -s2 "flux getattr hostlist; env; exit 7" >out &&
+	grep -x "host\[0-1\]" out && ! grep -E "^(SLURM|PMI)_" out
+'
+test_expect_success 'without PMI, several copies are an error that names the fix' '
+	test_must_fail srun -N2 flux start touch ran 2>err &&
+	grep "srun started 2 copies, but offers no PMI.*srun --mpi=pmi2" err &&
+	test_path_is_missing ran &&
+	prints "1
+1" srun -N2 flux start -Sbroker.boot-method=single flux getattr size
+'
+test_expect_success 'a script in an allocation of several tasks is one copy' '
+	prints 3 timeout 120 salloc -N2 -n4 flux start -s3 flux getattr size
+'
+test_expect_success "Slurm's job id leads to the instance, and scancel ends it in order" '
+	keep_instance two srun -N2 --mpi=pmi2 flux start &&
+	job=$(squeue -h -t running -o %i) &&
+	prints "$(cat two.uri)" flux uri slurm:$job &&
+	refused "" flux uri slurm:9999 &&
+	scancel $job && ! wait $kept && cat two.log && ! grep Traceback two.log &&
+	for k in 0 1; do on_host host$k ls -A "$TMPDIR"; done >left && ! grep flux- left
+'
+test_done
