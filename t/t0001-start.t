@@ -91,7 +91,7 @@ test_expect_success 'a statedir is kept, and a rundir is unless flux start made 
 '
 test_expect_success 'a rundir that is in use is refused, and its instance is unharmed' '
 	keep_instance two start -s2 --rundir="$TMPDIR/taken" &&
-	refused "tbon-0 is in use" flux start -s2 --rundir="$TMPDIR/taken" true &&
+	test_must_fail start -s2 --rundir="$TMPDIR/taken" true 2>err && grep "local-0 is in use" err &&
 	refused "local-0 is in use" flux start --rundir="$TMPDIR/taken" true &&
 	test -S "$TMPDIR/taken/tbon-0" &&
 	flux proxy "$(cat two.uri)" flux run -N2 true &&

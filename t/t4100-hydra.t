@@ -51,6 +51,10 @@ test_expect_success 'a copy that never comes ends the start' '
 	test_might_fail here -n 1 flux start -Sbroker.quorum-timeout=0.3s true : -n 1 sleep 300 2>err &&
 	grep "rank 0 waited 0.3s in PMI for the rest of the launcher.s 2 copies" err
 '
+test_expect_success 'a failure of rank 0 alone ends the other copies, without their waiting' '
+	refused "not a tty" mpiexec.hydra -n 3 flux start &&
+	refused "hostfile" mpiexec.hydra -n 3 flux start -Stbon.topo=kary:1 -Sstatedir=hostfile/x true
+'
 test_expect_success 'the interface hint chooses the network; a wrong one is explained' '
 	on_host host0 sh -c "ip link add name ib0 up type veth && ip address add 10.88.0.1/24 dev ib0 &&
 		ip link set dev veth0 up" &&

@@ -1,11 +1,12 @@
 """How a broker learns its rank and where its ancestors are, and begins to listen for children.
 
 Any descendant may come to need a broker as its parent, so all of them must be able to reach it,
-and all are admitted. Under a launcher that takes two rounds:
+and all are admitted. Under a launcher that takes three rounds:
 
 1. Each broker puts its host and a new public key. One with descendants gets theirs, and listens
    on a Unix socket if all share its machine, and otherwise on TCP with CURVE.
 2. Those put their endpoints, and each broker gets its ancestors'.
+3. Rank 0 says whether all are ready. Not every launcher ends the other copies when one fails.
 
 With a ``[bootstrap]`` table there is nothing to exchange, so brokers may start in any order.
 """
@@ -15,12 +16,13 @@ import errno
 import json
 import os
 import resource
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 from flux_broker import certificate
 from flux_broker.host_table import HostTable
-from flux_broker.launchers import Exchange
+from flux_broker.launchers import CalledOff, Exchange
 from flux_broker.topology import Card, Place, Topology
 from flux_broker.zmq_transport import ZmqTransport
 
@@ -53,33 +55,53 @@ def from_table(table: HostTable, attrs: dict[str, str], transport: ZmqTransport)
     return Place(rank, topology, ancestors, [] if rank else table.hosts)
 
 
-def from_launcher(exchange: Exchange, attrs: dict[str, str], transport: ZmqTransport) -> Place:
+def from_launcher(
+    exchange: Exchange, attrs: dict[str, str], transport: ZmqTransport, prepare: Callable[[], None]
+) -> Place:
+    """If ``prepare`` or listening fails for any broker, it raises that, and the rest CalledOff."""
     rank = exchange.rank
     topology = Topology.parse(attrs["tbon.topo"], exchange.size)
     transport.keys = certificate.Keys.generate()
+    problem: OSError | None = None
+    try:
+        prepare()
+    except OSError as error:
+        problem = error
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     machine, mounts = f"{os.uname().nodename} {boot}", os.readlink("/proc/self/ns/mnt")
-    me = _Peer(attrs["hostname"], transport.keys.public, machine, mounts)
+    me = _Peer(attrs["hostname"], "" if problem else transport.keys.public, machine, mounts)
     exchange.begin()
     exchange.put("flux.peer", _encode(*me))
     exchange.barrier()
 
-    below = {
-        other: _Peer(*_decode(exchange.get(other, "flux.peer")))
-        for other in sorted(topology.descendants(rank))
-    }
+    descendants = sorted(topology.descendants(rank))
+    below = [_Peer(*_decode(exchange.get(other, "flux.peer"))) for other in descendants]
     if below:
-        _allow_descriptors(len(topology.children(rank)))
-        card = _listen(rank, me, list(below.values()), attrs, transport)
+        card = Card(rank, me.host, "")
+        try:
+            if all(peer.key for peer in (me, *below)):
+                _allow_descriptors(len(topology.children(rank)))
+                card = _listen(rank, me, below, attrs, transport)
+        except OSError as error:
+            problem = error
         attrs["tbon.endpoint"] = card.endpoint
         exchange.put("flux.card", _encode(card.host, card.endpoint, card.key))
     exchange.barrier()
 
-    above = topology.ancestors(rank)
-    ancestors = [Card(other, *_decode(exchange.get(other, "flux.card"))) for other in above]
+    def card_of(other: int) -> Card:
+        return Card(other, *_decode(exchange.get(other, "flux.card")))
+
+    ancestors = [card_of(other) for other in topology.ancestors(rank)]
+    if rank == 0:
+        all_listen = all(card_of(parent).endpoint for parent in set(topology.parents))
+        exchange.put("flux.verdict", "go" if all_listen else "stop")
+    exchange.barrier()
+
+    verdict = exchange.get(0, "flux.verdict")
     exchange.finalize()
-    hosts = [] if rank else [peer.host for peer in (me, *below.values())]
-    return Place(rank, topology, ancestors, hosts)
+    if verdict != "go":
+        raise problem or CalledOff(1)
+    return Place(rank, topology, ancestors, [] if rank else [peer.host for peer in (me, *below)])
 
 
 def _listen(

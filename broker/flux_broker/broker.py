@@ -27,6 +27,7 @@ from flux_broker.tree_service import TreeService
 _HEARTBEAT_SECONDS = 2.0
 # Longer than a child needs to end its tasks. One that takes longer exits when it finds us gone.
 _GOODBYE_TIME = "15s"
+_STRAGGLER_SECONDS = 3.0
 
 
 class Broker:
@@ -52,6 +53,9 @@ class Broker:
         self._describe_place()
         self._changed = asyncio.Event()
         self._welcomed = False
+        # A launcher has started every child. With a host table, some may never come.
+        launched = attrs.get("broker.boot-method") in ("simple", "pmix")
+        self._children_to_see_off = len(place.topology.children(self.rank)) if launched else 0
         #: Set once the broker is to shut down.
         self.exit_code: int | None = None
         #: What ``flux shutdown`` does. Whoever runs the initial program makes it end that.
@@ -83,8 +87,10 @@ class Broker:
     async def run(self, program: Callable[[], Awaitable[int]]) -> int:
         """Live until ``stop``. Rank 0 stops by itself when ``program`` has run."""
         try:
-            await self.loader.load_all()
-            self.overlay.start()
+            try:
+                await self.loader.load_all()
+            finally:
+                self.overlay.start()  # Even after a failure, since the children must be told.
             self._enter("join" if self.rank else "quorum")
             await self._wait_for_start()
             self._enter("run")
@@ -113,6 +119,7 @@ class Broker:
         self.stop(1)
 
     def on_child_left(self) -> None:
+        self._children_to_see_off -= 1
         self._changed.set()
 
     @request("broker.evict")
@@ -213,6 +220,10 @@ class Broker:
         if self.rank == 0:
             self.overlay.shut_down_children()
         if self.overlay.shutting_down:
+            # A child that is still on its way would knock until its own time ran out.
+            await self._until(
+                lambda: len(self.overlay.children) >= self._children_to_see_off, _STRAGGLER_SECONDS
+            )
             limit = parse_fsd(self.attrs.get("broker.shutdown-timeout", _GOODBYE_TIME))
             await self._until(lambda: not self.overlay.children, limit)
         self._builtin.close()

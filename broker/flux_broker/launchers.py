@@ -30,6 +30,10 @@ _SET_BY_MPIRUN = (
 )
 
 
+class CalledOff(Exception):
+    """The start ends with this exit code. Its cause is a signal, or is reported by another copy."""
+
+
 class Exchange(Protocol):
     """What the copies put before a barrier, each can get after it."""
 

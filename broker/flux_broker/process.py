@@ -42,18 +42,14 @@ class Launch:
         return "broker.rc2_none" not in self.attrs
 
 
-class _Interrupted(Exception):
-    """An ending signal came before there was a broker to stop."""
-
-
 def run_broker(launch: Launch, exchange: launchers.Exchange | None) -> int:
     signals.block()
     launch.attrs["broker.pid"] = str(os.getpid())
     with ExitStack() as cleanup:
         try:
             return _Process(launch, cleanup).run(exchange)
-        except _Interrupted as interruption:
-            return 128 + int(interruption.args[0])
+        except launchers.CalledOff as ending:
+            return int(ending.args[0])
 
 
 class _Process:
@@ -67,6 +63,7 @@ class _Process:
         )
         self._broker: Broker | None = None
         self._transport: Transport | None = None
+        self._log_files: list[TextIO] = [sys.stderr]
         self._told_to_end: asyncio.Future[int] = loop.create_future()
         self._place: asyncio.Future[Place] = loop.create_future()
 
@@ -81,15 +78,12 @@ class _Process:
         launchers.forget()
         attrs["size"] = str(place.topology.size)
         nesting.enter(attrs, place.rank)
-        if place.rank == 0 and launch.has_program:
-            program.check(launch.command)
-        socket_path = f"{attrs['rundir']}/local-{place.rank}"
-        make_room_for_socket(socket_path)
+        socket_path = self._socket_path(place.rank)
         os.environ["FLUX_URI"] = attrs["local-uri"] = f"local://{socket_path}"
 
         turn = Turn(loop)
         machine = RealMachine(loop, turn, attrs)
-        show_log = partial(_show, [sys.stderr, *_log_file(place, attrs, cleanup)])
+        show_log = partial(_show, self._log_files)
         broker = Broker(loop, turn, machine, self._transport, place, attrs, launch.config, show_log)
         self._broker = broker
         machine.log = broker.log
@@ -109,14 +103,26 @@ class _Process:
             return await self._program.run()
         return await self._told_to_end
 
+    def _socket_path(self, rank: int) -> str:
+        return f"{self._attrs['rundir']}/local-{rank}"
+
+    def _prepare(self, rank: int) -> None:
+        """What may fail on one rank alone is done while the others can still be told."""
+        make_room_for_socket(self._socket_path(rank))
+        if rank == 0 and self._launch.has_program:
+            program.check(self._launch.command)
+        if rank == 0 and (path := self._attrs.get("log-filename")):
+            file = open(path, "a", encoding="utf-8", errors="backslashreplace")  # noqa: SIM115
+            self._log_files.append(self._cleanup.enter_context(file))
+
     def _bootstrap(self, exchange: launchers.Exchange | None) -> Place:
         attrs, table = self._attrs, self._launch.table
         attrs["broker.boot-method"] = (
             "config" if table else exchange.method if exchange else "single"
         )
+        if not exchange:
+            self._prepare(table.rank_of(attrs["hostname"]) if table and table.hosts else 0)
         if not exchange and not (table and len(table.hosts) > 1):
-            if table and table.hosts:
-                table.rank_of(attrs["hostname"])
             return Place(0, Topology.parse(attrs["tbon.topo"], 1), [], [attrs["hostname"]])
         from flux_broker import bootstrap  # A lone broker is spared the import of ZeroMQ.
         from flux_broker.zmq_transport import ZmqTransport
@@ -126,9 +132,9 @@ class _Process:
         if table:
             return bootstrap.from_table(table, attrs, transport)
         assert exchange
-        return self._wait_for(
-            partial(bootstrap.from_launcher, exchange, attrs, transport), exchange
-        )
+        prepare = partial(self._prepare, exchange.rank)
+        meet = partial(bootstrap.from_launcher, exchange, attrs, transport, prepare)
+        return self._wait_for(meet, exchange)
 
     def _wait_for(self, meet: Callable[[], Place], exchange: launchers.Exchange) -> Place:
         """A barrier blocks, so it runs on a thread while we watch the clock and the signals."""
@@ -169,7 +175,7 @@ class _Process:
         elif self._place.done():
             self._loop.call_soon(self._on_signal, number, from_keyboard)
         else:
-            self._settle(_Interrupted(number))
+            self._settle(launchers.CalledOff(128 + number))
 
     def _hang_up(self) -> None:
         if self._program.started:
@@ -194,12 +200,6 @@ def _describe(place: Place, attrs: dict[str, str]) -> None:
     words += [f"parent at {parent.endpoint}" for parent in place.ancestors[:1]]
     words += [f"listening at {attrs['tbon.endpoint']}"] if "tbon.endpoint" in attrs else []
     _show([sys.stderr], f"flux-start: {', '.join(words)}")
-
-
-def _log_file(place: Place, attrs: dict[str, str], cleanup: ExitStack) -> list[TextIO]:
-    if place.rank or "log-filename" not in attrs:
-        return []
-    return [cleanup.enter_context(open(attrs["log-filename"], "a", errors="backslashreplace"))]
 
 
 def _show(files: list[TextIO], line: str) -> None:

@@ -5,7 +5,6 @@ from typer import Argument, Option
 
 from flux.hostlist import Hostlist
 from flux.util import parse_fsd
-from flux_broker import program
 from flux_broker.process import Launch, run_broker
 from flux_broker.supervisor import LocalInstance, run_instance
 from flux_broker.topology import Topology
@@ -92,8 +91,6 @@ def main(
         return 0
     exchange = find_other_copies(launch)
     if plan and not exchange:
-        if launch.has_program:
-            program.check(launch.command)
         return run_instance(launch, plan)
     if plan and exchange:
         if plan.size != exchange.size:
