@@ -30,8 +30,9 @@ def _guarded(callback: Callable[..., object], *args: Any) -> None:
 
 
 class FluxExecutorFuture(concurrent.futures.Future[int]):
-    """Its result is the job's exit code, or minus the signal that ended it.
+    """Its result is the job's exit code, or minus the signal if the job's wait status has one.
 
+    A task that a signal kills counts as having exited with 128 plus the signal, as in a shell.
     It is done at ``finish``, or at a fatal exception, which is raised as ``JobException``.
     ``cancel`` succeeds until the job has been sent; after that, use ``flux.job.cancel``.
     Callbacks run in the executor's thread, or at once in the caller's for what is past.

@@ -254,6 +254,8 @@ def job_output(
         elif isinstance(event, LogEvent):
             stream = "stderr" if event.level <= log_stderr_level else "log"
             parts[stream].append(f"{event.render()}\n")
+        elif isinstance(event, JobExceptionEvent) and event.exc_type == "exec":
+            parts["stderr"].append(f"{event.render()}\n")  # Why a task could not be started.
     return JobOutput(*(_mended("".join(texts)) for texts in parts.values()))
 
 
