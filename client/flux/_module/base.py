@@ -56,7 +56,8 @@ class Module:
         self.now = host.machine.now
         self._emit = emit
         self._inbox: deque[Message] = deque()
-        self._handlers: dict[str, tuple[Callable[[Request], Any], bool]] = {}
+        #: By topic, and by whether it streams. A topic may have both kinds.
+        self._handlers: dict[tuple[str, bool], Callable[[Request], Any]] = {}
         self._listeners: list[tuple[str, Callable[[Any], None]]] = []
         self._requests: dict[int, Request] = {}
         self._calls: dict[int, _Call] = {}
@@ -65,8 +66,8 @@ class Module:
         self._counts = dict.fromkeys((REQUEST, RESPONSE, EVENT, CONTROL), 0)
         self._closed = False
         self.last_active = host.loop.time()
-        self._handlers[f"{name}.ping"] = (self._ping, False)
-        self._handlers[f"{name}.stats-get"] = (lambda _: self._all_stats(), False)
+        self._handlers[f"{name}.ping", False] = self._ping
+        self._handlers[f"{name}.stats-get", False] = lambda _: self._all_stats()
         self.serve(self)
 
     # What a module overrides
@@ -95,7 +96,7 @@ class Module:
                 case ("event", prefix):
                     self.listen(prefix, getattr(part, name))
                 case (kind, topic):
-                    self._handlers[topic] = (getattr(part, name), kind == "stream")
+                    self._handlers[topic, kind == "stream"] = getattr(part, name)
 
     def listen(self, prefix: str, on_event: Callable[[Any], None]) -> None:
         self._listeners.append((prefix, on_event))
@@ -162,7 +163,7 @@ class Module:
     # What the broker uses
 
     def services(self) -> list[str]:
-        return sorted({topic.partition(".")[0] for topic in self._handlers})
+        return sorted({topic.partition(".")[0] for topic, _ in self._handlers})
 
     def wants(self, topic: str) -> bool:
         return any(topic.startswith(prefix) for prefix, _ in self._listeners)
@@ -202,9 +203,11 @@ class Module:
     def _on_request(self, message: Message) -> None:
         pending = Request(message, self._emit, self._requests)
         try:
-            if message.topic not in self._handlers:
+            streams = pending.streaming
+            if (message.topic, streams) not in self._handlers:
+                streams = not streams
+            if not (handler := self._handlers.get((message.topic, streams))):
                 raise no_service(message.topic)
-            handler, streams = self._handlers[message.topic]
             if streams and not (pending.streaming and message.tag):
                 raise OSError(errno.EPROTO, f"{message.topic} needs a streaming request")
             pending.streaming = streams

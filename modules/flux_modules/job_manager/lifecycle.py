@@ -42,6 +42,8 @@ class Lifecycle:
         self.closed = False
         #: When the instance's own allocation ends, or zero.
         self.deadline = float(module.host.attrs.get("resource.expiration") or 0)
+        #: How many inactive jobs this module has purged.
+        self.purged = 0
         self.ledger = ledger
         self.to_scheduler = Outbox(module)
         self.to_exec = Outbox(module)

@@ -82,7 +82,9 @@ class Purge:
 
     async def _delete(self, ids: list[int]) -> None:
         for start in range(0, len(ids), _JOBS_PER_COMMIT):
-            await self._module.rpc("kvs.jobs-purge", {"ids": ids[start : start + _JOBS_PER_COMMIT]})
+            some = ids[start : start + _JOBS_PER_COMMIT]
+            reply = await self._module.rpc("kvs.jobs-purge", {"ids": some})
+            self._jobs.purged += reply["count"]
 
     def _look(self) -> None:
         self._module.spawn(self._obey_settings())

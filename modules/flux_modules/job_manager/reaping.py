@@ -6,6 +6,7 @@
 import errno
 import os
 import signal
+from collections import OrderedDict
 from functools import partial
 from typing import Any
 
@@ -16,7 +17,11 @@ from flux_modules.job_manager.ledger import Batch
 from flux_modules.job_manager.lifecycle import Lifecycle
 
 
-def _outcome(job: Job) -> dict[str, Any]:
+def _outcome(jobid: int, problem: str) -> dict[str, Any]:
+    return {"id": jobid, "success": not problem, "errstr": problem}
+
+
+def _problem(job: Job) -> str:
     status, text = job.status or 0, ""
     if fatal := job.fatal_exception:
         text = f"Fatal exception type={fatal['type']} {fatal['note']}"
@@ -24,7 +29,7 @@ def _outcome(job: Job) -> dict[str, Any]:
         text = f"task(s) {signal.strsignal(min(os.WTERMSIG(status), signal.NSIG - 1))}"
     elif status:
         text = f"task(s) exited with exit code {os.WEXITSTATUS(status)}"
-    return {"id": job.id, "success": not text, "errstr": text}
+    return text
 
 
 class Reaping:
@@ -34,8 +39,9 @@ class Reaping:
             job.id: None for job in jobs.active.values() if job.flags & constants.FLUX_JOB_WAITABLE
         }
         self._claimed = 0
-        self._ended: dict[int, dict[str, Any]] = {}
-        self._waiting_for_any: dict[Request, None] = {}
+        #: What went wrong with each job that nobody has waited for yet, or "".
+        self._ended: OrderedDict[int, str] = OrderedDict()
+        self._waiting_for_any: OrderedDict[Request, None] = OrderedDict()
         jobs.ledger.listeners.append(self._on_commit)
 
     @request("job-manager.wait")
@@ -43,11 +49,11 @@ class Reaping:
         jobid = request.get("id", int, constants.FLUX_JOBID_ANY)
         if jobid == constants.FLUX_JOBID_ANY:
             if self._ended:
-                return self._ended.pop(next(iter(self._ended)))
+                return _outcome(*self._ended.popitem(last=False))
             self._waiting_for_any[request] = None
             request.on_cancel = partial(self._waiting_for_any.pop, request)
         elif jobid in self._ended:
-            return self._ended.pop(jobid)
+            return _outcome(jobid, self._ended.pop(jobid))
         elif jobid not in self._running:
             raise OSError(errno.ECHILD, "invalid job id, or job may be inactive and not waitable")
         elif self._running[jobid]:
@@ -76,10 +82,9 @@ class Reaping:
                 self._running.setdefault(job.id, None)
             elif waiter := self._running.pop(job.id, None):
                 self._claimed -= 1
-                waiter.reply(_outcome(job))
+                waiter.reply(_outcome(job.id, _problem(job)))
             elif self._waiting_for_any:
-                waiter = next(iter(self._waiting_for_any))
-                del self._waiting_for_any[waiter]
-                waiter.reply(_outcome(job))
+                waiter, _ = self._waiting_for_any.popitem(last=False)
+                waiter.reply(_outcome(job.id, _problem(job)))
             else:
-                self._ended[job.id] = _outcome(job)
+                self._ended[job.id] = _problem(job)
