@@ -7,14 +7,18 @@ An instance that runs as a job hands its resource module three attributes, on ra
 * ``resource.expiration``: when the job's time runs out, if ever.
 * ``resource.memory``: the bytes that the job reserved on each rank, if any, as a JSON list.
 
+When the job's time limit is changed, the attribute is too, and the event ``instance.expiration``
+is published.
+
 Everything here blocks, so it runs before the broker's loop does, or on another thread.
 """
 
 import json
 import os
 import sys
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import flux
@@ -66,6 +70,31 @@ def announce(attrs: dict[str, str]) -> None:
     uri = JobURI(attrs["local-uri"]).remote
     with _or_warn("the parent does not know our URI"), flux.Flux(attrs["parent-uri"]) as parent:
         _ask(parent, "job-manager.memo", {"id": int(JobID(attrs["jobid"])), "memo": {"uri": uri}})
+    threading.Thread(target=_follow_time_limit, args=[attrs], name="parent", daemon=True).start()
+
+
+def _follow_time_limit(attrs: dict[str, str]) -> None:
+    from flux.job.event import event_watch
+
+    # A parent that is going away is about to end us too.
+    with suppress(OSError), flux.Flux(attrs["parent-uri"]) as parent:
+        for event in event_watch(parent, JobID(attrs["jobid"])):
+            if event.name == "resource-update" and "expiration" in event.context:
+                attrs["resource.expiration"] = str(event.context["expiration"])
+                with flux.Flux(attrs["local-uri"]) as ours:
+                    _ask(ours, "event.publish", {"topic": "instance.expiration"})
+
+
+def end_with_us(group: int) -> None:
+    """Have a process group killed once this process is gone, even if SIGKILL ended it.
+
+    The parent kills only our own group, and would then give our cores to its next job.
+    """
+    until_we_end, _held_open = os.pipe()
+    script = f"exec >/dev/null 2>&1; read _; kill -s KILL -- -{group}"
+    actions = [(os.POSIX_SPAWN_DUP2, until_we_end, 0)]
+    os.posix_spawn("/bin/sh", ["sh", "-c", script], {}, file_actions=actions, setsid=True)
+    os.close(until_we_end)
 
 
 def signal_jobs(attrs: dict[str, str], number: int) -> None:
