@@ -1,6 +1,7 @@
 """The real clock, threads and helper processes behind ``flux._module.Machine``."""
 
 import asyncio
+import collections
 import os
 import queue
 import random
@@ -134,10 +135,18 @@ class HelperProcess:
 def _kill_session(session: int) -> None:
     import psutil  # Slow to import, and needed only after a crash.
 
+    # Descendants too, for those that have made sessions of their own.
+    doomed, children = [], collections.defaultdict(list)
     for pid in psutil.pids():
         try:
-            if os.getsid(pid) == session:
-                os.kill(pid, signal.SIGKILL)
+            children[psutil.Process(pid).ppid()].append(pid)
+            doomed += [pid] if os.getsid(pid) == session else []
+        except (OSError, psutil.Error):
+            pass
+    for pid in doomed:
+        doomed += children.pop(pid, ())
+        try:
+            os.kill(pid, signal.SIGKILL)
         except OSError:
             pass
 

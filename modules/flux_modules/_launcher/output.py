@@ -12,7 +12,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from flux._errors import describe
 from flux._jobs import eventlog
 from flux._jobs.program import Destination
 from flux_modules._launcher import terminal
@@ -53,12 +52,16 @@ def _take(pipe: Pipe) -> bytes | None:
 
 class Output:
     def __init__(
-        self, node: Node, serial: int, on_progress: Callable[[], None], fail: Callable[[str], None]
+        self,
+        node: Node,
+        serial: int,
+        on_progress: Callable[[], None],
+        on_write_error: Callable[[int, OSError], None],
     ) -> None:
         self._node = node
         self._serial = serial
         self._on_progress = on_progress
-        self._fail = fail
+        self._on_write_error = on_write_error
         self._pipes: dict[Pipe, None] = {}
         self._in_flight = 0
         self._paused = False
@@ -185,8 +188,7 @@ class Output:
                         rest = rest[os.write(file, rest) :]
                 except OSError as error:
                     self._broken_files.add(file)
-                    note = f"error writing the output file: {describe(error)}"
-                    self._node.loop.post(partial(self._fail, note))
+                    self._node.loop.post(partial(self._on_write_error, file, error))
             self._node.loop.post(written)
 
         def written() -> None:

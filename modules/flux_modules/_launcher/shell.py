@@ -40,7 +40,7 @@ class Shell:
         self._serial = serial
         self._launch = launch
         self.setting = setting = Setting(node, launch)
-        self.output = Output(node, serial, self._finish_if_done, self.fail)
+        self.output = Output(node, serial, self._finish_if_done, self._write_failed)
         self.input = Input(node, serial)
         self.pmi = Pmi(node, serial, launch, setting.job_name, self.fail)
         self._starter = Starter(node, launch, setting)
@@ -197,6 +197,10 @@ class Shell:
         self._exit_code = max(self._exit_code, code)
         self._report("exception", note, code)
 
+    def _write_failed(self, file: int, error: OSError) -> None:
+        path = next(path for path, each in list(self._starter.files.items()) if each == file)
+        self.fail(f"error writing output file {path!r}: {error.strerror}")
+
     def _exited(self, task: Task, status: int, usage: struct_rusage) -> None:
         task.status = status
         self._running -= 1
@@ -242,12 +246,12 @@ class Shell:
 
     def _close_files(self) -> None:
         post = self._node.loop.post
-        for path, descriptor in self._starter.files.items():
+        for descriptor in self._starter.files.values():
             try:
                 os.close(descriptor)
             except OSError as error:
                 # NFS reports a full disk or quota only now.
-                post(partial(self.fail, f"error writing output file {path!r}: {error.strerror}"))
+                post(partial(self._write_failed, descriptor, error))
         self._node.tmpdirs.remove(self.setting.tmpdir)
         post(self._finish)
 

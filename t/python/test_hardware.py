@@ -1,0 +1,115 @@
+"""Discovery of cores, memory and GPUs, on made-up /dev, /proc and /sys."""
+
+import os
+from types import SimpleNamespace
+
+import pytest
+
+from flux import _hardware
+from flux._hardware import Gpus
+from flux._jobs.binding import Binding
+from flux._jobs.program import Program
+from flux_modules._launcher.protocol import Launch
+from flux_modules._launcher.setting import Setting
+
+GIB = 1 << 30
+
+
+def tree(root, files):
+    for path, text in files.items():
+        (root / path).parent.mkdir(parents=True, exist_ok=True)
+        (root / path).write_text(text)
+    return root
+
+
+@pytest.fixture
+def nvidia(tmp_path):
+    names = ["nvidia0", "nvidia1", "nvidia2", "nvidia3", "nvidiactl", "nvidia-uvm"]
+    return tree(tmp_path, {f"dev/{name}": "" for name in names})
+
+
+@pytest.fixture
+def amd(tmp_path):
+    """One CPU and four GPUs, of which we may not use the last."""
+    nodes = "sys/class/kfd/kfd/topology/nodes"
+    files = {f"{nodes}/0/properties": "cpu_cores_count 64\nsimd_count 0\ndrm_render_minor 0\n"}
+    for n in range(4):
+        files[f"{nodes}/{n + 1}/properties"] = f"simd_count 440\ndrm_render_minor {128 + n}\n"
+    return tree(tmp_path, files | {f"dev/dri/renderD{128 + n}": "" for n in range(3)})
+
+
+def test_threads_of_a_core_count_once_and_only_inside_the_mask(tmp_path, monkeypatch):
+    siblings = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    tree(tmp_path, {siblings.format(cpu): f"{cpu % 4},{cpu % 4 + 4}\n" for cpu in range(8)})
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {1, 5, 2, 6, 7})
+    assert _hardware.cores(tmp_path) == [[1, 5], [2, 6], [7]]
+
+
+@pytest.mark.parametrize(
+    ("groups", "limits", "expected"),
+    [
+        ("0::/job/step", {"job/memory.max": "max", "job/step/memory.max": "max"}, 16),
+        ("0::/job/step", {"job/memory.max": 2 * GIB, "job/step/memory.max": "max"}, 2),
+        ("0::/", {"memory.max": 3 * GIB}, 3),
+        ("3:cpu:/a\n4:memory:/job", {"memory/job/memory.limit_in_bytes": 4 * GIB}, 4),
+        ("4:memory:/job", {"memory/job/memory.limit_in_bytes": (1 << 63) - 4096}, 16),
+    ],
+)
+def test_memory_is_the_lowest_limit_above_us(tmp_path, groups, limits, expected):
+    tree(tmp_path, {"proc/meminfo": f"MemTotal: {16 << 20} kB\n", "proc/self/cgroup": groups})
+    tree(tmp_path / "sys/fs/cgroup", {path: f"{limit}\n" for path, limit in limits.items()})
+    assert _hardware.memory(tmp_path) == expected * GIB
+
+
+@pytest.mark.parametrize(
+    ("visible", "names"),
+    [
+        (None, "0 1 2 3"),
+        ("3, 1", "3 1"),
+        ("0,7,1", "0"),
+        ("GPU-8932f937,MIG-c6d4f1ef", "GPU-8932f937 MIG-c6d4f1ef"),
+        *((nothing, "") for nothing in ("", "-1", "NoDevFiles")),
+    ],
+)
+def test_nvidia_gpus_are_those_that_cuda_would_show(nvidia, visible, names):
+    environment = {} if visible is None else {"CUDA_VISIBLE_DEVICES": visible}
+    assert _hardware.gpus(nvidia, environment) == Gpus(False, names.split())
+
+
+@pytest.mark.parametrize(
+    ("variables", "names"),
+    [
+        ({}, "0 1 2"),
+        ({"ROCR": "2,1"}, "2 1"),
+        ({"ROCR": "1,2", "HIP": "1"}, "2"),
+        ({"ROCR": "1,2", "CUDA": "0,1"}, "1 2"),
+        ({"ROCR": "1,2", "CUDA": "1,2"}, "1 2"),
+        ({"CUDA": "-1"}, ""),
+    ],
+)
+def test_amd_gpus_are_those_that_hip_would_show(amd, variables, names):
+    environment = {f"{name}_VISIBLE_DEVICES": value for name, value in variables.items()}
+    assert _hardware.gpus(amd, environment) == Gpus(True, names.split())
+
+
+def test_a_variable_alone_makes_no_gpu(tmp_path):
+    assert _hardware.gpus(tmp_path, {"CUDA_VISIBLE_DEVICES": "0,1"}).names == []
+
+
+def environment_of_task(gpus, allocated):
+    node = SimpleNamespace(
+        attrs=dict.fromkeys(("rundir", "rank", "local-uri", "jobid-path"), ""),
+        environments={None: SimpleNamespace(updated=dict)},
+        pmi_library=SimpleNamespace(path=""),
+        ascii_ids=True,
+        gpus=gpus,
+    )
+    launch = Launch(Program(["true"], gpus=Binding("on")), None, {}, jobid=1, gpus=allocated)
+    return {k: v for k, v in Setting(node, launch).environment(0).items() if v is not None}
+
+
+@pytest.mark.parametrize("vendor", ["nvidia", "amd"])
+@pytest.mark.parametrize(("allocated", "names"), [(0, []), (0b110, ["0", "1"]), (0b1, ["2"])])
+def test_an_instance_inside_a_job_finds_just_the_gpus_of_the_job(request, vendor, allocated, names):
+    environment = environment_of_task(Gpus(vendor == "amd", ["2", "0", "1"]), allocated)
+    assert _hardware.gpus(request.getfixturevalue(vendor), environment).names == names
