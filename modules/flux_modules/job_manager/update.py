@@ -15,7 +15,7 @@ from flux._jobs.allocation import encode_r
 from flux._jobs.eventlog import compact_json
 from flux._jobs.spec import Spec
 from flux._kvs_protocol import Change
-from flux._module import Module, Request, request
+from flux._module import Module, Request, event, request
 from flux.util import parse_fsd
 from flux_modules.job_manager.control import explain_absence, find_active
 from flux_modules.job_manager.job import RUN, SCHED, Context, Job, merged, updated
@@ -82,6 +82,21 @@ class Update:
         if duration and began + duration <= self._module.now():
             raise invalid("requested duration places job expiration in the past")
         jobs.post(job, "jobspec-update", changes)
+        self._expiration_moved(job)
+
+    @event("instance.expiration")
+    def _on_deadline(self, _: Any) -> None:
+        """The time limit of the job that this instance is has been changed."""
+        jobs = self._jobs
+        jobs.deadline = float(self._module.host.attrs["resource.expiration"])
+        for job in list(jobs.active.values()):
+            before = job.expiration if job.state == RUN else None
+            job.deadline = jobs.deadline
+            if before is not None and job.expiration != before:
+                self._expiration_moved(job)
+
+    def _expiration_moved(self, job: Job) -> None:
+        began, jobs = job.times["t_run"], self._jobs
         jobs.post(job, "resource-update", {"expiration": job.expiration})
         resources = encode_r(job.shares, began, job.expiration)
         jobs.ledger.write(job, "R", Change.PUT.value, resources.encode())
