@@ -1,6 +1,7 @@
 """The scheduler against a plain model, through random machines and random days."""
 
 import math
+from unittest.mock import patch
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -9,6 +10,7 @@ from sched_model import Job, Model, Node, ids
 from flux._jobs.allocation import Share
 from flux._jobs.queues import QueueConfig
 from flux._jobs.spec import Demand
+from flux_modules.sched import group
 from flux_modules.sched.explain import why_never, why_waiting
 from flux_modules.sched.policy import Policy
 
@@ -152,8 +154,17 @@ class Trial:
 
 
 ACTIONS = {
-    **{"submit": 30, "finish": 12, "cancel": 4, "urgency": 3, "retry": 2, "extend": 1},
-    **{"drain": 2, "lose": 2, "switch": 1, "reload": 1, "wait": 4},
+    "submit": 30,
+    "finish": 12,
+    "cancel": 4,
+    "urgency": 3,
+    "retry": 2,
+    "extend": 1,
+    "drain": 2,
+    "lose": 2,
+    "switch": 1,
+    "reload": 1,
+    "wait": 4,
 }
 QUEUES = [
     {"": ()},
@@ -193,6 +204,7 @@ def random_demand(random, size, queues, durations):
 
 @settings(max_examples=500)
 @given(st.randoms(use_true_random=True))
+@patch.object(group, "_BLOCK", 2)
 def test_nothing_is_shared_lost_delayed_or_left_waiting(random):
     shapes = [(random.randint(1, 4), random.randint(0, 2), random.choice([6, 12])) for _ in "12"]
     nodes = [
@@ -205,6 +217,13 @@ def test_nothing_is_shared_lost_delayed_or_left_waiting(random):
     }
     durations = random.choice([[0], [2, 5, 20], [0, 2, 5, 20]])
     demands = [random_demand(random, len(nodes), queues, durations) for _ in range(10)]
+    if random.random() < 0.5:
+        demands = [
+            demand._replace(
+                duration=random.choice(durations), memory=random.choice([1, 2, 3, 5, 7])
+            )
+            for demand in demands[:3] * 5
+        ]
     trial = Trial(Model(nodes, queues, list(queues)))
     for _ in range(40):
         trial.act(random, demands)

@@ -8,11 +8,11 @@ from flux._jobs.constraints import constraint_text
 from flux._jobs.quantities import counted, size_text
 from flux._jobs.spec import Demand
 from flux.hostlist import Hostlist
+from flux_modules.sched.group import job_of
 from flux_modules.sched.policy import Policy
 from flux_modules.sched.pool import Pool
 from flux_modules.sched.reservation import reserve
 from flux_modules.sched.rooms import Rooms, total_units
-from flux_modules.sched.waiting import job_of
 
 _MAX_HOSTLIST = 200
 
@@ -34,7 +34,7 @@ def why_never(policy: Policy, demand: Demand) -> str | None:
 def why_waiting(policy: Policy, jobid: int, now: float) -> dict[str, Any]:
     """For ``flux job why``: a ``cause``, and what else is known."""
     key, group = policy.pending[jobid]
-    pool, demand = policy.pool, group.demand
+    pool, demand = policy.pool, group.jobs[key]
     if group.stranded:
         drained, offline = group.ranks & pool.drained, group.ranks & ~pool.online & ~pool.drained
         return {

@@ -62,6 +62,8 @@ class Sched(Module):
             reasons = {demand: why_never(self._policy, demand) for demand in demands}
             denied = [(jobid, reasons[demand]) for jobid, demand in decisions.denied]
             self.send("job-manager.alloc", {"granted": decisions.granted, "denied": denied})
+        if decisions.unfinished:
+            self.after(0, self._schedule)
 
     @request("sched.check")
     def _check(self, request: Request) -> list[str | None]:

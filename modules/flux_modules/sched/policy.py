@@ -10,17 +10,21 @@ There is no I/O here, and no clock.
 """
 
 import math
-from collections.abc import Iterable, Mapping
+from bisect import bisect_left
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from flux._jobs.allocation import Share, Shares
 from flux._jobs.constraints import Constraint
 from flux._jobs.queues import QueueConfig
 from flux._jobs.spec import Demand
+from flux_modules.sched.group import Failure, Group, Key, job_of, key_of
 from flux_modules.sched.pool import Grant, Pool
 from flux_modules.sched.reservation import Reservation, reserve
-from flux_modules.sched.rooms import total_units, units_of
-from flux_modules.sched.waiting import Group, Key, Line, Watch, job_of, key_of
+from flux_modules.sched.rooms import total_units, units_in, units_of
+from flux_modules.sched.waiting import Line, Watch
+
+_WORK_PER_PASS = 1000
 
 
 @dataclass(slots=True)
@@ -28,6 +32,12 @@ class Decisions:
     granted: list[tuple[int, Shares]] = field(default_factory=list)
     #: Jobs that no state of this inventory could run.
     denied: list[tuple[int, Demand]] = field(default_factory=list)
+    #: How many jobs were tried.
+    work: int = 0
+
+    @property
+    def unfinished(self) -> bool:
+        return self.work >= _WORK_PER_PASS
 
 
 @dataclass(slots=True, eq=False)
@@ -36,6 +46,7 @@ class _Head:
 
     group: Group
     key: Key
+    demand: Demand
     #: Worked out when a later job could start but for it.
     reservation: Reservation | None = None
     stale: bool = False
@@ -49,7 +60,7 @@ class Policy:
         self.queues: Mapping[str, QueueConfig] = {}
         #: Until it is, more nodes may come, and no job is denied.
         self.inventory_is_whole = False
-        self._groups: dict[Demand, Group] = {}
+        self._groups: dict[Hashable, Group] = {}
         self._started: list[str] = []
         self._reconsider_all()
 
@@ -58,7 +69,14 @@ class Policy:
     def define_nodes(self, nodes: Iterable[tuple[Share, int]], forget: bool, whole: bool) -> None:
         self.pool.define(nodes, forget)
         self.inventory_is_whole = whole
+        # How jobs with memory are grouped depends on the nodes.
+        regrouped = [group for group in self._groups.values() if group.demand.memory]
+        for group in regrouped:
+            del self._groups[group.name]
         self._reconsider_all()
+        for group in regrouped:
+            for key, demand in group.jobs.items():
+                self._add(key, demand)
 
     def define_queues(self, queues: Mapping[str, QueueConfig], started: list[str]) -> None:
         self.queues, self._started = queues, started
@@ -77,23 +95,14 @@ class Policy:
     def enqueue(self, jobid: int, priority: int, demand: Demand) -> None:
         if jobid in self.pending:
             self.dequeue(jobid)
-        key = key_of(jobid, priority)
-        if (group := self._groups.get(demand)) is None:
-            group = self._groups[demand] = Group(demand, self.ranks_for(demand))
-            group.add(key)
-            self._place(group)
-        else:
-            group.add(key)
-            if group.first() == key and not group.stranded:
-                self._line_up(group)
-        self.pending[jobid] = (key, group)
+        self._add(key_of(jobid, priority), demand)
 
     def dequeue(self, jobid: int) -> None:
         if entry := self.pending.pop(jobid, None):
             key, group = entry
-            del group.keys[key]
-            if not group.keys:
-                del self._groups[group.demand]
+            del group.jobs[key]
+            if not group.jobs:
+                del self._groups[group.name]
                 self._withdraw(group)
 
     def hold(self, jobid: int, demand: Demand, shares: Shares, expiration: float) -> None:
@@ -129,20 +138,17 @@ class Policy:
         """Whether it would fit on those ranks, if they were up and empty."""
         return total_units(self.pool.capacities, ranks, demand) >= units_of(demand)
 
-    def first_of(self, queue: str) -> Group | None:
-        return self._lines[queue].first() if queue in self._lines else None
-
     def firsts_before(self, key: Key) -> list[Group]:
         """The first group of each queue, where its first job comes before this one."""
         firsts = (line.first() for line in self._lines.values())
         return [group for group in firsts if group and group.first() < key]
 
     def decide(self, now: float) -> Decisions:
-        """Start all that may start now."""
+        """Start all that may start now, or as much as one turn of the loop can bear."""
         decisions = Decisions()
         for group in self._hopeless:
-            for key in sorted(group.keys):
-                decisions.denied.append((job_of(key), group.demand))
+            for key, demand in sorted(group.jobs.items()):
+                decisions.denied.append((job_of(key), demand))
                 self.dequeue(job_of(key))
         self._hopeless.clear()
         if not self.pool.has_free_core():
@@ -151,23 +157,41 @@ class Policy:
             changed, self._changed = self._changed, 0
             self._wake(self._blocked, changed)
             for head in self._heads.values():
-                head.stale |= bool(head.group.ranks & changed) or bool(head.reservation)
+                head.stale = True
                 self._wake(head.held_back, changed)
-        while True:
+        while not decisions.unfinished:
             if self._heads:
                 self._review_heads(now)
             if not (ready := self._ready.first()):
                 break
-            if self._serve(ready, now, decisions.granted) and not self.pool.has_free_core():
+            self._serve(ready, self._ready.groups.pop(ready), now, decisions)
+            if not self.pool.has_free_core():
                 break
         return decisions
 
     # Groups
 
+    def _add(self, key: Key, demand: Demand) -> None:
+        nodes, slots, cores, gpus, exclusive, _, queue, constraint, memory = demand
+        # Amounts of memory go together when empty nodes take as many of the one as of the other.
+        fits = memory and tuple(
+            min(units_in(room, demand), units_of(demand)) for room in self.pool.capacities
+        )
+        name = (nodes, slots, cores, gpus, exclusive, queue, constraint, fits)
+        if (group := self._groups.get(name)) is None:
+            group = self._groups[name] = Group(name, demand, self.ranks_for(demand))
+            group.add(key, demand)
+            self._place(group)
+        else:
+            group.add(key, demand)
+            if (group.is_varied or group.first() == key) and not group.stranded:
+                self._line_up(group)
+        self.pending[job_of(key)] = (key, group)
+
     def _reconsider_all(self) -> None:
-        self._ready = Line()
+        self._ready = Line(Group.candidate)
         #: For each started queue, the groups that are not stranded.
-        self._lines = {name: Line() for name in self._started}
+        self._lines = {name: Line(Group.first) for name in self._started}
         self._heads: dict[str, _Head] = {}
         self._blocked = Watch()
         #: Stranded, or in a stopped queue.
@@ -193,6 +217,7 @@ class Policy:
     def _line_up(self, group: Group) -> None:
         if (line := self._lines.get(group.demand.queue)) is not None:
             line.add(group)
+            group.start_over()
             self._ready.add(group)
         else:
             self._parked.add(group)
@@ -208,6 +233,7 @@ class Policy:
 
     def _wake(self, watch: Watch, changed: int) -> None:
         for group in watch.take(changed):
+            group.start_over()
             self._ready.add(group)
 
     # A pass
@@ -215,7 +241,11 @@ class Policy:
     def _review_heads(self, now: float) -> None:
         """Wake the groups that were held back for a reason that has changed."""
         for queue, head in list(self._heads.items()):
-            if self.first_of(queue) is not head.group or head.group.first() != head.key:
+            first = self._lines[queue].first()
+            if first is not head.group or (first.first(), first.jobs[first.first()]) != (
+                head.key,
+                head.demand,
+            ):
                 del self._heads[queue]
                 self._wake(head.held_back, -1)
             elif head.stale:
@@ -226,39 +256,57 @@ class Policy:
 
     def _reservation(self, head: _Head, now: float) -> Reservation:
         if head.reservation is None:
-            head.reservation = reserve(self.pool, head.group.demand, head.group.ranks, now)
+            head.reservation = reserve(self.pool, head.demand, head.group.ranks, now)
         return head.reservation
 
-    def _serve(self, group: Group, now: float, granted: list[tuple[int, Shares]]) -> bool:
-        """Start jobs of the first ready group, until another's turn comes. True if any started."""
-        pool, demand, key = self.pool, group.demand, group.first()
-        self._ready.discard(group)
-        heads: list[_Head] = []
-        if len(self._groups) > 1:
+    def _serve(self, group: Group, key: Key, now: float, decisions: Decisions) -> None:
+        """Start jobs of the first ready group, until one cannot or another's turn comes."""
+        pool, heads, turn_ends = self.pool, [], math.inf
+        if len(self._groups) > 1 or key != group.first():
             heads = self._heads_before(group, key)
-            own = self._heads.get(demand.queue)
-            if own in heads and own and not self.queues[demand.queue].backfill:
+            own = self._heads.get(group.demand.queue)
+            if own in heads and own and not self.queues[group.demand.queue].backfill:
                 own.held_back.add(group)
-                return False
-        end = now + demand.duration if demand.duration else math.inf
-        turn_ends = self._turn_ends(group, key) if len(self._groups) > 1 else math.inf
-        started = False
-        while shares := pool.match(demand, group.ranks):
-            if heads and not (shares := self._backfill(group, heads, now, end)):
-                return started
-            started = True
-            pool.take(job_of(key), Grant(demand, shares, end))
-            granted.append((job_of(key), shares))
-            self.dequeue(job_of(key))
+                return
+            turn_ends = self._turn_ends(group, key)
+        while True:
+            demand = group.jobs[key]
+            end = now + demand.duration if demand.duration else math.inf
+            decisions.work += 1
+            shares = pool.match(demand, group.ranks)
+            if not shares:
+                self._blocked.add(group)
+                self._pass_over(group, key, [], now)
+                return
+            if heads and not (shares := self._backfill(group, key, heads, now, shares)):
+                return
+            pool.take(jobid := job_of(key), Grant(demand, shares, end))
+            decisions.granted.append((jobid, shares))
+            self.dequeue(jobid)
             for head in self._heads.values():
                 head.stale |= head not in heads and bool(head.group.ranks & group.ranks)
-            if not group.keys:
-                return True
-            if (key := group.first()) > turn_ends:
+            if not group.jobs or (following := group.candidate()) is None:
+                return
+            if following > turn_ends or decisions.work >= _WORK_PER_PASS:
                 self._ready.add(group)
-                return True
-        self._blocked.add(group)
-        return started
+                return
+            key = following
+
+    def _pass_over(self, group: Group, key: Key, binding: list[Reservation], now: float) -> None:
+        """Go on to the group's next job that wants less than this one, which cannot start."""
+        if not group.is_varied:
+            return
+        demand, limits = group.jobs[key], [reservation.spare for reservation in binding]
+
+        def fails(memory: int) -> bool:
+            return not self.pool.match(demand._replace(memory=memory), group.ranks, limits)
+
+        memory = (
+            demand.memory and not fails(0) and bisect_left(range(demand.memory), True, key=fails)
+        )
+        known = [reservation.start - now for reservation in binding if reservation.start < math.inf]
+        group.pass_over(key, Failure(max(known, default=0.0), memory))
+        self._ready.add(group)
 
     def _heads_before(self, group: Group, key: Key) -> list[_Head]:
         heads = []
@@ -266,34 +314,41 @@ class Policy:
             queue = first.demand.queue
             if queue == group.demand.queue or first.ranks & group.ranks:
                 if queue not in self._heads:
-                    self._heads[queue] = _Head(first, first.first())
+                    self._heads[queue] = _Head(first, first.first(), first.jobs[first.first()])
                 heads.append(self._heads[queue])
         return heads
 
     def _turn_ends(self, group: Group, key: Key) -> float:
         """The next place in line that is another ready group's, or a queue's first."""
-        others = [self._ready.first()]
-        for queue, line in self._lines.items():
-            if queue == group.demand.queue and line.first() is group:
+        places = [self._ready.first_key()]
+        for line in self._lines.values():
+            if line.first() is group:
                 line.discard(group)
-                others.append(line.first())
+                places.append(line.first_key())
                 line.add(group)
             else:
-                others.append(line.first())
-        places = (other.first() for other in others if other)
-        return min((place for place in places if place > key), default=math.inf)
+                places.append(line.first_key())
+        return min((at for at in places if at is not None and at > key), default=math.inf)
 
-    def _backfill(self, group: Group, heads: list[_Head], now: float, end: float) -> Shares | None:
-        binding = [
-            (head, reservation)
+    def _backfill(
+        self, group: Group, key: Key, heads: list[_Head], now: float, shares: Shares
+    ) -> Shares | None:
+        """Where a job that fits on ``shares`` may go without delaying those before it."""
+        demand = group.jobs[key]
+        end = now + demand.duration if demand.duration else math.inf
+        binding = {
+            head: reservation
             for head in heads
             if head.group.ranks & group.ranks
             and (reservation := self._reservation(head, now)).binds(end)
-        ]
-        shares = self.pool.match(group.demand, group.ranks, [r.spare for _, r in binding])
-        for head, reservation in binding:
-            if shares:
-                reservation.use(group.demand, shares)
-            else:
-                head.held_back.add(group)
-        return shares
+        }
+        if not binding:
+            return shares
+        if allowed := self.pool.match(demand, group.ranks, [r.spare for r in binding.values()]):
+            for reservation in binding.values():
+                reservation.use(demand, allowed)
+            return allowed
+        for head in binding:
+            head.held_back.add(group)
+        self._pass_over(group, key, list(binding.values()), now)
+        return None

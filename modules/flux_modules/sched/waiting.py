@@ -1,70 +1,33 @@
-"""Pending jobs, in groups that ask for the same, and the sets of groups that a pass works on.
-
-Removal is lazy throughout: an entry that no longer holds is dropped when it comes to the top of
-its heap. So a cancel takes constant time.
-"""
+"""The sets of groups that a pass works on."""
 
 import heapq
-from dataclasses import dataclass, field
+from collections.abc import Callable
 
-from flux._jobs.spec import Demand
+from flux_modules.sched.group import Group, Key
 from flux_modules.sched.rooms import lowest_ranks
 
-#: A job's place in line, lowest first: by priority, then by age.
-Key = int
-
-_ID_BITS = 64
-_ID_MASK = (1 << _ID_BITS) - 1
 # A group whose constraint allows no more nodes than this is listed under each of them.
 _FEW_NODES = 64
 
 
-def key_of(jobid: int, priority: int) -> Key:
-    return -priority << _ID_BITS | jobid
-
-
-def job_of(key: Key) -> int:
-    return key & _ID_MASK
-
-
-@dataclass(slots=True, eq=False)
-class Group:
-    demand: Demand
-    #: The ranks that its queue and constraint allow.
-    ranks: int = 0
-    #: It would not fit even if every running job ended, so it holds up no other.
-    stranded: bool = False
-    keys: dict[Key, None] = field(default_factory=dict)
-    _heap: list[Key] = field(default_factory=list)
-
-    def add(self, key: Key) -> None:
-        if len(self._heap) > 2 * len(self.keys) + 64:
-            self._heap = sorted(self.keys)
-        self.keys[key] = None
-        heapq.heappush(self._heap, key)
-
-    def first(self) -> Key:
-        heap = self._heap
-        while heap[0] not in self.keys:
-            heapq.heappop(heap)
-        return heap[0]
-
-
 class Line:
-    """Groups in the order of their first jobs. Add a group again when it gains a new first job."""
+    """Groups in the order of a key of theirs. One whose key is None drops out.
 
-    def __init__(self) -> None:
-        #: With a key that is not after the group's first.
+    A key may rise unannounced. Add a group again when its key has fallen.
+    """
+
+    def __init__(self, key_of: Callable[[Group], Key | None]) -> None:
+        #: With the key that each had when it was last looked at.
         self.groups: dict[Group, Key] = {}
+        self._key_of = key_of
         self._heap: list[tuple[Key, int, Group]] = []
         self._entries = 0
 
     def add(self, group: Group) -> None:
-        key, known = group.first(), self.groups.get(group)
-        if known is None or key < known:
+        key, known = self._key_of(group), self.groups.get(group)
+        if key is not None and (known is None or key < known):
             if len(self._heap) > 2 * len(self.groups) + 64:
-                self._heap = sorted(e for e in self._heap if self.groups.get(e[2]) == e[0])
-                self._heap = list({entry[2]: entry for entry in self._heap}.values())
+                self._heap = sorted((k, -n, g) for n, (g, k) in enumerate(self.groups.items()))
             self.groups[group] = key
             self._entries += 1
             heapq.heappush(self._heap, (key, self._entries, group))
@@ -78,12 +41,18 @@ class Line:
             key, number, group = heap[0]
             if self.groups.get(group) != key:
                 heapq.heappop(heap)
-            elif (first := group.first()) != key:
-                self.groups[group] = first
-                heapq.heapreplace(heap, (first, number, group))
-            else:
+            elif (present := self._key_of(group)) == key:
                 return group
+            elif present is None:
+                del self.groups[group]
+            else:
+                self.groups[group] = present
+                heapq.heapreplace(heap, (present, number, group))
         return None
+
+    def first_key(self) -> Key | None:
+        group = self.first()
+        return self.groups[group] if group else None
 
 
 class Watch:
