@@ -8,6 +8,7 @@ is delivered twice or out of order. A link whose peer is ``MAX_BACKLOG`` behind 
 A packet is a header and any number of message frames: all that one turn had for the peer.
 """
 
+import asyncio
 import struct
 from collections.abc import Callable
 from enum import IntEnum
@@ -29,6 +30,9 @@ class Kind(IntEnum):
     RESET = 3
     #: The parent has given it up or never knew it, but the child may try the next ancestor.
     MOVE_ON = 4
+    #: A pulse that asks for an ECHO, to learn whether a closed connection has come back.
+    PROBE = 5
+    ECHO = 6
 
 
 class Header(NamedTuple):
@@ -65,7 +69,8 @@ class Link(Port):
         self.closed = False
         #: Counted in our own ticks, not in seconds, so that our stalls are not held against it.
         self.silent_ticks = 0
-        self.packets_heard = 0
+        #: From the closing of the connection to a sign of life, the timer that will judge it.
+        self.suspicion: asyncio.TimerHandle | None = None
         self._turn = turn
         self._rank = rank
         self._transmit = transmit
@@ -94,14 +99,13 @@ class Link(Port):
         elif self._sequence.ack_due:
             self.pulse()
 
-    def pulse(self) -> None:
+    def pulse(self, kind: Kind = Kind.PULSE) -> None:
         self._asked_after = -1
-        self._send(Kind.PULSE, self._sequence.sent)
+        self._send(kind, self._sequence.sent)
 
     def receive(self, header: Header, packet: bytes) -> list[Message]:
         sequence = self._sequence
         self.silent_ticks = 0
-        self.packets_heard += 1
         sequence.release(header.ack)
         if self.congested:
             self.note_backlog(sequence.held_bytes)
@@ -109,6 +113,8 @@ class Link(Port):
             if sequence.ack_due:
                 self._turn.later(Stage.OUTPUT, self.flush)
             return [Message.decode(body) for body in FrameReader().feed(packet[_HEADER.size :])]
+        if header.kind == Kind.PROBE:
+            self.pulse(Kind.ECHO)
         if header.kind == Kind.RESEND:
             for number, body in sequence.held():
                 self._send(Kind.DATA, number, body)

@@ -13,9 +13,11 @@ Routes are what links report, not what the topology says: a broker that loses it
 hello to the next ancestor, and keeps its subtree. News from a path that a rank has left is ignored.
 """
 
+import asyncio
 import errno
 import syslog
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Protocol
 
 from flux._module import Host
@@ -32,8 +34,12 @@ from flux_broker.transport import Transport
 _TICKS_TO_TIMEOUT = 30
 # An ancestor that does not answer is probably what took the parent down. Rank 0 gets full time.
 _TICKS_TO_ADOPT = 3
-# How long a closed connection has to come back before its process counts as dead.
-_RECONNECT_SECONDS = 0.5
+# How long a closed connection has to come back before its process counts as dead. A network may
+# reset one, but within a host only an exit closes it, and just the goodbye is waited for.
+_RECONNECT_SECONDS = 3.0
+_LOCAL_RECONNECT_SECONDS = 0.25
+# That time passes in steps, so that a stall of our own uses up only one.
+_RECONNECT_STEPS = 10
 # ZeroMQ reports a hangup a moment before sends to that child begin to fail.
 _PROBE_SECONDS = 0.02
 
@@ -67,6 +73,11 @@ class Overlay:
         self._transport = transport
         self._owner = owner
         self._tick_seconds = timeout / _TICKS_TO_TIMEOUT
+        endpoint = (
+            place.ancestors[0].endpoint if place.rank else host.attrs.get("tbon.endpoint", "")
+        )
+        local = endpoint.startswith("ipc:")
+        self._reconnect_seconds = _LOCAL_RECONNECT_SECONDS if local else _RECONNECT_SECONDS
         self._untried = list(place.ancestors)
         self._parent: Link | None = None
         self._routes = Routes(len(place.ancestors))
@@ -155,14 +166,11 @@ class Overlay:
             if link:
                 self._lose(link, "it was started again")
             link = self.children[header.sender] = self._new_link(header.sender, header.life)
-        former_address, link.address = link.address, address
+        link.address = address
         self._receive(link, header, packet)
-        if former_address not in (address, b"") and not link.closed:
-            link.pulse()  # The child has reconnected, and needs a sign that we are alive.
 
     def parent_hung_up(self) -> None:
         if self._parent and self._parent.welcomed:
-            self._parent.pulse()
             self._suspect(self._parent)
 
     def child_hung_up(self) -> None:
@@ -191,6 +199,11 @@ class Overlay:
         self._transport.send_down(address, Header(kind, self._host.rank, life).pack())
 
     def _receive(self, link: Link, header: Header, packet: bytes) -> None:
+        # A dead peer's last packets may be read after its hangup. A child that is dead shows
+        # again at the next send, but a parent does not.
+        if link.suspicion and (header.kind == Kind.ECHO or link is not self._parent):
+            link.suspicion.cancel()
+            link.suspicion = None
         for message in link.receive(header, packet):
             if link.closed:
                 break
@@ -201,8 +214,8 @@ class Overlay:
             else:
                 self._router.receive(link, message)
 
-    def _after(self, seconds: float, callback: Callable[[], None]) -> None:
-        self._host.loop.call_later(seconds, lambda: None if self._closed else callback())
+    def _after(self, seconds: float, callback: Callable[[], None]) -> asyncio.TimerHandle:
+        return self._host.loop.call_later(seconds, lambda: None if self._closed else callback())
 
     def _tick(self) -> None:
         self._after(self._tick_seconds, self._tick)
@@ -224,13 +237,16 @@ class Overlay:
             link.pulse()
 
     def _suspect(self, link: Link) -> None:
-        heard = link.packets_heard
+        if not link.suspicion:
+            link.suspicion = self._after(0, partial(self._judge, link, _RECONNECT_STEPS))
 
-        def judge() -> None:
-            if link.packets_heard == heard:
-                self._lose(link, "its connection closed")
-
-        self._after(_RECONNECT_SECONDS, judge)
+    def _judge(self, link: Link, steps_left: int) -> None:
+        if not steps_left:
+            self._lose(link, "its connection closed")
+        elif not link.closed:
+            again = partial(self._judge, link, steps_left - 1)
+            link.suspicion = self._after(self._reconnect_seconds / _RECONNECT_STEPS, again)
+            link.pulse(Kind.PROBE)
 
     def _overflowed(self, link: Link) -> None:
         self._lose(link, f"it fell more than {MAX_BACKLOG >> 20} MiB behind")

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 _MODULES = ("kvs", "job-manager", "resource", "job-exec", "sched")
-_MILD = ("crash", "crash", "quit", "stall", "reload", "reload", "kill_launcher")
+_MILD = ("crash", "crash", "quit", "stall", "reload", "reload", "kill_launcher", "refuse_writes")
 _HARSH = ("reset", "outage", "restart", "restart", "crash_and_return")
 # Of the timeout. Four of these in a row, and an adoption, still fit within the timeout.
 _BRIEF = 0.1
@@ -145,6 +145,16 @@ class Faults:
                 if process.alive and process.broker.exit_code is None:
                     self._world.fail("a module can be loaded again", f"{name}: {error}")
             self._world.note(f"{name} is back")
+
+    async def _refuse_writes(self):
+        loader = self._allocation.processes[0].broker.loader
+        async with self._storage:
+            for kvs in [module for module in loader.loaded() if module.name == "kvs"]:
+                self._world.note(f"FAULT: the disk of {kvs.host.loop.name} refuses writes")
+                kvs._storage.database.execute("PRAGMA query_only = 1")
+                await asyncio.sleep(self._world.span(1e-3, 5))
+                kvs._storage.database.execute("PRAGMA query_only = 0")
+                self._world.note("the disk works again")
 
     async def _restart(self):
         """Rank 0 is killed or shut down, and its state is taken up in another allocation."""

@@ -88,6 +88,8 @@ def harmed_only_by_a_fault(record, faults, gone):
         kind, node = mishap.get("type"), re.search(r"\(rank (\d+)\)", mishap["note"])
         if node:
             excused = int(node[1]) in gone | faults.tasks_lost
+        elif "exit-timeout=30s" in mishap["note"]:
+            excused = job.script.latest_start > 20
         elif kind == "cancel":
             excused = job.cancel_sent or faults.all_interrupted
         else:

@@ -20,6 +20,9 @@ class Script:
     failures: int = 0
     ignores_sigterm: bool = False
     starts: Counter = field(default_factory=Counter)
+    #: When each attempt first started anywhere, and the most that another node was behind.
+    first_starts: dict[int, float] = field(default_factory=dict, repr=False)
+    latest_start: float = 0.0
 
 
 class Thread:
@@ -112,6 +115,8 @@ class Launcher:
         self.running[serial] = launch
         script = self._script(serial)
         script.starts.update(launch.task_ranks)
+        behind = world.now - script.first_starts.setdefault(launch.attempt, world.now)
+        script.latest_start = max(script.latest_start, behind)
         self._report(("started", serial, [100 + rank for rank in launch.task_ranks]))
         seconds = script.seconds + min(script.seconds, 5) * world.random.random()
         for line in range(script.lines):

@@ -73,8 +73,11 @@ class Scenario:
         """Start an allocation, with the files that the last one has left, as they are."""
         name = "abcdefgh"[len(self.allocations)]
         statedir = Path(self._directory, name)
+        statedir.mkdir()
+        # Allocating the KVS's real reserve of disk space would take a third of a seed's time.
+        (statedir / "reserve").touch()
         if self.allocations:
-            shutil.copytree(self.allocation.statedir, statedir)
+            shutil.copytree(self.allocation.statedir, statedir, dirs_exist_ok=True)
         allocation = Allocation(self.world, name, shape, statedir, self.scripts)
         self.allocations.append(allocation)
         await self.until(lambda: allocation.started, "the instance starts")
@@ -112,7 +115,7 @@ class Scenario:
 
     async def settle(self):
         """Wait until rank 0's view of who is up is the truth."""
-        await asyncio.sleep(1)
+        await asyncio.sleep(4)  # By then a closed connection is judged.
 
         def settled():
             members = self.allocation.members()
