@@ -14,6 +14,7 @@ from flux._log import Entry, format_entry
 from flux._module import Module, Request, request, stream
 
 _MAX_TEXT = 8192
+_ENTRIES_PER_RESPONSE = 256
 
 
 class Log:
@@ -26,17 +27,19 @@ class Log:
         self._changed = module.host.loop.create_future()
 
     def write(self, source: str, level: int, text: str) -> None:
-        rank = self._module.host.rank
-        entry = Entry(self._module.now(), rank, source, level, text[:_MAX_TEXT])
+        entry = self._entry(source, level, text)
         if level <= int(self._attrs["log-level"]):
             self._ring.append(entry)
             self._written += 1
             changed, self._changed = self._changed, self._module.host.loop.create_future()
             changed.set_result(None)
-        if rank == 0 or level <= syslog.LOG_CRIT:
+        if entry.rank == 0 or level <= syslog.LOG_CRIT:
             self._show(entry)
         elif level <= int(self._attrs["log-forward-level"]):
             self._module.send("log.forward", {"entry": entry}, 0)
+
+    def _entry(self, source: str, level: int, text: str) -> Entry:
+        return Entry(self._module.now(), self._module.host.rank, source, level, text[:_MAX_TEXT])
 
     def _show(self, entry: Entry) -> None:
         if entry.level <= int(self._attrs["log-stderr-level"]):
@@ -57,14 +60,20 @@ class Log:
 
     @stream("log.dmesg")
     async def _dmesg(self, request: Request) -> AsyncIterator[dict[str, Any]]:
-        cursor = self._written if request.get("new", bool, False) else 0
+        follow, clear = request.get("follow", bool, False), request.get("clear", bool, False)
+        cursor = self._written - (0 if request.get("new", bool, False) else len(self._ring))
         while True:
             changed, oldest = self._changed, self._written - len(self._ring)
-            entries = list(islice(self._ring, max(cursor - oldest, 0), None))
-            cursor = self._written
-            if request.get("clear", bool, False):
+            start = max(cursor - oldest, 0)
+            entries = list(islice(self._ring, start, start + _ENTRIES_PER_RESPONSE))
+            missed, cursor = oldest - cursor, oldest + start + len(entries)
+            if missed > 0:
+                text = f"{missed} entries left the log before they could be read"
+                entries.insert(0, self._entry("broker", syslog.LOG_WARNING, text))
+            if (caught_up := cursor == self._written) and clear:
                 self._ring.clear()
             yield {"entries": entries}
-            if not request.get("follow", bool, False):
-                return
-            await asyncio.shield(changed)
+            if caught_up:
+                if not follow:
+                    return
+                await asyncio.shield(changed)

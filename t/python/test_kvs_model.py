@@ -107,6 +107,7 @@ class Watcher:
             storage, namespace, key, watch, self.decoder.request["base"], watch, self.resumed, since
         )
         self.woken = True
+        self.keeps_up = False
         self.seen = []
 
     def step(self):
@@ -130,6 +131,13 @@ class Kvs(RuleBasedStateMachine):
         #: The model after each version.
         self.past = [Model({})]
         self.watchers = []
+        for key in ("a", "a-", "a.a", "a.a.a", "a.é"):
+            self.follow(key)
+
+    def follow(self, key):
+        """Add a watcher that reads whenever it is woken, and only then."""
+        self.join("primary", key, back=0, appends=key == "a.a")
+        self.watchers[-1].keeps_up = True
 
     def open(self):
         storage = self.storage
@@ -139,6 +147,8 @@ class Kvs(RuleBasedStateMachine):
 
     def teardown(self):
         try:
+            for path in sorted({path for model in self.past for path in model.written}):
+                self.join(*path.split(".", 1), back=len(self.past), appends=False)
             for watcher in list(self.watchers):
                 self.drive(watcher, watcher.catch_up, until=len(self.past) - 1)
         finally:
@@ -161,8 +171,10 @@ class Kvs(RuleBasedStateMachine):
                 return
         assert refusal is None and version == len(self.past)
         self.past.append(model)
-        for watcher in self.watchers:
+        for watcher in list(self.watchers):
             watcher.woken |= watcher.cursor.key in touched
+            if watcher.keeps_up:
+                self.drive(watcher, watcher.catch_up, until=version)
 
     @rule(key=keys, data=st.lists(st.binary(max_size=2), min_size=3, max_size=15))
     def overwrite_often(self, key, data):
@@ -197,12 +209,16 @@ class Kvs(RuleBasedStateMachine):
             assert error.errno == errno.ESTALE
             self.watchers.remove(watcher)
             self.check_stale(watcher, int(re.search(r"the oldest is (\d+)", error.strerror)[1]))
+            if watcher.keeps_up:
+                self.follow(watcher.cursor.name)
             until = None
         self.check(watcher, watcher.cursor.after if until is None else until)
 
     def check_stale(self, watcher, oldest):
         """The error is due, and the version that it names is held."""
         assert max(watcher.cursor.after, watcher.cursor.since) < oldest
+        with pytest.raises(OSError, match=f"the oldest is {oldest}$"):
+            Watcher(self.storage, *watcher.path.split(".", 1), oldest - 1, appends=False).step()
         again = Watcher(self.storage, *watcher.path.split(".", 1), oldest, appends=False)
         again.catch_up()
         self.check(again, len(self.past) - 1)
@@ -250,4 +266,4 @@ class Kvs(RuleBasedStateMachine):
 
 
 TestKvs = Kvs.TestCase
-TestKvs.settings = settings(max_examples=60, stateful_step_count=30)
+TestKvs.settings = settings(max_examples=50, stateful_step_count=30)
