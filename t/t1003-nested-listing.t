@@ -46,8 +46,8 @@ test_expect_success 'pstree draws the hierarchy, and merges equal leaves' '
     ├── leaf:R
     └── done:CD" flux pstree -a &&
 	prints "$outer outer
-|-- held:S
-\`-- held:S" flux pstree -pX --ascii -f pending $outer &&
+|-- held
+\`-- held" flux pstree -pX --ascii -f pending $outer &&
 	prints "plain
 outer" flux pstree -L0 --skip-root=yes &&
 	prints ".
@@ -64,6 +64,18 @@ test_expect_success 'pstree shows details, of this instance too' '
 	for details in default progress resources stats; do
 		flux pstree --skip-root=no -d $details >out && test $(wc -l <out) = 5 || return 1
 	done
+'
+test_expect_success 'a timeline keeps the nodes of each instance apart' '
+	flux jobs -R --timeline=trace.json &&
+	jq -r ".traceEvents[] | select(.ph == \"X\") | .name" trace.json >names &&
+	prints "done leaf outer plain" sh -c "sort names | xargs" &&
+	grep "(rank 0)" trace.json >/dev/null && grep "(rank 0 of " trace.json >/dev/null &&
+	refused "No such file" flux jobs --timeline=missing/trace.json
+'
+test_expect_success 'a job that names its own instance does not make a listing endless' '
+	flux job memo $plain uri=$FLUX_URI &&
+	timeout 120 flux jobs -R -no "{name}" >out && test $(grep -c plain out) = 33 &&
+	timeout 120 flux pstree >out && test $(grep -c plain out) = 33
 '
 test_expect_success 'an instance that cannot be reached is a warning' '
 	flux job memo $plain uri=local://$PWD/nowhere &&

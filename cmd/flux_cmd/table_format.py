@@ -25,6 +25,7 @@ from operator import attrgetter
 from string import Formatter
 from typing import Any
 
+from flux._jobs.quantities import size_text
 from flux.util import fsd
 from flux_cmd import terminal
 
@@ -52,12 +53,6 @@ def _percent(fraction: float) -> str:
     return f"{percent:.2g}%" if percent < 1 else f"{percent:.3g}%"
 
 
-def _size(count: float) -> str:
-    power = min(max(int(count).bit_length() - 1, 0) // 10, 4)
-    scaled = count / 1024**power
-    return f"{scaled:.{1 if power and scaled < 100 else 0}f}{' KMGT'[power]}".strip()
-
-
 def _strftime(pattern: str) -> Callable[[float], str]:
     return lambda timestamp: time.strftime(pattern, time.localtime(timestamp)) if timestamp else ""
 
@@ -68,7 +63,7 @@ _CONVERSIONS: dict[str, Callable[[Any], str]] = {
     "F": fsd,
     "H": _clock,
     "P": _percent,
-    "B": _size,
+    "B": lambda size: size_text(int(size)),
     "s": str,
     "r": repr,
     "a": ascii,
@@ -113,7 +108,11 @@ class _Column:
 
     def texts(self, rows: Sequence[Any]) -> list[str]:
         try:
-            return [self._text(value) for value in map(_getter(self.field), rows)]
+            values = list(map(_getter(self.field), rows))
+            # Most columns repeat a few values. Other types may be equal, yet written differently.
+            if set(map(type, values)) <= {str, int}:
+                return list(map({v: self._text(v) for v in set(values)}.__getitem__, values))
+            return list(map(self._text, values))
         except (TypeError, ValueError, OverflowError) as error:
             raise ValueError(f"cannot format {{{self.field}}}: {error}") from None
 

@@ -16,10 +16,11 @@ from flux.idset import IDset
 from flux.job.info import JobInfo
 from flux_cmd.terminal import printable
 
-_Node = tuple[int, str]
+#: By the path of their instance, which is empty for the top one.
+_Jobs = dict[str, list[JobInfo]]
 
 
-def write_timeline(path: str, jobs: list[JobInfo]) -> None:
+def write_timeline(path: str, jobs: _Jobs) -> None:
     """The path ``-`` is standard output. Time counts from the first submission."""
     text = json.dumps({"displayTimeUnit": "ms", "traceEvents": list(_events(jobs, time.time()))})
     with open(1 if path == "-" else path, "w", closefd=path != "-") as file:
@@ -27,19 +28,21 @@ def write_timeline(path: str, jobs: list[JobInfo]) -> None:
 
 
 @cache
-def _nodes(ranks: str, nodelist: str) -> list[_Node]:
+def _nodes(ranks: str, nodelist: str) -> list[tuple[int, str]]:
     return list(zip(IDset(ranks), Hostlist(nodelist), strict=False))
 
 
-def _events(jobs: list[JobInfo], now: float) -> Iterator[dict[str, Any]]:
-    origin = min((job.t_submit for job in jobs), default=0.0)
-    by_node: dict[_Node, list[JobInfo]] = defaultdict(list)
-    for job in sorted((job for job in jobs if job.t_run), key=lambda job: job.t_run):
-        for node in _nodes(job.ranks, job.nodelist):
-            by_node[node].append(job)
+def _events(jobs: _Jobs, now: float) -> Iterator[dict[str, Any]]:
+    origin = min((job.t_submit for some in jobs.values() for job in some), default=0.0)
+    by_node: dict[tuple[str, int, str], list[JobInfo]] = defaultdict(list)
+    for instance, some in jobs.items():
+        for job in sorted((job for job in some if job.t_run), key=lambda job: job.t_run):
+            for rank, host in _nodes(job.ranks, job.nodelist):
+                by_node[instance, rank, host].append(job)
     lanes = 0
-    for process, ((rank, host), on_node) in enumerate(sorted(by_node.items()), 1):
-        yield _label("process_name", process, 0, name=f"{host} (rank {rank})")
+    for process, ((instance, rank, host), on_node) in enumerate(sorted(by_node.items()), 1):
+        place = f"rank {rank} of {instance}" if instance else f"rank {rank}"
+        yield _label("process_name", process, 0, name=f"{host} ({place})")
         yield _label("process_sort_index", process, 0, sort_index=process)
         busy: list[tuple[int, int]] = []
         free: list[int] = []

@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import pickle
+import socket
 
 import pytest
 from hypothesis import given, settings
@@ -13,7 +14,7 @@ from hypothesis import strategies as st
 from flux import constants
 from flux.idset import IDset
 from flux.job import JobID
-from flux.job.info import resulttostr, statetostr
+from flux.job.info import JobInfo, resulttostr, statetostr
 from flux.job.list import JobList, get_job, job_list, job_list_id, job_list_inactive
 from flux.job.stats import JobStats
 
@@ -152,6 +153,17 @@ def test_listings_and_stats_work_from_the_reactor(handle, everything):
     JobStats(handle).update(lambda s, out: out.extend((s.pending, s.running, s.failed)), out=seen)
     handle.reactor_run()
     assert seen == [len(everything), HELD, 1, 1]
+
+
+def test_an_instance_that_never_answers_has_empty_fields(tmp_path, monkeypatch):
+    monkeypatch.setattr("flux.job._instance._PATIENCE_SECONDS", 0.05)
+    monkeypatch.chdir(tmp_path)
+    with socket.create_server("stuck", family=socket.AF_UNIX) as server:
+        annotations = {"user": {"uri": "local://stuck"}}
+        job = JobInfo({"id": 1, "state": constants.FLUX_JOB_STATE_RUN, "annotations": annotations})
+        assert f"{job.instance.stats}" == ""
+        server.setblocking(False)
+        server.accept()[0].close()
 
 
 def test_a_timeline_has_each_job_on_each_of_its_nodes_in_a_free_lane(instance, everything):

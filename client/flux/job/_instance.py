@@ -1,8 +1,25 @@
-"""The jobs and resources of an instance, in brief: the ``instance.*`` fields of listings."""
+"""Instances that run as jobs: reaching one, and the ``instance.*`` fields of listings."""
+
+import errno
 
 from flux.core.handle import Flux
 from flux.job.stats import JobStats
 from flux.resource.list import resource_list
+
+#: How far listings descend. A memo can name any URI, so there could be a cycle.
+MAX_DEPTH = 32
+_PATIENCE_SECONDS = 15.0
+
+
+def connect(uri: object) -> Flux:
+    """A handle to an instance that answers. One that is stuck must not hold up a listing."""
+    handle = Flux(str(uri))
+    try:
+        handle.rpc("attr.get", {"name": "rank"}).wait_for(_PATIENCE_SECONDS)
+    except TimeoutError:
+        handle.close()
+        raise OSError(errno.ETIMEDOUT, f"the instance at {uri} does not answer") from None
+    return handle
 
 
 class _BriefStats(JobStats):
@@ -29,7 +46,7 @@ class InstanceInfo:
     def reach(cls, uri: str) -> "InstanceInfo | None":
         """None for an instance that has ended since it was listed, or is not up yet."""
         try:
-            with Flux(uri) as handle:
+            with connect(uri) as handle:
                 return cls(handle)
         except OSError:
             return None

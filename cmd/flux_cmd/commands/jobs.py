@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import sys
@@ -126,13 +127,16 @@ def main(
         counts = JobStats(handle, queues).update_sync() if stats else None
         return _Level(table.sorted(jobs), counts, truncated)
 
+    gc.disable()  # A long listing is many objects and no garbage.
     top = fetch(flux.Flux(), jobids)
     if recursive:
-        top.descend(fetch, sys.maxsize if level is None else level, threads)
+        from flux.job._instance import MAX_DEPTH
+
+        top.descend(fetch, MAX_DEPTH if level is None else level, threads)
     if timeline is not None:
         from flux_cmd.timeline import write_timeline
 
-        write_timeline(timeline, [job for _, found in top.walk() for job in found.jobs])
+        write_timeline(timeline, {path: found.jobs for path, found in top.walk()})
     elif as_json:
         listed = top.as_json()
         if len(jobids or ()) != 1 or listed:
@@ -160,10 +164,12 @@ class _Level:
     nested: dict[JobInfo, "_Level"] = field(default_factory=dict)
 
     def descend(self, fetch: Callable[[Flux], "_Level"], levels: int, threads: int | None) -> None:
+        from flux.job._instance import connect
+
         def visit(job: JobInfo) -> None:
             self.nested[job] = _Level([])
             try:
-                with Flux(str(job.uri)) as handle:
+                with connect(job.uri) as handle:
                     self.nested[job] = fetch(handle)
             except OSError as error:
                 remark(f"flux-jobs: WARNING: {job.id}: {error.strerror}")

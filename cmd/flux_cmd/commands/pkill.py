@@ -31,7 +31,7 @@ def main(
     # Pending jobs come first, so what the running ones free does not start them.
     ids = [job.id for job in expression.find(handle, search)][: count or None]
     canceled, failed = [], False
-    for jobid, answer in pipelined(ids, lambda jobid: cancel_async(handle, jobid, "flux-pkill")):
+    for jobid, answer in pipelined(ids, lambda jobid: cancel_async(handle, jobid)):
         if not isinstance(answer, OSError):
             canceled.append(jobid)
         elif not isinstance(answer, FileNotFoundError):  # It has ended by itself meanwhile.

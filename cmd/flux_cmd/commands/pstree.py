@@ -12,7 +12,7 @@ import flux
 from flux import constants
 from flux._environment import ascii_only, user_environment
 from flux.core.handle import Flux
-from flux.job._instance import InstanceInfo
+from flux.job._instance import MAX_DEPTH, InstanceInfo, connect
 from flux.job.info import JobInfo
 from flux.job.list import JobList
 from flux_cmd import terminal
@@ -57,8 +57,8 @@ def main(
         bool, Option("-p", "--parent-ids", help="Show the ids of instances.")
     ] = False,
     level: Annotated[
-        int | None, Option("-L", "--level", metavar="N", min=0, help="Go only N levels deep.")
-    ] = None,
+        int, Option("-L", "--level", metavar="N", min=0, help="Go only N levels deep.")
+    ] = MAX_DEPTH,
     extended: Annotated[bool, Option("-x", "--extended", help="Show the default details.")] = False,
     details: Annotated[
         str | None,
@@ -82,7 +82,7 @@ def main(
     ] = None,
     compact: Annotated[bool, Option("-C", "--compact", help="Draw shorter branches.")] = False,
     ascii: Annotated[bool, Option("--ascii", help="Draw with ASCII only.")] = False,
-) -> int:
+) -> None:
     """Show running jobs as a tree, with those of nested instances under them.
 
     Example: flux pstree --details=progress
@@ -93,7 +93,7 @@ def main(
         raise ValueError(f"--skip-root is {skip_root!r}, but must be yes or no")
     detail_format = detail_format or _DETAILS.get(details or ("default" if extended else ""))
     table = job_format(detail_format) if detail_format else None
-    with_status = "{name}:{status_abbrev}" if everything or filter else "{name}"
+    with_status = "{name}:{status_abbrev}" if everything else "{name}"
     of_leaf = job_format(label or with_status)
     of_parent = job_format(
         ("{id.f58} " if parent_ids else "") + (parent_label or label or "{name}")
@@ -109,7 +109,7 @@ def main(
         for node in nodes:
             if node.job.state == "RUN" and node.job.uri:
                 (node.label,) = of_parent.lines([node.job], False)
-                if level is None or depth < level:
+                if depth < level:
                     node.children = _inside(node.job, lambda inner: children(inner, depth + 1))
         return nodes if no_combine or table else _combined(nodes)
 
@@ -129,7 +129,6 @@ def main(
     width = 0 if long else _columns()
     for line in lines:
         print(terminal.clip(line, width, "+") if width else line)
-    return 1 if jobids and not tops else 0
 
 
 @dataclass
@@ -150,7 +149,7 @@ class _Node:
 
 def _inside(job: JobInfo, list_jobs: Callable[[Flux], list[_Node]]) -> list[_Node]:
     try:
-        with Flux(str(job.uri)) as handle:
+        with connect(job.uri) as handle:
             return list_jobs(handle)
     except OSError as error:
         terminal.remark(f"flux-pstree: WARNING: {job.id}: {error.strerror}")

@@ -6,7 +6,7 @@ import time
 from rich.console import Console
 from rich.live import Live
 
-from flux.core.handle import Flux
+from flux.job._instance import connect
 from flux_cmd.top import keyboard, screen
 from flux_cmd.top.view import View
 
@@ -79,7 +79,7 @@ class Session:
             self._console.clear()
         elif key in ("\n", "\r") and (uri := view.selected_instance()):
             try:
-                self._views.append(View(Flux(uri)))
+                self._views.append(View(connect(uri)))
             except OSError:
                 self._console.bell()
             self._due = 0.0
