@@ -150,4 +150,9 @@ test_expect_success 'pkill has no limit but the one it is given' '
 	flux pkill -c 100 true 2>err && grep "Canceled 100 jobs" err &&
 	flux pkill -f pending true 2>err && grep "Canceled 1400 jobs" err
 '
+test_expect_success 'purged jobs leave the listing, and are counted' '
+	flux job purge -f $good $bad &&
+	prints "" names -f completed,failed &&
+	flux jobs --stats -c1 -n | grep " 2 inactive purged"
+'
 test_done

@@ -33,6 +33,10 @@ test_expect_success 'a selection cancels by state, and a dry run only counts' '
 	says "flux-cancel: Canceled 3 jobs (0 errors)" flux cancel -S pending &&
 	prints "$busy R" flux jobs -no "{id.f58} {status_abbrev}"
 '
+test_expect_success 'canceling a blocked job leaves nothing pending' '
+	flux cancel $(flux submit -N1 --exclusive true) &&
+	prints $busy flux jobs -no "{id.f58}"
+'
 test_expect_success 'flux job cancel works too' '
 	flux job cancel $busy && test_expect_code 143 flux job status $busy
 '

@@ -110,6 +110,15 @@ def test_the_public_topic_gives_the_attributes_asked_for(handle, everything):
     assert {name for job in everything for name in job} - set(known) == {"id"}
 
 
+@pytest.mark.parametrize("limit", [1, 0])
+def test_the_public_topic_streams_when_asked_to(handle, everything, limit):
+    request = {"max_entries": limit, "attrs": ["all"]}
+    stream = handle.rpc("job-list.list", request, flags=constants.FLUX_RPC_STREAMING)
+    first, *rest = stream._stream()
+    assert first["version"] == 1
+    assert [job for part in (first, *rest) for job in part["jobs"]] == everything[: limit or None]
+
+
 @pytest.mark.parametrize(
     "request_",
     [

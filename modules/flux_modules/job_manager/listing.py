@@ -1,7 +1,8 @@
 """The ``job-list`` service (RFC 43). It reads the index in the KVS, so it shows what is committed.
 
-job-list.list        {max_entries, attrs, since, constraint} or {ids, attrs} -> {jobs}
-job-list.stream      the same, a page at a time: each the bytes of an encoded list of jobs
+job-list.list        {max_entries, attrs, since, constraint} or {ids, attrs} -> {jobs}, whole
+                     or as a stream, whose first response has ``version``
+job-list.stream      the same stream, with each response the bytes of an encoded list of jobs
 job-list.list-id     {id, attrs, state} -> {job}, once the job has reached ``state``
 job-list.list-attrs  -> {attrs}
 job-list.latest      {count} -> {ids}
@@ -88,6 +89,15 @@ class Listing:
     async def _list(self, request: Request) -> dict[str, Any]:
         return {"jobs": [job async for page in self._stream(request) for job in loads(page)]}
 
+    @stream("job-list.list")
+    async def _list_in_parts(self, request: Request) -> AsyncIterator[dict[str, Any]]:
+        version = {"version": 1}
+        async for page in self._stream(request):
+            yield {"jobs": loads(page), **version}
+            version = {}
+        if version:
+            yield {"jobs": [], **version}
+
     @stream("job-list.stream")
     async def _stream(self, request: Request) -> AsyncIterator[bytes]:
         names, ids = _wanted_attributes(request), request.get("ids", list, None)
@@ -172,7 +182,7 @@ class Listing:
             | _counts([row for row in rows if row[0] == name])
             for name in sorted({row[0] for row in rows} - {b""})
         ]
-        return _counts(rows) | {"queues": queues}
+        return _counts(rows) | {"inactive_purged": self._jobs.purged, "queues": queues}
 
     def _forget(self, jobid: int, request: Request) -> None:
         del self._waiters[jobid][request]
