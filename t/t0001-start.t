@@ -35,6 +35,10 @@ test_expect_success 'a program that cannot run is named' '
 	test_expect_code 127 start -s2 no-such-program argument 2>err &&
 	grep "no-such-program: No such file" err
 '
+test_expect_success 'a script may lack #!, and our parent may ignore SIGCHLD' '
+	echo "exit \$1" >bare && chmod +x bare &&
+	test_expect_code 4 timeout -k 30 120 env --ignore-signal=CHLD flux start ./bare 4
+'
 test_expect_success 'a shell needs a terminal' '
 	refused "not a tty" flux start -s2
 '

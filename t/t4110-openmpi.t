@@ -30,6 +30,10 @@ test_expect_success 'one copy may start several brokers, but two may not start t
 	test_must_fail here -n 2 flux start -s3 true 2>err &&
 	grep "test-size is 3, but the launcher started 2 copies" err
 '
+test_expect_success 'inside a job of another instance, it is mpirun that counts' '
+	prints 2 timeout -k 30 120 flux start flux run \
+		mpirun.openmpi --oversubscribe --mca pmix ^flux -n 2 flux start flux getattr size
+'
 test_expect_success 'a missing library is named, with the fix' '
 	test_must_fail here -n 2 -x FLUX_PMIX_LIBRARY=/nowhere.so flux start true 2>err &&
 	grep "offers only PMIx, and /nowhere.so.*set FLUX_PMIX_LIBRARY" err

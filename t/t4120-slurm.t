@@ -33,6 +33,13 @@ test_expect_success 'without PMI, several copies are an error that names the fix
 test_expect_success 'a script in an allocation of several tasks is one copy' '
 	prints 3 timeout 120 salloc -N2 -n4 flux start -s3 flux getattr size
 '
+test_expect_success 'srun --pty gives a shell in the instance, or a shell to start one from' '
+	typed() {
+		echo "$1" | SHELL=/bin/sh timeout -k 30 120 script -qec "srun -N2 --pty $2" /dev/null
+	}
+	test_expect_code 2 typed "exit \$(flux getattr size)" "--mpi=pmi2 flux start" &&
+	test_expect_code 3 typed "exit \$(flux start -s3 flux getattr size)" sh
+'
 test_expect_success "Slurm's job id leads to the instance, and scancel ends it in order" '
 	keep_instance two srun -N2 --mpi=pmi2 flux start &&
 	job=$(squeue -h -t running -o %i) &&

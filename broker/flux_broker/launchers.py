@@ -12,10 +12,10 @@ _ALONE = "-Sbroker.boot-method=single makes each copy an instance of its own"
 #: The variable in which each launcher gives its number of copies, and how to make it offer PMI.
 #: A Slurm batch script has SLURM_NTASKS too, but only the tasks of a step are copies.
 _LAUNCHERS = {
-    "FLUX_JOB_SIZE": ("flux", "run the job without turning -o pmi off"),
     "OMPI_COMM_WORLD_SIZE": ("mpirun", "let its PMIX_* variables reach flux start"),
     "SLURM_STEP_NUM_TASKS": ("srun", "use srun --mpi=pmi2"),
     "PALS_LOCAL_SIZE": ("mpiexec", "use mpiexec --pmi=pmix"),
+    "FLUX_JOB_SIZE": ("flux", "run the job without turning -o pmi off"),
 }
 
 # These describe this process, and would mislead the MPI programs and instances that it starts.
@@ -56,8 +56,12 @@ def find() -> Exchange | None:
     """The way to the other copies, or None when this is the only one."""
     environment = os.environ
     exchange: Exchange
-    if "PMI_FD" in environment:
-        return _inherited()
+    if "PMI_FD" in environment and (inherited := _inherited()):
+        # A lone copy says nothing, so that a script can start one instance after another.
+        if inherited.size > 1:
+            return inherited
+        inherited.close()
+        return None
     if "PMI_PORT" in environment and "PMI_ID" in environment:
         try:
             exchange = PmiClient.at_port(environment["PMI_PORT"], environment["PMI_ID"])
@@ -94,13 +98,25 @@ def _copies() -> tuple[str, int | None]:
 
 def _refuse_strangers() -> None:
     variable, copies = _copies()
+    if "PMI_FD" in os.environ and (size := int(os.environ["PMI_SIZE"])) > 1:
+        problem = f"the launcher started {size} copies, but a program in between has closed PMI_FD"
+        raise invalid(f"{problem} ({_ALONE})")
+    if variable == "SLURM_STEP_NUM_TASKS" and _typed_into_srun_shell():
+        return
     if copies and copies > 1:
         launcher, fix = _LAUNCHERS[variable]
         problem = f"{launcher} started {copies} copies, but offers no PMI for them to meet through"
         raise invalid(f"{problem}: {fix} ({_ALONE})")
 
 
-def _inherited() -> Exchange | None:
+def _typed_into_srun_shell() -> bool:
+    """Under ``srun -n8 --pty bash`` only the first task has a terminal, and a user at it."""
+    task_pid = os.environ.get("SLURM_TASK_PID")
+    return "SLURM_PTY_PORT" in os.environ and os.isatty(0) and task_pid != str(os.getpid())
+
+
+def _inherited() -> PmiClient | None:
+    """None when a program in between has closed the descriptor, as another launcher would."""
     try:
         descriptor, rank, size = (int(os.environ[f"PMI_{name}"]) for name in ("FD", "RANK", "SIZE"))
     except (KeyError, ValueError):
@@ -108,13 +124,6 @@ def _inherited() -> Exchange | None:
     if not 0 <= rank < size:
         raise invalid(f"PMI_RANK is {rank}, but PMI_SIZE is {size}")
     try:
-        connection = socket.socket(fileno=descriptor)
+        return PmiClient(socket.socket(fileno=descriptor), rank, size)
     except (OSError, ValueError, OverflowError):
-        if size == 1:
-            return None
-        problem = f"the launcher started {size} copies, but PMI_FD={descriptor} is not a socket"
-        raise invalid(f"{problem}: a program in between has closed it ({_ALONE})") from None
-    if size == 1:
-        connection.close()
         return None
-    return PmiClient(connection, rank, size)

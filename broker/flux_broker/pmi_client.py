@@ -47,6 +47,9 @@ class PmiClient:
 
     def finalize(self) -> None:
         self._ask("finalize")
+        self.close()
+
+    def close(self) -> None:
         self._lines.close()
         self._socket.close()
 

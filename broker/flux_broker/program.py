@@ -18,10 +18,12 @@ _GRACE_SECONDS = 20.0
 
 def check(command: list[str]) -> None:
     if not command and not os.isatty(0):
-        raise invalid("stdin is not a tty - can't run interactive shell")
+        raise invalid(
+            "stdin is not a tty - can't run interactive shell: give a command, or srun --pty"
+        )
 
 
-def _in_foreground() -> bool:
+def in_foreground() -> bool:
     try:
         with open("/dev/tty", "rb", buffering=0) as terminal:
             return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
@@ -58,7 +60,7 @@ class InitialProgram:
 
     async def run(self) -> int:
         self.started = True
-        self._own_group |= not _in_foreground()
+        self._own_group |= not in_foreground()
         threading.Thread(target=self._spawn_and_wait, name="program", daemon=True).start()
         return await self._exit_code
 
@@ -90,22 +92,30 @@ class InitialProgram:
 
     def _spawn_and_wait(self) -> None:
         try:
-            pid = os.posix_spawnp(
-                self._argv[0],
-                self._argv,
+            pid = self._spawn(self._argv)
+        except (OSError, ValueError) as error:
+            print(f"{self._runner}: {describe(error)}", file=sys.stderr)
+            code = 126 if isinstance(error, PermissionError) else 127
+            call_from_thread(self._loop, self._exit_code.set_result, code)
+            return
+        call_from_thread(self._loop, self._spawned, pid)
+        os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+        call_from_thread(self._loop, self._reap)
+
+    def _spawn(self, argv: list[str]) -> int:
+        try:
+            return os.posix_spawnp(
+                argv[0],
+                argv,
                 os.environ,
                 setsigmask=(),
                 setsigdef=(signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT, signal.SIGQUIT),
                 setpgroup=0 if self._own_group else os.getpgrp(),
             )
         except OSError as error:
-            print(f"{self._runner}: {describe(error)}", file=sys.stderr)
-            code = 127 if error.errno == errno.ENOENT else 126
-            call_from_thread(self._loop, self._exit_code.set_result, code)
-            return
-        call_from_thread(self._loop, self._spawned, pid)
-        os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
-        call_from_thread(self._loop, self._reap)
+            if error.errno != errno.ENOEXEC or argv is not self._argv:
+                raise
+        return self._spawn(["/bin/sh", "-c", 'exec "$0" "$@"', *argv])  # A script without #!.
 
     def _spawned(self, pid: int) -> None:
         self._pid = pid

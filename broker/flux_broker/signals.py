@@ -16,6 +16,7 @@ _SI_KERNEL = 0x80
 
 def block() -> None:
     """Call before any thread starts, since threads inherit the mask."""
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # Were it ignored, there would be no exit codes.
     # A blocked signal is queued even when it is ignored, so nohup's SIGHUP must stay unblocked.
     ignored = {signal.SIGHUP} if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else set()
     signal.pthread_sigmask(signal.SIG_BLOCK, TAKEN - ignored)

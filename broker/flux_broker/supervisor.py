@@ -19,7 +19,7 @@ from dataclasses import dataclass
 
 from flux import _pmi
 from flux._errors import describe
-from flux_broker import signals
+from flux_broker import program, signals
 from flux_broker.loader import catalogue
 from flux_broker.pmi_client import PmiClient
 from flux_broker.process import Launch, run_broker
@@ -49,7 +49,6 @@ def run_instance(launch: Launch, plan: LocalInstance) -> int:
         importlib.import_module("flux_broker.bootstrap")
     gc.freeze()
     signals.block()
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # Were it ignored, there would be no exit codes.
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGCHLD})
     attrs = launch.attrs
     with rundir(attrs.get("rundir"), attrs.pop("rundir-cleanup", None)) as (attrs["rundir"], ours):
@@ -84,12 +83,15 @@ class _Brokers:
     def wait_for_leader(self) -> None:
         leader = next(iter(self._ranks))
         deadline, told = float("inf"), False
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTSTP})
         while self._reap() and 0 not in self.codes:
             if self.codes and self._plan.any_exit_ends and not told:
                 deadline = min(deadline, time.monotonic() + self._plan.exit_seconds)
             left = min(max(deadline - time.monotonic(), 0), _LONGEST_WAIT)
-            info = signal.sigtimedwait(signals.TAKEN | {signal.SIGCHLD}, left)
-            if info and info.si_signo != signal.SIGCHLD and not signals.from_keyboard(info):
+            info = signal.sigtimedwait(signals.TAKEN | {signal.SIGCHLD, signal.SIGTSTP}, left)
+            if info and info.si_signo == signal.SIGTSTP:
+                self._suspend()
+            elif info and info.si_signo != signal.SIGCHLD and not signals.from_keyboard(info):
                 os.kill(leader, info.si_signo)
             if time.monotonic() >= deadline:
                 os.kill(leader, signal.SIGTERM)
@@ -106,6 +108,16 @@ class _Brokers:
             os.kill(pid, signal.SIGKILL)
             os.waitpid(pid, 0)
             self.codes[rank] = 128 + signal.SIGKILL
+
+    def _suspend(self) -> None:
+        """Ctrl-Z stops every broker, or the followers would come to take rank 0 for dead."""
+        for pid in self._ranks:
+            os.kill(pid, signal.SIGSTOP)
+        signal.raise_signal(signal.SIGTSTP)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTSTP})  # Returns when we are resumed.
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTSTP})
+        for pid in self._ranks:
+            os.kill(pid, signal.SIGCONT)
 
     def _reap(self) -> bool:
         """Whether any broker is left."""
@@ -142,12 +154,12 @@ class _Brokers:
     def _be_broker(self, rank: int, pmi: socket.socket | None) -> int:
         for connection in self._connections:
             connection.close()
-        if rank:
-            # Signals to our process group are for rank 0, which ends the others in order.
+        if rank or not program.in_foreground():
+            # A signal to our process group is for rank 0 alone, and we pass it on, once.
             os.setpgid(0, 0)
             # Outside the foreground group, a log line must not stop the broker.
             signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTTOU})
-        else:
+        if rank == 0:
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
         if self._plan.hosts:
             self._launch.attrs["hostname"] = self._plan.hosts[rank]

@@ -8,6 +8,7 @@ import errno
 import os
 import re
 import shlex
+import signal
 import socket
 import subprocess
 import sysconfig
@@ -77,6 +78,7 @@ def _command(authority: str, words: list[str]) -> list[str]:
 
 
 def _reap(ssh: "subprocess.Popen[bytes]", errors: IO[bytes], said: deque[bytes]) -> None:
+    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # They are the program's.
     with errors:
         for line in errors:
             said.append(line)

@@ -3,6 +3,7 @@
 import os
 import pty
 
+import psutil
 import pytest
 
 
@@ -57,6 +58,24 @@ def test_closing_the_terminal_ends_the_instance(options, tmp_path_factory):
     terminal.hang_up()
     assert terminal.exit_code() >= 0  # The shell's own, and not our death by SIGHUP.
     assert not rundir.exists()
+
+
+def test_ctrl_z_stops_every_broker_and_fg_resumes_them():
+    terminal = Terminal("sh", "-i")
+    terminal.expect("ready> ")
+    terminal.type("flux start -s3 sh -c 'echo $((6 * 7)); read _; flux run -N3 true'\n")
+    terminal.expect("42")
+    terminal.type("\x1a")
+    terminal.expect("ready> ")
+    (start,) = psutil.Process(terminal.pid).children()
+    assert len(start.children()) == 3
+    for broker in start.children():
+        while (
+            broker.status() != psutil.STATUS_STOPPED
+        ):  # A signal takes effect when it is next run.
+            os.sched_yield()
+    terminal.type("fg; exit\n\n")
+    assert terminal.exit_code() == 0
 
 
 def test_proxy_gives_a_shell_in_the_instance(start):
