@@ -19,6 +19,7 @@ test_expect_success 'bad options get one line, however many brokers there would 
 	refused "needs --test-size" flux start --test-hosts=a true &&
 	refused "needs a .bootstrap. table" flux start -s2 --test-start-mode=leader true &&
 	refused "^flux-start: --wrap is not supported" flux start --wrap=gdb true &&
+	refused "tbon.zmqdebug is not supported" flux start --conf=tbon.zmqdebug=1 true &&
 	refused "missing.toml: No such file" flux start -c missing.toml true
 '
 test_expect_success 'a failure in one broker is one line too' '

@@ -23,6 +23,10 @@ test_expect_success "the exit code comes back, and Slurm's variables are kept fr
 	test_expect_code 7 srun -N2 --mpi=pmi2 flux start -s2 "flux getattr hostlist; env; exit 7" >out &&
 	grep -x "host\[0-1\]" out && ! grep -E "^(SLURM|PMI)_" out
 '
+srun --mpi=list 2>&1 | grep -q pmix && test_set_prereq PMIX
+test_expect_success PMIX "Slurm's PMIx works as well" '
+	prints "host[0-1]" srun -N2 --mpi=pmix flux start flux getattr hostlist
+'
 test_expect_success 'without PMI, several copies are an error that names the fix' '
 	test_must_fail srun -N2 flux start touch ran 2>err &&
 	grep "srun started 2 copies, but offers no PMI.*srun --mpi=pmi2" err &&

@@ -98,6 +98,7 @@ class _Process:
     async def _lead(self) -> int:
         """What rank 0 does once the instance is up."""
         if "jobid" in self._attrs:
+            self._program.is_nested = True
             await self._loop.run_in_executor(None, nesting.announce, self._attrs)
         if self._launch.has_program and not self._told_to_end.done():
             return await self._program.run()
@@ -179,7 +180,7 @@ class _Process:
 
     def _hang_up(self) -> None:
         if self._program.started:
-            self._program.signal(signal.SIGHUP, False)
+            self._program.hang_up()
         else:
             self._end(128 + signal.SIGHUP if self._launch.has_program else 0)
 

@@ -9,7 +9,7 @@ import threading
 from contextlib import suppress
 
 from flux._errors import describe, invalid
-from flux_broker import signals
+from flux_broker import nesting, signals
 from flux_broker.machine import call_from_thread
 
 # How long the program may take to end after it was told to, before it is killed.
@@ -47,6 +47,8 @@ class InitialProgram:
     ) -> None:
         shell = os.environ.get("SHELL") or "/bin/sh"
         self.started = False
+        #: Whether the instance is a job. Its parent then decides how long the program may take.
+        self.is_nested = False
         self._loop = loop
         self._runner = runner
         self._interactive = not command
@@ -70,8 +72,12 @@ class InitialProgram:
         # An interactive shell ignores SIGTERM and SIGINT, and passes SIGHUP on to its jobs.
         ending = number in signals.ENDING
         self._send(signal.SIGHUP if self._interactive and ending else number)
-        if ending:
+        if ending and not self.is_nested:
             self._loop.call_later(_GRACE_SECONDS, self._send, signal.SIGKILL)
+
+    def hang_up(self) -> None:
+        self._send(signal.SIGHUP)
+        self._loop.call_later(_GRACE_SECONDS, self._send, signal.SIGKILL)
 
     def _send(self, number: int) -> None:
         if self._exit_code.done():
@@ -119,6 +125,8 @@ class InitialProgram:
 
     def _spawned(self, pid: int) -> None:
         self._pid = pid
+        if self.is_nested and self._own_group:
+            nesting.end_with_us(pid)
         for number in self._early_signals:
             self._send(number)
 

@@ -33,7 +33,10 @@ def rundir(requested: str | None, cleanup: str | None) -> Iterator[tuple[str, bo
     """
     made = True
     if not requested or _is_public(requested):
-        parent = os.path.abspath(requested or tempfile.gettempdir())
+        # A job's directory is removed even when the job is killed.
+        of_job = "FLUX_JOB_ID" in os.environ and os.environ.get("FLUX_JOB_TMPDIR")
+        usual = of_job if of_job and os.path.isdir(of_job) else tempfile.gettempdir()
+        parent = os.path.abspath(requested or usual)
         path = tempfile.mkdtemp(prefix="flux-", dir=parent if _fits(parent) else "/tmp")
     else:
         path = os.path.abspath(requested)

@@ -17,7 +17,7 @@ import traceback
 from contextlib import suppress
 from dataclasses import dataclass
 
-from flux import _pmi
+from flux import _hardware, _pmi
 from flux._errors import describe
 from flux_broker import program, signals
 from flux_broker.loader import catalogue
@@ -47,6 +47,7 @@ def run_instance(launch: Launch, plan: LocalInstance) -> int:
         listing.resolve()
     if plan.size > 1:
         importlib.import_module("flux_broker.bootstrap")
+    _hardware.gpus()  # Compiles its patterns once for all.
     gc.freeze()
     signals.block()
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGCHLD})

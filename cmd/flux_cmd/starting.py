@@ -8,7 +8,6 @@ from typing import Annotated, Any
 from typer import Option
 
 from flux import _config
-from flux.util import get_treedict
 from flux_broker import attributes, launchers, signals
 from flux_broker.host_table import HostTable
 from flux_broker.process import Launch
@@ -68,9 +67,12 @@ def prepare(options: BrokerOptions, command: list[str], implied: dict[str, str])
     for value in options.conf or []:
         _config.merge(config, _config.from_option(value))
     table = _host_table(given.get("broker.boot-method"), config)
-    if get_treedict(config, "tbon.topo") is None:
-        given.setdefault("tbon.topo", "custom" if table else "kary:32")
-    attrs = attributes.initial(given, config)
+    if not isinstance(tbon := config.get("tbon", {}), dict):
+        raise ValueError("tbon must be a table")
+    # As attributes, so that a key which we lack is refused.
+    configured = {f"tbon.{key}": str(value) for key, value in tbon.items()}
+    shape = {"tbon.topo": "custom" if table else "kary:32"}
+    attrs = attributes.initial(shape | configured | given, config)
     if path:
         attrs["config.path"] = os.path.abspath(path)
     if attrs.get("statedir-cleanup") == "1" and "statedir" in attrs:

@@ -1,6 +1,5 @@
 import asyncio
 import os
-import signal
 import socket
 from collections.abc import Coroutine
 from contextlib import suppress
@@ -85,5 +84,5 @@ async def _supervise(words: list[str], nohup: bool, connection: Coroutine[Any, A
     if not (await asyncio.wait([running], timeout=1))[0]:
         warn("lost the connection to Flux")
         if not nohup:
-            child.signal(signal.SIGHUP, False)
+            child.hang_up()
     return await running
