@@ -218,6 +218,15 @@ def test_environment_files_as_users_save_them(system, tmp_path, content):
     assert made["environment"] == {"A": "café", "B": "café!"}
 
 
+@pytest.mark.parametrize("value", ['"a b"', "a # why"])
+def test_shell_habits_in_an_environment_file_get_a_warning(capsys, tmp_path, value):
+    (tmp_path / "env").write_text(f"A={value}\n")
+    cli.run(*dispatch.resolve(["submit"]), ["--dry-run", f"--env-file={tmp_path}/env", "true"])
+    printed = capsys.readouterr()
+    assert json.loads(printed.out)["attributes"]["system"]["environment"]["A"] == value
+    assert "part of the value" in printed.err
+
+
 @pytest.mark.parametrize("content", as_users_save('[t]\nk = "café"\n'))
 def test_configuration_as_users_save_it(system, tmp_path, content):
     (tmp_path / "c.toml").write_bytes(content)

@@ -6,6 +6,7 @@ from typer import Argument, Option
 
 from flux_cmd.submission.bulk import Bulk, BulkOptions, Entry
 from flux_cmd.submission.inputs import Inputs
+from flux_cmd.submission.outlets import Outlets
 from flux_cmd.submission.replacements import Replacements
 from flux_cmd.submission.sweep import MAX_JOBS, Filler, Sweep, copies
 
@@ -60,10 +61,11 @@ def main(
 
     if not options.dry_run:
         return Bulk(options, entries(), total).run()
+    terminal = Outlets(None).terminal
     for seq in order:
         cc = "{cc}" if options.cc or options.bcc else ""
         fill = partial(replacements.fill, inputs.combination(seq), seq, cc)
-        print("bulksubmit: submit", *_in_words(sweep, fill))
+        terminal.stdout.say(" ".join(["bulksubmit: submit", *_in_words(sweep, fill)]))
     return 0
 
 

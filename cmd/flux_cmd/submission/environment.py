@@ -11,9 +11,10 @@ from typer import Option
 
 from flux.job import JobspecV1
 from flux.job._submission import encode_environment
-from flux_cmd.cli import Options
+from flux_cmd.cli import Options, warn
 
 _MAX_FILE_DEPTH = 16
+_SHELL_SYNTAX = r"""\w+=((['"]).*\2$|.*\s#)"""
 _USUAL_LIMITS = ("cpu", "fsize", "data", "stack", "core", "nofile", "as", "rss", "nproc")
 _ALL_LIMITS = (*_USUAL_LIMITS, "memlock", "msgqueue", "nice", "rtprio", "rttime", "sigpending")
 
@@ -117,12 +118,19 @@ def _flattened(rules: tuple[str, ...], depth: int) -> list[str]:
             continue
         if depth == _MAX_FILE_DEPTH:
             raise ValueError(f"{rule[1:]}: files of rules include each other without end")
-        from flux_cmd.submission.files import MAX_CARRIED, read_text
-
-        text = read_text(os.path.expanduser(rule[1:]), MAX_CARRIED)
-        lines = (line.strip() for line in text.split("\n"))
-        flat += _flattened(tuple(x for x in lines if x and not x.startswith("#")), depth + 1)
+        flat += _flattened(_rules_in(rule[1:]), depth + 1)
     return flat
+
+
+@lru_cache(maxsize=_MAX_FILE_DEPTH)  # Once for a whole sweep: the file may be a pipe.
+def _rules_in(path: str) -> tuple[str, ...]:
+    from flux_cmd.submission.files import MAX_CARRIED, read_text
+
+    lines = (line.strip() for line in read_text(os.path.expanduser(path), MAX_CARRIED).split("\n"))
+    rules = tuple(line for line in lines if line and not line.startswith("#"))
+    if like_shell := next(filter(re.compile(_SHELL_SYNTAX).match, rules), None):
+        warn(f"{path}: quotes and # are part of the value, as in {like_shell}", "WARNING")
+    return rules
 
 
 @lru_cache(maxsize=1)
