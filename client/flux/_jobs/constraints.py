@@ -12,7 +12,7 @@ from flux.hostlist import Hostlist
 #: An operator, then its values: texts, or constraints for and, or and not. Empty matches all.
 Constraint = tuple[Any, ...]
 
-MAX_DEPTH = 64
+MAX_DEPTH = 32
 _NOT_IN_PROPERTY = "!&'\"^`|()"
 _PREFIXES = {"properties": "", "hostlist": "host:", "ranks": "rank:"}
 

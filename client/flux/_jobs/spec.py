@@ -11,6 +11,7 @@ from flux._jobs.fields import MAX_COUNT, Fields, os_text
 from flux._jobs.program import Conduct, Program, parse_conduct, parse_program
 
 MAX_JOBSPEC = 8 << 20
+MAX_NESTING = 100
 
 
 class Demand(NamedTuple):
@@ -49,11 +50,22 @@ def load_json(text: str, what: str) -> Any:
     if len(text) > MAX_JOBSPEC:
         raise invalid(f"{what} is over the limit of {MAX_JOBSPEC >> 20} MiB")
     try:
-        return json.loads(text)
+        value = json.loads(text)
+        if text.count("[") + text.count("{") <= MAX_NESTING or not _is_too_deep(value):
+            return value
     except RecursionError:
-        raise invalid(f"{what} is nested too deeply") from None
+        pass
     except ValueError as error:
         raise invalid(f"{what} is not valid JSON: {error}") from None
+    raise invalid(f"{what} is nested more than {MAX_NESTING} levels deep")
+
+
+def _is_too_deep(value: Any) -> bool:
+    level = [value] if isinstance(value, (dict, list)) else []
+    for _ in range(MAX_NESTING):
+        inside = (outer.values() if isinstance(outer, dict) else outer for outer in level)
+        level = [item for items in inside for item in items if isinstance(item, (dict, list))]
+    return bool(level)
 
 
 def parse_spec(text: str) -> Spec:

@@ -27,7 +27,7 @@ from flux import _bits
 from flux._errors import describe, invalid
 from flux._jobs.allocation import Share, Shares, encode_r, shares_of
 from flux._kvs_protocol import Change
-from flux._module import Module, Peer, Request, request, stream
+from flux._module import Module, Peer, Request, event, request, stream
 from flux._module.stored import read_stored
 from flux.hostlist import Hostlist
 from flux.idset import IDset
@@ -127,6 +127,11 @@ class Resource(Module):
             nodes = tuple(sorted(self._inventory.nodes.values()))
             self._r_text = encode_r(nodes, 0.0, expiration)
         return self._r_text
+
+    @event("instance.expiration")
+    def _on_expiration(self, _: Any) -> None:
+        self._r_text = ""
+        self.send("kvs.commit", {"changes": [("resource.R", Change.PUT.value, self._r().encode())]})
 
     @request("resource.reload")
     async def _reload(self, request: Request) -> None:

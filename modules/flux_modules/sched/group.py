@@ -118,7 +118,7 @@ class Group:
         return None
 
     def _rules_out(self, duration: float, memory: int) -> bool:
-        for longest, too_much in self._failures:  # noqa: SIM110 (a generator is slower)
+        for longest, too_much in self._failures:
             if duration > longest and memory >= too_much:
                 return True
         return False

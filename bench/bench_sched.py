@@ -1,0 +1,112 @@
+"""A cancel storm on 16,384 nodes of 64 cores and 4 GPUs. Only rank 0 runs; jobs are simulated.
+
+Another Flux gets the first storm only, unless BENCH_SCHED_ALL is set: the others take it hours.
+"""
+
+import os
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+from harness import TIMEOUT, inside, is_inside, output, report, seconds
+
+NODES = 16384
+HOSTS = f"fake[0-{NODES - 1}]"
+# A scheduler that cannot pass blocked jobs never starts those behind them.
+PATIENCE = 60
+IDS_PER_COMMAND = 10_000
+SUBMIT = ("flux", "submit", "--exclusive")
+BRIEF = "--setattr=exec.test.run_duration=0.01s"
+LASTING = "--setattr=exec.test.run_duration=1h"
+MACHINE = f"""
+resource.config = [
+    {{ hosts = "{HOSTS}", cores = "0-63", gpus = "0-3" }},
+    {{ hosts = "fake[0-9999]", properties = ["compute"] }},
+    {{ hosts = "fake[10000-{NODES - 1}]", properties = ["test"] }},
+]
+queues.compute.requires = ["compute"]
+queues.test.requires = ["test"]
+queues.all = {{}}
+"""
+
+
+def start():
+    with tempfile.TemporaryDirectory() as folder:
+        output("flux", "keygen", f"{folder}/cert")
+        Path(folder, "site.toml").write_text(f"""
+            [bootstrap]
+            curve_cert = "{folder}/cert"
+            default_bind = "ipc://{folder}/tbon-%h"
+            default_connect = "ipc://{folder}/tbon-%h"
+            hosts = [{{ host = "{HOSTS}" }}]
+            [resource]
+            noverify = true
+            config = [{{ hosts = "{HOSTS}", cores = "0" }}]
+        """)
+        inside(
+            __file__,
+            *(f"--test-size={NODES}", f"--test-hosts={HOSTS}", "--test-start-mode=leader"),
+            *("--test-exit-mode=leader", "--test-exit-timeout=0"),
+            *("-Sbroker.quorum=1", "-Stbon.topo=custom", "-c", folder),
+        )
+
+
+def describe_machine():
+    output("flux", "module", "remove", "sched-simple")
+    subprocess.run(["flux", "config", "load"], input=MACHINE.encode(), check=True, timeout=TIMEOUT)
+    output("flux", "module", "reload", "resource", "noverify", "monitor-force-up")
+    output("flux", "module", "load", "sched-simple")
+    output("flux", "queue", "start", "--all")
+
+
+def ordinary(when):
+    work = f"100 four-node jobs {when}"
+    command = [*SUBMIT, BRIEF, "--quiet", "--wait", "--cc=1-100", "-N4", "--queue=compute", "true"]
+    began = time.monotonic()
+    try:
+        subprocess.run(command, check=True, timeout=PATIENCE)
+        report(work, time.monotonic() - began, "s")
+    except subprocess.TimeoutExpired:
+        report(work, PATIENCE, "s, unfinished")
+
+
+def storm(what, count, host):
+    """The first job on each host runs until it is canceled, so no job ends by itself."""
+    began = time.monotonic()
+    pinned = (f"--cc=0-{count - 1}", "-N1", "--queue=all", f"--requires=host:{host}")
+    ids = output(*SUBMIT, LASTING, *pinned, "true").split()
+    assert len(ids) == count
+    report(f"queue {count:,} jobs {what}", time.monotonic() - began, "s")
+    # The last go first, so that what a cancel frees does not start the next job.
+    ids.reverse()
+    parts = (ids[at : at + IDS_PER_COMMAND] for at in range(0, count, IDS_PER_COMMAND))
+    report("  cancel them all", sum(seconds("flux", "cancel", *part) for part in parts), "s")
+
+
+def peak_memory():
+    status = Path("/proc", output("flux", "getattr", "broker.pid").strip(), "status").read_text()
+    report("peak memory of rank 0, so far", int(status.split("VmHWM:")[1].split()[0]) / 1024, "MB")
+
+
+def measure():
+    describe_machine()
+    ordinary("before the storm")
+    storm("pinned to one host", 10_000, "fake1005")
+    ordinary("afterwards")
+    peak_memory()
+    if "pureflux" in output("flux", "version") or os.environ.get("BENCH_SCHED_ALL"):
+        storm("that each name a different host", 4096, "fake{cc}")
+        storm("that each name a different host", NODES, "fake{cc}")
+        ordinary("afterwards")
+        storm("pinned to one host", 100_000, "fake1005")
+        ordinary("afterwards")
+        peak_memory()
+    output("flux", "resource", "drain", f"10000-{NODES - 1}")
+    output(*SUBMIT, BRIEF, "--cc=1-100", "-N4", "--queue=test", "true")
+    ordinary("behind 100 blocked on drained nodes")
+    output("flux", "cancel", "--all", "--quiet")
+
+
+if __name__ == "__main__":
+    measure() if is_inside() else start()
