@@ -115,7 +115,7 @@ test_expect_success 'named formats come from files, where the user outranks the 
 test_expect_success 'bad formats and filters get one line' '
 	refused "Unknown format field: nmae" flux jobs -o "{nmae}" &&
 	refused "Error in user format" flux jobs -o "{name" &&
-	refused "cannot format {name}" flux jobs -o "{name!F}" &&
+	refused "cannot format {name}: .* is not a number" flux jobs -o "{name!F}" &&
 	refused "Invalid filter specified: done" flux jobs -f done &&
 	refused "Invalid user" flux jobs -u no-such-user
 '
@@ -152,7 +152,7 @@ test_expect_success 'pkill has no limit but the one it is given' '
 '
 test_expect_success 'purged jobs leave the listing, and are counted' '
 	flux job purge -f $good $bad &&
-	prints "" names -f completed,failed &&
+	prints "" names -a --name=good --name=bad &&
 	flux jobs --stats -c1 -n | grep " 2 inactive purged"
 '
 test_done

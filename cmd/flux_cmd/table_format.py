@@ -92,6 +92,7 @@ class _Column:
         if conversion and conversion not in _CONVERSIONS:
             raise ValueError(f"{{{field}!{conversion}}}: there is no such conversion")
         self._convert = _CONVERSIONS.get(conversion or "")
+        self._converts_text = conversion in ("s", "r", "a")
         if conversion == "d":
             pattern, _, spec = spec.partition("::")
             self._convert = _strftime(pattern) if pattern else self._convert
@@ -113,14 +114,16 @@ class _Column:
             if set(map(type, values)) <= {str, int}:
                 return list(map({v: self._text(v) for v in set(values)}.__getitem__, values))
             return list(map(self._text, values))
-        except (TypeError, ValueError, OverflowError) as error:
+        except (ValueError, OverflowError) as error:
             raise ValueError(f"cannot format {{{self.field}}}: {error}") from None
 
     def _text(self, value: Any) -> str:
         if value is None:
             value = ""
-        elif self._convert and (value or isinstance(value, (int, float))):
+        elif self._convert and (self._converts_text or isinstance(value, (int, float))):
             value = self._convert(value)
+        elif self._convert and value:
+            raise ValueError(f"{value!r} is not a number")
         if isinstance(value, float):
             return "-" if self._hyphen and not value else format(value, self._number_spec)
         if isinstance(value, int) and not self._integers_as_text:
