@@ -31,7 +31,7 @@ def _switch(text: str) -> None:
 
 
 def _level(text: str) -> None:
-    if not text.removeprefix("-").isdecimal():
+    if text not in map(str, range(-1, 8)):
         raise ValueError("it must be a syslog level, from 0 to 7")
 
 

@@ -11,6 +11,8 @@ from flux.util import set_treedict
 
 Table = dict[str, Any]
 
+_SHOWN = 80
+
 
 def parse(source: str, content: bytes) -> Table:
     """Parse TOML, or JSON when ``source`` ends in ``.json`` or the text starts with a brace."""
@@ -19,7 +21,10 @@ def parse(source: str, content: bytes) -> Table:
         is_json = source.endswith(".json") or text.lstrip().startswith("{")
         table = json.loads(text) if is_json else tomli.loads(text)
     except (ValueError, RecursionError) as error:
-        raise invalid(f"{source}: {error}") from None
+        # With escapes, since the culprit is often a character that cannot be seen.
+        number = getattr(error, "lineno", 0)
+        line = f": {text.split(chr(10))[number - 1][:_SHOWN]!r}" if number else ""
+        raise invalid(f"{source}: {error}{line}") from None
     if not isinstance(table, dict):
         raise invalid(f"{source}: the configuration must be a table")
     return table
@@ -36,7 +41,7 @@ def merge(table: Table, update: Table) -> None:
 def load(path: str) -> Table:
     """Read one file, or all the ``*.toml`` of a directory in the order of their names."""
     table: Table = {}
-    for file in sorted(Path(path).glob("*.toml")) if Path(path).is_dir() else [Path(path)]:
+    for file in sorted(Path(path).glob("[!.]*.toml")) if Path(path).is_dir() else [Path(path)]:
         merge(table, parse(str(file), file.read_bytes()))
     return table
 

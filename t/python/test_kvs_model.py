@@ -22,6 +22,7 @@ from flux_modules.kvs.job_index import JobIndex
 from flux_modules.kvs.names import Names
 
 HISTORY_ROWS = 24
+HISTORY_BYTES = 40
 DIRECTORY = "directory"
 
 # "a-" sorts between "a" and the keys under it.
@@ -45,7 +46,7 @@ changes = st.one_of(
 @pytest.fixture(autouse=True)
 def small_limits(monkeypatch):
     monkeypatch.setattr(tree, "HISTORY_ROWS", HISTORY_ROWS)
-    monkeypatch.setattr(tree, "HISTORY_BYTES", 14)
+    monkeypatch.setattr(tree, "HISTORY_BYTES", HISTORY_BYTES)
     monkeypatch.setattr(tree, "_PAGE_ROWS", 2)
     monkeypatch.setattr(reader, "_RESPONSE_BYTES", 3)
 
@@ -180,6 +181,11 @@ class Kvs(RuleBasedStateMachine):
     def overwrite_often(self, key, data):
         for each in data:
             self.commit("primary", [(key, Change.PUT, each)])
+
+    @rule(key=keys)
+    def unlink_more_than_history_holds(self, key):
+        self.commit("primary", [(key, Change.APPEND, bytes(HISTORY_BYTES + 1))])
+        self.commit("primary", [(key.partition(".")[0], Change.UNLINK, b"")])
 
     @rule()
     def restart(self):

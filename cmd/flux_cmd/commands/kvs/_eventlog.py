@@ -135,6 +135,7 @@ def append(
     if context:
         try:
             event["context"] = json.loads(" ".join(context))
+            json.dumps(event, allow_nan=False)
         except (ValueError, RecursionError) as error:
             raise ValueError(f"the context is not JSON: {error}") from None
         if not isinstance(event["context"], dict):
