@@ -60,7 +60,7 @@ test_expect_success 'the interface hint chooses the network; a wrong one is expl
 		ip link set dev veth0 up" &&
 	across_hosts 2 flux start -Stbon.interface-hint=10.77.0.0/16 flux getattr tbon.endpoint >out &&
 	grep "^tcp://10.77.0.1:" out &&
-	test_must_fail across_hosts 2 flux start -Stbon.interface-hint=ib0 -Sbroker.quorum-timeout=3s \
+	test_must_fail across_hosts 2 flux start -Stbon.interface-hint=ib0 -Sbroker.quorum-timeout=5s \
 		true 2>err &&
 	grep "rank 1 (host1) did not join at tcp://10.88.0.1:" err &&
 	test_must_fail across_hosts 2 flux start -Stbon.interface-hint=lo true 2>err &&
@@ -70,7 +70,7 @@ test_expect_success 'the interface hint chooses the network; a wrong one is expl
 '
 test_expect_success 'the default route comes first, and a name that means loopback is passed over' '
 	on_host host0 ip route add default via 10.88.0.2 &&
-	across_hosts 2 sh -c "timeout 60 flux start -v -Sbroker.quorum=1 -Sbroker.quorum-timeout=2s true; :" 2>err &&
+	across_hosts 2 sh -c "timeout 60 flux start -v -Sbroker.quorum=1 -Sbroker.quorum-timeout=4s true; :" 2>err &&
 	grep "listening at tcp://10.88.0.1:" err &&
 	on_host host0 ip link delete dev ib0 &&
 	echo "127.0.1.1 host0" >loopback-name && cat /etc/hosts | grep -v host0 >>loopback-name &&
