@@ -1,14 +1,15 @@
 """The real broker and modules, in a world whose every choice comes from one seed.
 
-    world       the virtual clock, and an event loop for each simulated process
-    network     connections that behave as ZeroMQ's do, and can be held up or broken
-    machine     what modules touch outside themselves: clock, storage thread, launcher
-    allocation  the brokers of one instance
-    client      a connection to a broker
-    users       the work: jobs, watchers, cancels, commits, events
-    faults      what goes wrong
-    invariants  what must hold all the same
-    scenario    one seed, from start to shutdown
+world          the virtual clock, and an event loop for each simulated process
+network        connections that behave as ZeroMQ's do, and can be held up or broken
+machine        what modules touch outside themselves: clock, storage thread, launcher
+allocation     the brokers of one instance
+client         a connection to a broker
+users          the work: jobs, watchers, cancels, commits, events
+administrator  drains, the queue's switch, the journal
+faults         what goes wrong
+invariants     what must hold all the same
+scenario       one seed, from start to shutdown
 
 Only the KVS's SQLite file is outside: it is real, and a crash keeps just what is in it.
 """

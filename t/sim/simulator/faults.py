@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 _MODULES = ("kvs", "job-manager", "resource", "job-exec", "sched")
+_STORING = ("kvs", "job-manager", "resource")
 _MILD = ("crash", "crash", "quit", "stall", "reload", "reload", "kill_launcher", "refuse_writes")
 _HARSH = ("reset", "outage", "restart", "restart", "crash_and_return")
 # Of the timeout. Four of these in a row, and an adoption, still fit within the timeout.
@@ -21,7 +22,7 @@ class Faults:
         self.all_interrupted = False
         self._scenario = scenario
         self._world = scenario.world
-        # The job manager cannot store its last events while the KVS is away.
+        # Modules cannot read their state, or store the last of it, while the KVS is away.
         self._storage = asyncio.Lock()
         self._longest = _BRIEF
 
@@ -128,7 +129,7 @@ class Faults:
     async def _reload(self):
         name = self._world.random.choice(_MODULES)
         process = self._pick() if name == "job-exec" else self._allocation.processes[0]
-        async with self._storage if name in ("kvs", "job-manager") else asyncio.Lock():
+        async with self._storage if name in _STORING else asyncio.Lock():
             self._world.note(f"FAULT: {name} is reloaded on {process.loop.name}")
             if name == "job-exec":
                 self.tasks_lost.add(process.rank)

@@ -70,6 +70,12 @@ def watchers_saw_everything(record):
         record.require(job.succeeded == record.summary["success"], "a wait tells the true result")
 
 
+def journal_told_everything(record, administrator):
+    told = administrator.journal.get(record.summary["id"], [])
+    expected = record.names if administrator.journal_is_open else record.names[: len(told)]
+    record.require(told == expected, f"the journal tells each event once, in order: {told}")
+
+
 def dependency_was_obeyed(record, parent):
     if (began := record.time_of("depend")) is None:
         return
@@ -80,7 +86,7 @@ def dependency_was_obeyed(record, parent):
     record.require(reached and reached <= began and wanted, "a job waits for its dependency")
 
 
-def harmed_only_by_a_fault(record, faults, gone):
+def harmed_only_by_a_fault(record, faults, gone, cancelled_all):
     """``gone`` holds the ranks whose brokers did not last."""
     job = record.job
     mishaps = record.contexts("exception") + [c for c in record.contexts("retry") if c.get("note")]
@@ -91,15 +97,15 @@ def harmed_only_by_a_fault(record, faults, gone):
         elif "exit-timeout=30s" in mishap["note"]:
             excused = job.script.latest_start > 20
         elif kind == "cancel":
-            excused = job.cancel_sent or faults.all_interrupted
+            excused = job.cancel_sent or cancelled_all or faults.all_interrupted
         else:
-            causes = {"timeout": job.time_limit, "dependency": job.dependency}
+            causes = {"timeout": job.time_limit or job.limited, "dependency": job.dependency}
             excused = causes.get(kind, faults.all_interrupted)
         record.require(excused, "a job is harmed only by a fault of its own nodes")
     if job.cancel_acknowledged:
         kinds = [context["type"] for context in record.contexts("exception")]
         record.require("cancel" in kinds, "an acknowledged cancel is recorded")
-    if not mishaps:
+    if not mishaps and not job.signalled:
         _ran_as_scripted(record)
 
 

@@ -100,6 +100,8 @@ class Launcher:
                     self._end(serial, details[0])
             elif name == "input":
                 self._report(("took", serial))
+            elif name == "inspect":
+                self._report(("inspected", serial, {"tasks": [], "step": None}))
             elif name == "ping":
                 self._report(("pong", serial))
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from flux import constants
 from flux._jobs.stored import job_key
 from simulator import invariants
+from simulator.administrator import Administrator
 from simulator.allocation import Allocation, Shape
 from simulator.client import Client
 from simulator.faults import Faults
@@ -31,6 +32,7 @@ class Scenario:
         self.scripts = {}
         self.allocations = []
         self.users = Users(self)
+        self.administrator = Administrator(self)
         self.faults = Faults(self)
         self._clients = []
 
@@ -48,7 +50,7 @@ class Scenario:
         size, fanout = pick([(1, 2), (2, 2), (3, 1), (4, 1), (4, 2), (5, 1), (7, 2), (9, 2)])
         await self.boot(Shape(size, fanout, pick([1, 2]), pick([15, 60])))
         self.users.begin()
-        await self.finish([self.loop.create_task(self.faults.strike(only))])
+        await self._expect(self.faults.strike(only))
         await self.finish(self.users.errands)
         await self.conclude()
 
@@ -56,11 +58,12 @@ class Scenario:
         """Let the work end, check all the invariants, and shut down."""
         await self.settle()
         leader = self.connect(0)
-        await self._cancel_what_cannot_run(leader)
-        await self.finish([self.loop.create_task(self._drain(leader))], "a job ends")
+        await self._expect(self.administrator.reopen(leader))
+        await self._expect(self._cancel_what_cannot_run(leader))
+        await self._expect(leader.rpc("job-manager.drain"), "a job ends")
         await self.finish(self.users.waits)
-        await self.finish([self.loop.create_task(self._fill(leader))], "every core is free")
-        await self.finish([self.loop.create_task(self._check(leader))])
+        await self._expect(self._fill(leader), "every core is free")
+        await self._expect(self._check(leader))
         await self.shut_down(self.allocation.processes[0])
         await self.until(
             lambda: not any(allocation.alive() for allocation in self.allocations),
@@ -135,6 +138,9 @@ class Scenario:
 
     # The end
 
+    async def _expect(self, work, promise="every request is answered"):
+        await self.finish([self.loop.create_task(work)], promise)
+
     def _open_requests(self):
         return [
             f"{topic} on {client.process.loop.name}"
@@ -155,9 +161,6 @@ class Scenario:
             if too_wide and summary["state"] != constants.FLUX_JOB_STATE_INACTIVE:
                 with suppress(FileNotFoundError):
                     await self.users.cancel(job, summary["id"], leader)
-
-    async def _drain(self, leader):
-        await leader.rpc("job-manager.drain")
 
     async def _fill(self, leader):
         """Only a job that takes every core can show that all are free."""
@@ -181,7 +184,7 @@ class Scenario:
         listing = await self._listing(leader)
         summaries = {summary["name"]: summary for summary in listing}
         require(len(summaries) == len(listing), "a job is listed once", listing)
-        records = {}
+        records, administrator = {}, self.administrator
         for job in self.users.jobs:
             summary = summaries.get(job.name)
             if job.id:
@@ -202,7 +205,10 @@ class Scenario:
             invariants.ended_exactly_once(record)
             invariants.started_only_as_asked(record)
             invariants.watchers_saw_everything(record)
-            invariants.harmed_only_by_a_fault(record, self.faults, gone)
+            invariants.journal_told_everything(record, administrator)
+            invariants.harmed_only_by_a_fault(
+                record, self.faults, gone, administrator.cancelled_all
+            )
             if job.dependency:
                 invariants.dependency_was_obeyed(record, records[job.dependency[1]])
         invariants.commits_are_kept(self.users, await self._read(leader, APPENDED_KEY))

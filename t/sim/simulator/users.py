@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import signal
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -39,6 +40,9 @@ class Job:
     waitable: bool = False
     #: None until the submission is acknowledged.
     id: int | None = None
+    signalled: bool = False
+    #: Given a time limit after its submission.
+    limited: bool = False
     cancel_sent: bool = False
     cancel_acknowledged: bool = False
     watches: list[Watch] = field(default_factory=list, repr=False)
@@ -79,9 +83,12 @@ class Users:
     def begin(self):
         world = self._world
         errands = [self._job] * world.random.randint(2, 7) + [self._commit, self._ping, self._talk]
+        administrator = self._scenario.administrator
         self.subscribe()
-        for errand in errands:
+        for errand in errands + administrator.errands():
             self._start(self.errands, errand, after=self._some_time())
+        if world.chance(0.3):
+            self._start([], administrator.read_journal, after=self._some_time())
 
     def subscribe(self):
         ranks = self._scenario.allocation.alive()
@@ -153,7 +160,7 @@ class Users:
                 self._start(self.waits, self.watch, job, log, after=self._some_time())
         if job.waitable:
             self._start(self.waits, self._wait, job)
-        if self._world.chance(0.2):
+        if self._world.chance(0.3):
             self._start(self.waits, self._meddle, job, after=self._some_time())
         if self._world.chance(0.2):
             self._start(self.errands, self.cancel, job, job.id, after=self._some_time())
@@ -184,9 +191,14 @@ class Users:
                 ("job-manager.urgency", {"urgency": self._world.random.randint(1, 31)}),
                 ("job-exec.input", {"data": b"text"}),
                 ("job-exec.pids", {}),
+                ("job-exec.inspect", {}),
+                ("job-manager.kill", {"signum": int(signal.SIGINT)}),
+                ("job-manager.update", {"updates": {"attributes.system.duration": 3}}),
                 ("job-list.list-id", {"attrs": ["state"], "state": constants.FLUX_JOB_STATE_RUN}),
             ]
         )
+        job.signalled |= topic == "job-manager.kill"
+        job.limited |= topic == "job-manager.update"
         await client.rpc(topic, {"id": job.id, **details}, 0)
 
     async def _commit(self, client):
