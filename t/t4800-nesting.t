@@ -66,6 +66,16 @@ test_expect_success 'three levels deep, all have the time limit of the first' '
 	test $level = 3 && echo $path | grep -E "^(/[^/]+){3}$" &&
 	test $instance -le 600 -a $job -le $instance -a $job -gt 300
 '
+test_expect_success 'a new time limit reaches the instance and its running jobs' '
+	cat >longer.sh <<-\END &&
+	#!/bin/sh
+	job=$(flux submit --wait-event=start sleep 300)
+	flux --parent update $FLUX_ENCLOSING_ID duration=2h
+	flux job wait-event -q $job resource-update
+	test $(flux job timeleft $job) -gt 3600 -a $(flux job timeleft) -gt 3600
+	END
+	finish $(flux batch -n1 -t 5m longer.sh)
+'
 test_expect_success 'without a limit there is no end' '
 	prints 4294967295 flux job timeleft && prints infinity flux run flux job timeleft -H
 '
@@ -88,6 +98,11 @@ test_expect_success 'signals reach the script and the jobs that it runs' '
 test_expect_success 'cancelling a batch job ends the tasks inside it' '
 	job=$(flux batch -N2 --wrap "flux run sh -c \"echo \\\$\\\$ >ready; exec sleep 300\"") &&
 	read pid <ready && flux cancel $job && test_expect_code 143 finish $job && is_gone $pid
+'
+test_expect_success 'a batch job that must be killed leaves no process and no directory' '
+	job=$(flux batch -n1 --wrap "echo \$\$ \$(flux getattr rundir) >ready; exec sleep 300") &&
+	read pid rundir <ready && flux job kill -s KILL $job && test_expect_code 137 finish $job &&
+	is_gone $pid && flux job wait-event -q $job clean && test_path_is_missing $rundir
 '
 test_expect_success 'alloc --bg returns an instance that takes jobs until it is shut down' '
 	job=$(flux alloc --bg -N2) &&

@@ -73,6 +73,11 @@ def test_alloc_gives_an_interactive_shell(terminal):
     assert shell.echoes()
 
 
+def test_redirected_output_of_alloc_is_left_as_it_is(terminal, instance):
+    assert terminal("sh", "-c", "flux alloc -n1 echo plain >out").process.wait() == 0
+    assert (instance.directory / "out").read_bytes() == b"plain\n"
+
+
 def test_interrupting_alloc_in_the_background_cancels_its_job(terminal, handle):
     waiting = terminal("flux", "alloc", "--bg", "-v", "-n1", "--urgency=hold")
     jobid = flux.job.JobID(waiting.expect(r"jobid: (\S+)\r")[1].decode())

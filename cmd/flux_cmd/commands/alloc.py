@@ -23,7 +23,8 @@ def main(
 
     Example: flux alloc -N2 -t 1h
     """
-    on_terminal = os.isatty(0) and not background
+    # A command whose output is redirected should not get a terminal's line ends.
+    on_terminal = os.isatty(0) and (os.isatty(1) or not command) and not background
     if background and not command:
         options.broker_opts = [*(options.broker_opts or ()), "-Sbroker.rc2_none=1"]
     jobspec = options.nest_jobspec(command or [])
