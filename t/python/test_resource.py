@@ -5,6 +5,7 @@ import json
 import pytest
 
 import flux.resource
+from flux._jobs import allocation
 from flux._jobs.constraints import parse_constraint
 from flux._jobs.queues import parse_queues
 from flux.resource import ResourceSet
@@ -56,6 +57,12 @@ def test_constraints_follow_rfc_31(constraint, ranks):
 def test_what_is_not_an_r_is_refused(r):
     with pytest.raises(ValueError, match="invalid R"):
         ResourceSet(r)
+
+
+@pytest.mark.parametrize("share", [(0, "n", 1, 0), (17, 'a"07', 0b1101, 0b10, 3, ("é", "x"))])
+def test_one_node_is_described_as_many_are(share):
+    shares = (allocation.Share(*share),)
+    assert allocation.describe(shares) == allocation._describe(shares)
 
 
 def nested(depth):

@@ -38,8 +38,33 @@ def _bracketed(ids: str) -> str:
 
 
 def describe(shares: Shares) -> Description:
+    if len(shares) == 1:
+        return _describe_one(shares[0])
     # Few wide ones are remembered, since each keeps all its shares alive.
     return _describe_narrow(shares) if len(shares) <= 64 else _describe_wide(shares)
+
+
+@lru_cache(maxsize=1024)
+def _content(cores: int, gpus: int) -> tuple[dict[str, str], str, str]:
+    """What a rank has: as R's children, as their JSON, and in the short form."""
+    children = {"core": _bits.to_idset(cores)} | ({"gpu": _bits.to_idset(gpus)} if gpus else {})
+    short = ",".join(f"{kind}{_bracketed(ids)}" for kind, ids in children.items())
+    return children, compact_json(children), short
+
+
+@lru_cache(maxsize=1024)
+def _describe_one(share: Share) -> Description:
+    """The same as ``_describe`` gives, several times faster: most jobs are on one node."""
+    rank, (_, children, short) = share.rank, _content(share.cores, share.gpus)
+    execution = f'"R_lite":[{{"rank":"{rank}","children":{children}}}]'
+    execution += f',"nodelist":[{compact_json(share.host)}]'
+    if share.slots:
+        execution += f',"nslots":{share.slots}'
+    if share.properties:
+        execution += f',"properties":{compact_json(dict.fromkeys(share.properties, str(rank)))}'
+    cores = share.cores.bit_count()
+    listed = {"nnodes": 1, "ncores": cores, "ranks": str(rank), "nodelist": share.host}
+    return Description(listed, f"rank{rank}/{short}", execution)
 
 
 def _describe(shares: Shares) -> Description:
@@ -49,10 +74,9 @@ def _describe(shares: Shares) -> Description:
     lite, summary = [], []
     for (cores, gpus), ranks in ranks_by_content.items():
         rank = str(IDset(ranks))
-        children = {"core": _bits.to_idset(cores)} | ({"gpu": _bits.to_idset(gpus)} if gpus else {})
+        children, _, short = _content(cores, gpus)
         lite.append({"rank": rank, "children": children})
-        parts = ",".join(f"{kind}{_bracketed(ids)}" for kind, ids in children.items())
-        summary.append(f"rank{_bracketed(rank)}/{parts}")
+        summary.append(f"rank{_bracketed(rank)}/{short}")
     nodelist = Hostlist(share.host for share in shares).encode()
     execution: dict[str, Any] = {"R_lite": lite, "nodelist": [nodelist] if shares else []}
     if slots := sum(share.slots for share in shares):
