@@ -59,4 +59,15 @@ test_expect_success 'purging jobs works on a full disk' '
 		intact 20000; flux run seq 200000 | tail -1 | grep 200000"
 	SCRIPT
 '
+test_expect_success 'after a crash, an instance starts on a disk that is still full, to purge' '
+	on_small_disk <<-\SCRIPT
+	! instance "
+		flux submit --cc=1-12 --wait seq 100000; flux submit --wait-event=start sleep 300
+		commit_up_to 5 20000; fill_disk; fill_kvs 20000; kill -9 \$(flux getattr broker.pid)"
+	fill_disk
+	instance "intact 20000; flux job purge --force --num-limit=0; flux run true"
+	fill_disk
+	instance "intact 20000"
+	SCRIPT
+'
 test_done

@@ -79,12 +79,19 @@ def _summary(target: Any) -> str:
     return " ".join((target.__doc__ or "").strip().partition("\n\n")[0].split())
 
 
+def _example(target: Any) -> str:
+    """A group shows that of its first command."""
+    while not callable(target):
+        target = dispatch.child(target, dispatch.names(target)[0])
+    return "".join((inspect.getdoc(target) or "").partition("Example")[1:])
+
+
 def group_help(group: Any, path: list[str]) -> str:
     names = dispatch.names(group)
     if path:
         usage = f"flux {' '.join(path)}"
         about = "" if isinstance(group, dict) else f"{_summary(group)}\n\n"
-        more = f"'{usage} COMMAND --help' tells more of each."
+        more = f"'{usage} COMMAND --help' tells more of each.\n\n{_example(group)}"
         return f"Usage: {usage} COMMAND [OPTIONS]\n\n{about}{_rows(group, names)}\n{more}"
     sections = {title: members.split() for title, members in _SECTIONS.items()}
     placed = {name for members in sections.values() for name in members}

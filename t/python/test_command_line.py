@@ -115,6 +115,7 @@ def test_a_mistake_gets_one_line(line, code, sentence):
 def test_the_overview_lists_every_command():
     listed = re.findall(r"(?m)^  ([A-Za-z][\w-]*)  ", flux("--help").stdout)
     assert sorted(listed) == sorted(dispatch.names(dispatch.ALL))
+    assert "Example: flux kvs get" in flux("kvs", "--help").stdout
     assert flux("help", "kvs", "get").stdout == flux("kvs", "get", "-h").stdout
 
 

@@ -158,13 +158,15 @@ def test_a_link_cannot_be_used_to_write_the_records_of_jobs(handle):
         ("kvs.commit", {"changes": [["a\0", 0, b""]]}),
         ("kvs.commit", {"changes": [], "namespace": "job-" + "9" * 19}),
         ("kvs.lookup", {"key": "\udcff"}),
+        ("kvs.jobs-records", {"ids": [None]}),
         ("kvs.namespace-create", {"name": "job-1"}),
         ("kvs.jobs-purge", {"ids": ["one", 1 << 70]}),
     ],
 )
 def test_bad_requests_are_refused_alone(handle, topic, payload):
     bad = handle.rpc(topic, payload)
-    put(handle, "fine", 1)
+    kvs.put(handle, "fine", 1)
+    assert kvs.commit_async(handle).get()
     with pytest.raises(OSError):
         bad.get()
 

@@ -43,13 +43,9 @@ def test_a_second_instance_is_kept_out(start, statedir):
     assert sorted(statedir.iterdir()) == files
     assert first.flux("kvs", "get", "a") == "1"
     first.stop()
-    assert_no_one_else_may_read(statedir)
+    assert (statedir / "kvs.sqlite").stat().st_mode & 0o077 == 0
     start(f"-Sstatedir={statedir}")
     assert_refused(statedir, "is in use by another instance")
-
-
-def assert_no_one_else_may_read(statedir):
-    assert (statedir / "kvs.sqlite").stat().st_mode & 0o077 == 0
 
 
 def test_what_cannot_be_read_is_refused_and_left_alone(statedir):
@@ -72,6 +68,11 @@ def test_what_cannot_be_read_is_refused_and_left_alone(statedir):
     ]:
         path.write_bytes(content)
         assert_refused(statedir, sentence)
+
+
+def test_a_file_is_no_state_directory(statedir):
+    statedir.touch()
+    assert_refused(statedir, "is not a directory")
 
 
 def test_acknowledged_commits_survive_a_killed_leader_whole(start, statedir):

@@ -67,7 +67,10 @@ class Database:
         self._directory = directory
         self._path = os.path.join(directory, FILE_NAME)
         self._reserve = None if temporary else os.path.join(directory, _RESERVE_NAME)
-        os.makedirs(directory, 0o700, exist_ok=True)
+        with suppress(FileExistsError):
+            os.makedirs(directory, 0o700)
+        if not (os.path.isdir(directory) and os.access(directory, os.W_OK)):
+            raise OSError(errno.EACCES, f"{directory} is not a directory that can be written to")
         # SQLite would let everyone read the file, and it holds the jobs' environments.
         with suppress(FileExistsError):
             os.close(os.open(self._path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
@@ -192,12 +195,13 @@ class Database:
         self._take_reserve()
 
     def _take_reserve(self) -> None:
-        if not self._reserve or os.path.exists(self._reserve):
+        if not self._reserve:
             return
         try:
-            if shutil.disk_usage(self._directory).free >= _RESERVE_BYTES * 3 // 2:
-                with open(self._reserve, "wb") as file:
-                    os.posix_fallocate(file.fileno(), 0, _RESERVE_BYTES)
+            with open(self._reserve, "ab") as file:
+                room = file.tell() + shutil.disk_usage(self._directory).free
+                if (wanted := min(_RESERVE_BYTES, room // 2)) > file.tell():
+                    os.posix_fallocate(file.fileno(), 0, wanted)
         except OSError:
             self._drop_reserve()
 

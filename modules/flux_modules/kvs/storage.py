@@ -6,7 +6,6 @@ nobody sees what might yet be lost, and a read sees every write that was asked f
 
 import asyncio
 import errno
-import sqlite3
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -111,7 +110,7 @@ class Storage:
         for read in reads:
             try:
                 results.append(_attempt(read))
-            except (sqlite3.Error, OverflowError) as error:
+            except Exception as error:  # The writes before it are committed, and must be told so.
                 results.append(self.database.error(error))
         return results
 

@@ -225,9 +225,8 @@ class Tree:
         return None
 
     def _has_links(self) -> bool:
-        return bool(
-            self._database.value(f"SELECT 1 FROM changes INDEXED BY links WHERE {_LIVE_LINK}")
-        )
+        query = f"SELECT 1 FROM changes INDEXED BY links WHERE key > '' AND {_LIVE_LINK}"
+        return bool(self._database.value(query))
 
     def entries(self, directory: str, start: str) -> tuple[dict[str, Change], str | None]:
         """Some names in a directory with their kinds, and the ``start`` for more if there are."""
