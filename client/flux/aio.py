@@ -67,12 +67,14 @@ class Subscription:
         self._owner = owner
         self._topic = topic
         self._events = Future(owner._handle)
+        self._one_reader = asyncio.Lock()
 
     def __aiter__(self) -> "Subscription":
         return self
 
     async def __anext__(self) -> Message:
-        event: Message | None = (await _ready(self._events))._next()
+        async with self._one_reader:
+            event: Message | None = (await _ready(self._events))._next()
         if event is None:
             raise StopAsyncIteration
         return event

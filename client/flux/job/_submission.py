@@ -30,12 +30,20 @@ class Submission(NamedTuple):
     flags: int = 0
 
 
+# Job after job has the same environment, and comparing it costs a tenth of encoding it.
+_latest_environment: tuple[dict[str, Any], str] = ({}, "{}")
+
+
 def encode_environment(variables: Any) -> str:
+    global _latest_environment
     if not isinstance(variables, dict):
         raise invalid("attributes.system.environment must be a mapping")
-    if not all(type(value) is str for value in variables.values()):
+    previous, text = _latest_environment
+    if variables != previous:
         variables = {k: str(v) if isinstance(v, (int, float)) else v for k, v in variables.items()}
-    return compact_json(variables)
+        text = compact_json(variables)
+        _latest_environment = variables, text
+    return text
 
 
 def split(jobspec: Any) -> tuple[str, str | None]:
