@@ -8,19 +8,23 @@ COLOR_HELP = "Use color: always (the default for a bare option), never or auto."
 
 # Below this there are neither combining nor wide characters.
 _FIRST_IRREGULAR = "\u0300"
+# Invisible, but some scripts are spelled with them.
+_JOINERS = "\u200c\u200d"
 _ESCAPED_BYTES = range(0xDC80, 0xDD00)
 
 
 def _escaped(character: str) -> str:
     if ord(character) in _ESCAPED_BYTES:
         return f"\\x{ord(character) & 0xFF:02x}"
-    visible = character.isprintable() or unicodedata.category(character) == "Zs"
-    return character if visible else ascii(character)[1:-1]
+    harmless = character in _JOINERS or unicodedata.category(character) == "Zs"
+    return character if harmless or character.isprintable() else ascii(character)[1:-1]
 
 
 def printable(text: str) -> str:
-    """Users' text, with control characters and bytes that are not UTF-8 written as escapes."""
-    return text if text.isprintable() else "".join(map(_escaped, text))
+    """Users' text, with escapes for controls, stray bytes, and what the locale cannot write."""
+    text = text if text.isprintable() else "".join(map(_escaped, text))
+    encoding = sys.stdout.encoding
+    return text if text.isascii() else text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def remark(text: str) -> None:
@@ -30,7 +34,7 @@ def remark(text: str) -> None:
 
 
 def _cells(character: str) -> int:
-    if unicodedata.combining(character):
+    if unicodedata.combining(character) or character in _JOINERS:
         return 0
     return 2 if unicodedata.east_asian_width(character) in "WF" else 1
 
