@@ -21,12 +21,13 @@ from typing import Any
 from flux import constants
 from flux._errors import describe, invalid
 from flux._jobs.spec import Spec, check_environment, load_json
+from flux._jobs.spec_cache import cached_spec
 from flux._jobs.stored import StoredJobspec
 from flux._kvs_protocol import Change
 from flux._module import LATER, Module, Request, request, stream
 from flux_modules.job_manager.dependencies import Dependencies
 from flux_modules.job_manager.ids import Ids
-from flux_modules.job_manager.job import INACTIVE, Environment, Job, cached_spec, updated
+from flux_modules.job_manager.job import INACTIVE, Environment, Job, updated
 from flux_modules.job_manager.ledger import Batch, Event
 from flux_modules.job_manager.lifecycle import Lifecycle
 from flux_modules.job_manager.queues import Queues

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 from flux import constants
 from flux._jobs.allocation import Shares, describe
 from flux._jobs.eventlog import compact_json
-from flux._jobs.spec import Spec, parse_spec
+from flux._jobs.spec import Spec
+from flux._jobs.spec_cache import cached_spec
 from flux._jobs.stored import Overrides, Phase, job_key
 from flux._jobs.taskmap import task_counts
 from flux.util import set_treedict
@@ -41,9 +42,6 @@ _RESULT_OF_EXCEPTION = {
     "cancel": constants.FLUX_JOB_RESULT_CANCELED,
     "timeout": constants.FLUX_JOB_RESULT_TIMEOUT,
 }
-
-
-cached_spec = lru_cache(maxsize=32)(parse_spec)
 
 
 def updated(spec: Spec, changes: Context) -> Spec:

@@ -4,10 +4,11 @@ import json
 from collections.abc import AsyncIterator
 
 from flux._jobs.allocation import decode_r
+from flux._jobs.spec_cache import cached_spec
 from flux._jobs.stored import Phase, StoredJobspec
 from flux._module import Module
 from flux_modules.job_manager.ingest import cached_environment
-from flux_modules.job_manager.job import Environment, Execution, Job, cached_spec
+from flux_modules.job_manager.job import Environment, Execution, Job
 
 
 async def active_jobs(module: Module, deadline: float) -> AsyncIterator[Job]:
