@@ -4,23 +4,27 @@ import ctypes
 import os
 import signal
 from collections.abc import Callable
-from resource import struct_rusage
 
-OnExit = Callable[[int, struct_rusage], None]
+#: Gets the wait status, the CPU seconds and the peak bytes.
+OnExit = Callable[[int, float, int], None]
 
 _PR_SET_CHILD_SUBREAPER = 36
 _MAX_UNCLAIMED = 4096
 _KILL_WAIT_SECONDS = 3.0
+# The usual answer of these calls is "none", which the os module makes a costly exception of.
+_libc = ctypes.PyDLL(None)
 
 
 class Children:
     def __init__(self) -> None:
         # Orphaned descendants of tasks become ours, so that none outlives the instance.
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         #: Counts exits, to tell one that came after a spawn from an older one with that pid.
         self.exits = 0
         self._claims: dict[int, OnExit] = {}
-        self._unclaimed: dict[int, tuple[int, int, struct_rusage]] = {}
+        self._unclaimed: dict[int, tuple[int, int, float, int]] = {}
+        self._status = (ctypes.c_int * 1)()
+        self._usage = (ctypes.c_long * 32)()
 
     def claim(self, pid: int, exits_before: int, on_exit: OnExit) -> None:
         """A task can exit before the thread that started it has told the loop its pid."""
@@ -32,20 +36,18 @@ class Children:
 
     def reap(self) -> bool:
         """Returns whether any child is left."""
-        while True:
-            try:
-                pid, status, usage = os.wait4(-1, os.WNOHANG)
-            except ChildProcessError:
-                return False
-            if not pid:
-                return True
+        while (pid := _libc.wait4(-1, self._status, os.WNOHANG, self._usage)) > 0:
+            # struct rusage begins with two times in seconds and microseconds, and then KiB.
+            user, user_micro, system, system_micro, peak = self._usage[:5]
+            end = self._status[0], user + system + (user_micro + system_micro) / 1e6, peak << 10
             self.exits += 1
             if on_exit := self._claims.pop(pid, None):
-                on_exit(status, usage)
+                on_exit(*end)
                 continue
-            self._unclaimed[pid] = (self.exits, status, usage)
+            self._unclaimed[pid] = (self.exits, *end)
             if len(self._unclaimed) > _MAX_UNCLAIMED:
                 del self._unclaimed[next(iter(self._unclaimed))]
+        return not pid
 
     def kill_all(self) -> None:
         self._claims.clear()
@@ -69,20 +71,10 @@ def signal_group(leader: int, leader_reaped: bool, number: int = signal.SIGKILL)
     Linux does not reuse a pid while a group of that number has members. So if our leader has been
     reaped and the pid exists again, our group is gone and the number is someone else's.
     """
-    if leader_reaped and _exists(leader):
-        return
-    try:
+    if not leader_reaped:
         # A task may have moved to another group, as a nested broker's shell does.
-        if not leader_reaped and os.getpgid(leader) != leader:
-            os.kill(leader, number)
-        os.killpg(leader, number)
-    except OSError:
-        pass
-
-
-def _exists(pid: int) -> bool:
-    try:
-        os.getpgid(pid)
-    except ProcessLookupError:
-        return False
-    return True
+        if _libc.getpgid(leader) != leader:
+            _libc.kill(leader, number)
+    elif _libc.getpgid(leader) >= 0:
+        return
+    _libc.kill(-leader, number)

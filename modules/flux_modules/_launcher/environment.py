@@ -5,9 +5,11 @@ import os
 import sys
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 _ENCODING = sys.getfilesystemencoding()
+
+CStrings: TypeAlias = "ctypes.Array[ctypes.c_char_p]"
 
 
 class Environment(NamedTuple):
@@ -18,7 +20,7 @@ class Environment(NamedTuple):
     owners: tuple[object, ...]
 
 
-def c_strings(strings: list[bytes]) -> "ctypes.Array[ctypes.c_char_p]":
+def c_strings(strings: list[bytes]) -> CStrings:
     array = (ctypes.c_char_p * (len(strings) + 1))()
     array[: len(strings)] = [*strings]
     return array

@@ -17,7 +17,7 @@ from collections.abc import Callable
 
 Callback = Callable[[], object]
 
-_TAKE_OVER_SECONDS = 0.01
+_TAKE_OVER_SECONDS = 0.02
 
 
 class Loop:

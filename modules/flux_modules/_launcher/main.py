@@ -34,8 +34,9 @@ class Launcher:
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
         self._reader = FrameReader()
+        self._buffer = memoryview(bytearray(1 << 18))
         self._children = Children()
-        self._loop = Loop(self._send_reports)
+        self._loop = Loop(self._end_turn)
         self._loop.watch_signal(signal.SIGCHLD, self._children.reap)
         self._loop.watch(connection.fileno(), self._read)
         self._node: Node | None = None
@@ -58,11 +59,16 @@ class Launcher:
         finally:
             os._exit(0 if hung_up else 1)  # Threads may be stuck for good.
 
-    def _send_reports(self) -> float | None:
-        node = self._node
-        if not node or not node.reports:
+    def _end_turn(self) -> float | None:
+        if not (node := self._node):
             return None
-        now, names = time.monotonic(), {report[0] for report in node.reports}
+        now = time.monotonic()
+        longest = node.rush.catch_up(now)
+        # Reports are never held back for as long as other work is put off.
+        return (node.reports and self._send_reports(node, now)) or longest
+
+    def _send_reports(self, node: Node, now: float) -> float | None:
+        names = {report[0] for report in node.reports}
         if now < self._patient_until and names.issubset(_CAN_WAIT):
             return self._patient_until - now
         if "finished" in names:
@@ -76,9 +82,9 @@ class Launcher:
         return None
 
     def _read(self) -> None:
-        if not (data := self._connection.recv(1 << 18)):
+        if not (size := self._connection.recv_into(self._buffer)):
             raise EOFError
-        for body in self._reader.feed(data):
+        for body in self._reader.feed(bytes(self._buffer[:size])):
             if self._node is None:
                 self._node = Node(loads(body), self._children, self._loop)
                 continue

@@ -13,6 +13,7 @@ from flux_modules._launcher.limits import ResourceLimits
 from flux_modules._launcher.loop import Loop
 from flux_modules._launcher.pmi_library import PmiLibrary
 from flux_modules._launcher.protocol import CREDIT_STEP
+from flux_modules._launcher.rush import Rush
 from flux_modules._launcher.tmpdirs import Tmpdirs
 
 if TYPE_CHECKING:
@@ -36,6 +37,7 @@ class Node:
         self.all_cpus = [cpu for core in self._cores for cpu in core]
         self.cpus_of = lru_cache(maxsize=1024)(self._cpus_of)
         self.gpus = _hardware.gpus()
+        self.rush = Rush()
         self.ascii_ids = ascii_only(os.environ)
         self.reports: list[tuple[Any, ...]] = []
         self.launches: dict[int, Shell] = {}

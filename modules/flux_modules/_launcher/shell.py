@@ -5,11 +5,11 @@ whatever they left running in their process groups is killed, since the cores go
 """
 
 import os
+import select
 import signal
 import syslog
 from collections.abc import Callable
 from functools import partial
-from resource import struct_rusage
 
 from flux._errors import describe
 from flux.idset import IDSET_FLAG_BRACKETS, IDSET_FLAG_RANGE, IDset
@@ -150,13 +150,34 @@ class Shell:
         self._running += 1
         if task.stdin is not None:
             self.input.add(task.rank, task.stdin)
-        for pipe in task.pipes:
-            self.output.add(pipe)
-        if task.pmi is not None:
-            self.pmi.add(task.rank, task.pmi)
+        plain = self._launch.ntasks == 1 and not task.pipes[0].terminal
+        if not (plain and self._node.rush.put_off(partial(self._connect, task))):
+            self._connect(task)
         self._node.children.claim(task.pid, task.exits_before, partial(self._exited, task))
         for number in self._signals:
             signal_group(task.pid, task.status is not None, number)
+
+    def _connect(self, task: Task) -> None:
+        if not task.connected:
+            task.connected = True
+            for pipe in task.pipes:
+                self.output.add(pipe)
+            if task.pmi is not None:
+                self.pmi.add(task.rank, task.pmi)
+
+    def _close_if_silent(self, task: Task) -> None:
+        """For a task that has exited before it was connected."""
+        poller = select.poll()
+        for pipe in task.pipes:
+            poller.register(pipe.descriptor, select.POLLIN)
+        if poller.poll(0) != [(pipe.descriptor, select.POLLHUP) for pipe in task.pipes]:
+            self._connect(task)
+            return
+        task.connected = True
+        for pipe in task.pipes:
+            os.close(pipe.descriptor)
+        if task.pmi is not None:
+            os.close(task.pmi)
 
     def _started(self, failure: StartError | None) -> None:
         self._starting = False
@@ -201,11 +222,13 @@ class Shell:
         path = next(path for path, each in list(self._starter.files.items()) if each == file)
         self.fail(f"error writing output file {path!r}: {error.strerror}")
 
-    def _exited(self, task: Task, status: int, usage: struct_rusage) -> None:
+    def _exited(self, task: Task, status: int, cputime: float, maxrss: int) -> None:
         task.status = status
         self._running -= 1
-        self._cputime += usage.ru_utime + usage.ru_stime
-        self._maxrss = max(self._maxrss, usage.ru_maxrss << 10)
+        self._cputime += cputime
+        self._maxrss = max(self._maxrss, maxrss)
+        if not task.connected:
+            self._close_if_silent(task)
         self.input.close(task.rank)
         if task.pipes[0].terminal:
             self.output.hang_up(task.pipes[0])
@@ -237,9 +260,15 @@ class Shell:
 
     def _tidy(self) -> None:
         self._tidying = True
-        for task in self.tasks:
-            signal_group(task.pid, True)
-        if not self._starter.files and self._node.tmpdirs.put_away(self.setting.tmpdir):
+        # A bare command may start a daemon, which then lasts as long as the launcher.
+        if self._launch.jobid is not None or self._killed:
+            for task in self.tasks:
+                signal_group(task.pid, True)
+        node, tmpdir = self._node, self.setting.tmpdir
+        if not self._starter.files and node.tmpdirs.put_away(tmpdir):
+            if not node.rush.put_off(hide := partial(node.tmpdirs.hide, tmpdir)):
+                hide()
+            node.rush.note_exit(silent=not self.output.last_heard)
             self._finish()
         else:
             self._node.loop.blocking(self._close_files)

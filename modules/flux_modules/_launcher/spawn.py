@@ -15,9 +15,10 @@ import signal
 import socket
 import time
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 
 from flux._errors import plain
-from flux_modules._launcher.environment import Environment, c_strings
+from flux_modules._launcher.environment import CStrings, Environment, c_strings
 
 #: What the child does before exec.
 Preparations = tuple[Callable[[], None], ...]
@@ -37,12 +38,11 @@ _BUSY_SECONDS = 0.2
 
 def _attributes() -> "ctypes.Array[ctypes.c_uint64]":
     """A process group of its own, nothing blocked, and nothing ignored (as Python does SIGPIPE)."""
-    attributes, nothing, ignored = _Opaque(), _Opaque(), _Opaque()
-    for number in _IGNORED_SIGNALS:
-        _quick.sigaddset(ignored, int(number))
+    attributes, nothing, everything = _Opaque(), _Opaque(), _Opaque()
+    _quick.sigfillset(everything)
     _quick.posix_spawnattr_init(attributes)
     _quick.posix_spawnattr_setsigmask(attributes, nothing)
-    _quick.posix_spawnattr_setsigdefault(attributes, ignored)
+    _quick.posix_spawnattr_setsigdefault(attributes, everything)
     _quick.posix_spawnattr_setflags(attributes, _SETPGROUP | _SETSIGDEF | _SETSIGMASK)
     return attributes
 
@@ -84,14 +84,14 @@ def spawn(
 ) -> int:
     """Run a program with ``descriptors`` as its 0, 1, 2 and so on. Returns its pid."""
     start = _fork if preparations or (cwd and not _CAN_CHDIR) else _posix_spawn
-    program, words = os.fsencode(path), [os.fsencode(word) for word in argv]
-    rest = environment.pointers, os.fsencode(cwd), descriptors, preparations
+    program, words = os.fsencode(path), _arguments(*argv)
+    rest = environment.pointers, cwd, descriptors, preparations
     try:
         return start(program, words, *rest)
     except OSError as error:
         if error.errno == errno.ENOEXEC:
             # A script with no #! line, which shells and execvp also hand to sh.
-            return start(b"/bin/sh", [b"sh", program, *words[1:]], *rest)
+            return start(b"/bin/sh", _arguments("sh", path, *argv[1:]), *rest)
         if error.errno != errno.ETXTBSY:
             raise
     # We may just have written it, while another thread's child held a copy of the descriptor.
@@ -99,41 +99,54 @@ def spawn(
     return start(program, words, *rest)
 
 
+@lru_cache(maxsize=4)
+def _arguments(*words: str) -> CStrings:
+    return c_strings([os.fsencode(word) for word in words])
+
+
+class _FileActions:
+    def __init__(self, descriptors: tuple[int, ...], cwd: str) -> None:
+        self.opaque = actions = _Opaque()
+        _quick.posix_spawn_file_actions_init(actions)
+        for number, descriptor in enumerate(descriptors):
+            _quick.posix_spawn_file_actions_adddup2(actions, descriptor, number)
+        if _CAN_CLOSE:
+            # Before anything that can hang, lest the child keep other jobs' pipes open.
+            _quick.posix_spawn_file_actions_addclosefrom_np(actions, len(descriptors))
+        if cwd:
+            _quick.posix_spawn_file_actions_addchdir_np(actions, os.fsencode(cwd))
+
+    def __del__(self) -> None:
+        _quick.posix_spawn_file_actions_destroy(self.opaque)
+
+
+# In a stream of jobs, the same numbers come round again and again.
+_file_actions = lru_cache(maxsize=64)(_FileActions)
+
+
 def _posix_spawn(
     path: bytes,
-    argv: list[bytes],
+    argv: CStrings,
     environment: bytes,
-    cwd: bytes,
+    cwd: str,
     descriptors: Sequence[int],
     _: Preparations,
 ) -> int:
-    actions, pid = _Opaque(), ctypes.c_int()
-    _quick.posix_spawn_file_actions_init(actions)
-    for number, descriptor in enumerate(descriptors):
-        _quick.posix_spawn_file_actions_adddup2(actions, descriptor, number)
-    if _CAN_CLOSE:
-        # Before anything that can hang, lest the child keep other jobs' pipes open.
-        _quick.posix_spawn_file_actions_addclosefrom_np(actions, len(descriptors))
-    if cwd:
-        _quick.posix_spawn_file_actions_addchdir_np(actions, cwd)
-    problem = _libc.posix_spawn(
-        ctypes.byref(pid), path, actions, _ATTRIBUTES, c_strings(argv), environment
-    )
-    _quick.posix_spawn_file_actions_destroy(actions)
+    actions, pid = _file_actions(tuple(descriptors), cwd), (ctypes.c_int * 1)()
+    problem = _libc.posix_spawn(pid, path, actions.opaque, _ATTRIBUTES, argv, environment)
     if problem:
         raise plain(problem)
-    return pid.value
+    return int(pid[0])
 
 
 def _fork(
     path: bytes,
-    argv: list[bytes],
+    argv: CStrings,
     environment: bytes,
-    cwd: bytes,
+    cwd: str,
     descriptors: Sequence[int],
     preparations: Preparations,
 ) -> int:
-    words, execve = c_strings(argv), _quick.execve
     reader, writer = os.pipe()
     try:
         pid = os.fork()
@@ -152,7 +165,7 @@ def _fork(
                     prepare()
                 if os.getpgrp() != os.getpid():
                     os.setpgid(0, 0)
-                execve(path, words, environment)
+                _quick.execve(path, argv, environment)
                 raise plain(ctypes.get_errno())
             except OSError as error:
                 os.write(writer, bytes([error.errno or errno.EINVAL]))

@@ -30,6 +30,8 @@ class Task:
     pipes: tuple[Pipe, ...] = ()
     pmi: int | None = None
     status: int | None = None
+    #: Whether the loop has taken on its output and its PMI, or has closed them.
+    connected: bool = False
 
 
 class StartError(Exception):

@@ -29,19 +29,27 @@ class Tmpdirs:
             os.utime(path, ns=(self._untouched, self._untouched))
 
     def put_away(self, path: str) -> bool:
-        """The quick way to be rid of a directory. False if it takes ``remove``."""
+        """The quick way to be rid of a directory, with ``hide``. False if it takes ``remove``."""
         try:
             found = os.lstat(path)
             untouched = (
                 found.st_mode == stat.S_IFDIR | _MODE and found.st_mtime_ns == self._untouched
             )
-            if not untouched or len(self._spares) >= _MAX_SPARES:
-                return False
-            os.rename(path, spare := next(self._names))
         except OSError as error:
             return isinstance(error, FileNotFoundError)
-        self._spares.append(spare)
+        if not untouched or len(self._spares) >= _MAX_SPARES:
+            return False
+        self._spares.append(path)
         return True
+
+    def hide(self, path: str) -> None:
+        """Take its job's name from a directory that was put away, unless the next job has it."""
+        try:
+            self._spares.remove(path)
+            os.rename(path, spare := next(self._names))
+            self._spares.append(spare)
+        except (ValueError, OSError):
+            pass
 
     def remove(self, path: str) -> None:
         if os.path.lexists(path):

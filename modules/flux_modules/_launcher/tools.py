@@ -23,7 +23,9 @@ def run_tool(
         with open(writer, "wb"), open(os.devnull, "rb") as nothing:
             exits_before = children.exits
             pid = spawn.spawn(path, command, environment, "/", [nothing.fileno(), writer, writer])
-        loop.post(lambda: children.claim(pid, exits_before, lambda status, _: statuses.put(status)))
+        loop.post(
+            lambda: children.claim(pid, exits_before, lambda status, *_: statuses.put(status))
+        )
         printed = output.read()
     if statuses.get():
         raise OSError(errno.EIO, " ".join(printed[-500:].split()) or f"{command[0]} failed")
