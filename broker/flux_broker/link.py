@@ -5,21 +5,30 @@ numbers its packets, and keeps them until they are acknowledged. A receiver that
 for all that is held; a PULSE carries the latest number, so a loss at the tail shows too. Nothing
 is delivered twice or out of order. A link whose peer is ``MAX_BACKLOG`` behind is failed.
 
+One greedy caller must not get a broker failed, so well before that point a link refuses large
+requests and responses, and only the calls that they belong to end, with ENOBUFS.
+
 A packet is a header and any number of message frames: all that one turn had for the peer.
 """
 
 import asyncio
+import errno
+import io
 import struct
 from collections.abc import Callable
 from enum import IntEnum
 from typing import NamedTuple
 
+import cbor2
+
 from flux._module import Stage, Turn
 from flux._sequence import Sequence
-from flux._wire import MAX_BACKLOG, FrameReader, Message
+from flux._wire import MAX_BACKLOG, RESPONSE, FrameReader, Message, error_response
 from flux_broker.router import Port
 
 _HEADER = struct.Struct("!BIQQQ")
+_CROWDED = MAX_BACKLOG * 3 // 4
+_LARGE_FRAME = 4096
 
 
 class Kind(IntEnum):
@@ -50,6 +59,18 @@ class Header(NamedTuple):
         return cls._make(_HEADER.unpack_from(packet)) if len(packet) >= _HEADER.size else None
 
 
+def _decode(body: bytes) -> Message:
+    """A payload that is nested too deeply to be read must not take its whole packet with it."""
+    try:
+        return Message.decode(body)
+    except OSError as error:
+        fields = cbor2.CBORDecoder(io.BytesIO(body[1:]), str_errors="surrogateescape")
+        kind, topic, tag, rank, flags = (fields.decode() for _ in range(5))
+        if kind == RESPONSE:
+            return error_response(tag, errno.EPROTO, str(error.strerror))
+        return Message(kind, topic, None, tag, rank, flags)
+
+
 class Link(Port):
     def __init__(
         self,
@@ -77,13 +98,27 @@ class Link(Port):
         self._on_overflow = on_overflow
         self._sequence: Sequence[bytes] = Sequence()
         self._frames: list[bytes] = []
+        self._unsent_bytes = 0
         self._asked_after = -1
 
     def deliver(self, message: Message) -> None:
-        self.send_frame(message.encode())
+        frame = message.encode()
+        if (
+            len(frame) > _LARGE_FRAME
+            and message.tag
+            and not message.errnum
+            and len(frame) + self._unsent_bytes + self._sequence.held_bytes > _CROWDED
+        ):
+            raise OSError(
+                errno.ENOBUFS,
+                f"over {_CROWDED >> 20} MiB is waiting to go from rank {self._rank} to rank "
+                f"{self.peer}; ask for less at a time",
+            )
+        self.send_frame(frame)
 
     def send_frame(self, frame: bytes) -> None:
         self._frames.append(frame)
+        self._unsent_bytes += len(frame)
         self._turn.later(Stage.OUTPUT, self.flush)
 
     def flush(self) -> None:
@@ -92,6 +127,7 @@ class Link(Port):
         if self._frames:
             body = b"".join(self._frames)
             self._frames.clear()
+            self._unsent_bytes = 0
             self._send(Kind.DATA, self._sequence.number(body, len(body)), body)
             self.note_backlog(self._sequence.held_bytes)
             if self._sequence.held_bytes - len(body) > MAX_BACKLOG:
@@ -112,7 +148,7 @@ class Link(Port):
         if header.kind == Kind.DATA and sequence.accept(header.number, len(packet)):
             if sequence.ack_due:
                 self._turn.later(Stage.OUTPUT, self.flush)
-            return [Message.decode(body) for body in FrameReader().feed(packet[_HEADER.size :])]
+            return [_decode(body) for body in FrameReader().feed(packet[_HEADER.size :])]
         if header.kind == Kind.PROBE:
             self.pulse(Kind.ECHO)
         if header.kind == Kind.RESEND:

@@ -1,11 +1,13 @@
 """A link delivers each message once and in order, whatever packets the transport loses."""
 
+import errno
 from collections import deque
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from flux._wire import MAX_BACKLOG, REQUEST, Message
+from flux._wire import MAX_BACKLOG, REQUEST, RESPONSE, Message
 from flux_broker.link import Header, Link
 
 
@@ -75,3 +77,26 @@ def test_what_is_acknowledged_is_no_longer_held():
     other.link.flush()
     other.pass_one_to(end)
     assert not end.link.congested
+
+
+def test_a_crowded_link_refuses_large_answers_and_passes_small_ones():
+    end = End()
+    with pytest.raises(OSError, match="over 48 MiB is waiting to go from rank 0 to rank 1"):
+        for _ in range(8):
+            end.link.deliver(Message(RESPONSE, "", bytes(MAX_BACKLOG // 8), tag=1))
+    end.link.flush()
+    end.link.deliver(Message(RESPONSE, "", "small", tag=2))
+    end.link.flush()
+    assert len(end.wire) == 2 and not end.overflows
+
+
+def test_an_answer_that_cannot_be_decoded_becomes_an_error_and_spares_its_neighbours():
+    end, nested = End(), []
+    for _ in range(450):
+        nested = [nested]
+    for tag, payload in enumerate(["before", nested, "after"], 1):
+        end.link.deliver(Message(RESPONSE, "", payload, tag))
+    end.link.flush()
+    (packet,) = end.wire
+    messages = End().link.receive(Header.of(packet), packet)
+    assert [(m.tag, m.errnum) for m in messages] == [(1, 0), (2, errno.EPROTO), (3, 0)]

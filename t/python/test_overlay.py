@@ -4,6 +4,7 @@ import errno
 
 import pytest
 
+import flux.kvs
 from flux.constants import FLUX_NODEID_UPSTREAM, FLUX_RPC_STREAMING
 
 RANKS = range(4)
@@ -114,3 +115,15 @@ def test_events_from_all_ranks_arrive_in_one_order_everywhere(handles):
 def test_the_heartbeat_reaches_a_leaf(handles):
     handles[3].event_subscribe("heartbeat.")
     assert handles[3].event_recv().topic == "heartbeat.pulse"
+
+
+def test_a_caller_that_asks_for_too_much_at_once_gets_errors_and_costs_no_broker(handles):
+    flux.kvs.put(handles[0], "large", "x" * (1 << 20))
+    flux.kvs.commit(handles[0])
+    request = ("kvs.read", {"key": "large"}, 0, FLUX_RPC_STREAMING)
+    for read in [handles[3].rpc(*request) for _ in range(200)]:
+        with pytest.raises(OSError) as end:
+            while read.get():
+                read.reset()
+        assert end.value.errno in (errno.ENODATA, errno.ENOBUFS)
+    assert handles[2].rpc("broker.ping", None, 3).get()["rank"] == 3

@@ -1,6 +1,7 @@
 """Stories that chance would seldom tell. Each ends with all the invariants."""
 
 import asyncio
+import errno
 
 import pytest
 from simulator.allocation import Shape
@@ -106,3 +107,20 @@ async def test_tasks_that_were_out_of_reach_when_job_exec_was_reloaded_are_ended
     await leader.rpc("module.remove", {"name": "job-exec"})
     await leader.rpc("module.load", {"name": "job-exec"})
     kill(scenario, 2)
+
+
+@plot(seeds=1)
+async def test_a_job_loses_no_output_when_others_have_crowded_its_link(scenario):
+    await scenario.boot(Shape(size=2, fanout=1, cores=100))
+    job = scenario.users.add(Job("job", Script(seconds=20, lines=10), 2, tasks_per_node=100))
+    await scenario.users.submit(job, scenario.connect(0))
+    await asyncio.sleep(1)
+    mend, greedy = scenario.allocation.network.cut(1), scenario.connect(1)
+    # Ever smaller requests fill the link to the brim.
+    for size in [1 << 24] * 2 + [1 << bits for bits in range(23, 11, -1)] * 2:
+        request = greedy.rpc("kvs.version", {"padding": bytes(size)})
+        scenario.users.errands.append(scenario.loop.create_task(request))
+    await asyncio.sleep(10)
+    mend()
+    errors = await asyncio.gather(*scenario.users.errands, return_exceptions=True)
+    assert {error.errno for error in errors if isinstance(error, OSError)} == {errno.ENOBUFS}

@@ -5,7 +5,8 @@ sends it ``job-exec.orders [session, number, ack, orders]``. The stream's items 
 reports]``. Number zero carries only the ack, and is the first item. Each side keeps what it sent
 until it is acknowledged. When the path to the node changes, rank 0 attaches again and both sides
 repeat what they hold; ``count`` tells the latest attach from one that came late by an old path.
-Any other end of the stream means that the launcher and its tasks are gone.
+It does so too after a crowded link has ended the stream. Any other end of it means that the
+launcher and its tasks are gone.
 
 No order leaves before the node has answered once, which is what ``again`` says. So a node that
 does not know the session can tell whether an earlier life of its own may have obeyed some.
@@ -14,6 +15,7 @@ The event ``job-exec.abandon {sessions}`` ends launchers that rank 0 will not wa
 order, it reaches a node that is out of touch now and comes back after the channel has gone.
 """
 
+import asyncio
 import errno
 from collections.abc import Callable
 from typing import Any
@@ -25,6 +27,8 @@ from flux._wire import dumps, loads
 
 _ENVIRONMENT_SLOTS = 16
 _BATCH_BYTES = 1 << 20
+# How long to leave a link that had no room for the node's reports.
+_CROWDED_SECONDS = 0.5
 
 
 class Channel:
@@ -45,6 +49,7 @@ class Channel:
         self._sequence: Sequence[bytes] = Sequence()
         self._orders: list[bytes] = []
         self._tag = 0
+        self._retry: asyncio.TimerHandle | None = None
         #: The environments that the launcher has, the least recently used first.
         self._slots: dict[str, int] = {}
         self.attach()
@@ -64,6 +69,8 @@ class Channel:
         self._send_held()
 
     def close(self) -> None:
+        if self._retry:
+            self._retry.cancel()
         self._module.cancel(self._tag)
         self._tag = 0
 
@@ -117,5 +124,9 @@ class Channel:
     def _on_end(self, error: OSError) -> None:
         self._tag = 0
         # With no path, rank 0 will soon report the node either up again or lost.
-        if error.errno != errno.EHOSTUNREACH:
+        if error.errno == errno.EHOSTUNREACH:
+            return
+        if error.errno == errno.ENOBUFS:
+            self._retry = self._module.after(_CROWDED_SECONDS, self.attach)
+        else:
             self._on_failure(self._rank, describe(error))
