@@ -1,5 +1,6 @@
 """What a job's tasks find around them on one node: variables, templates, CPUs and GPUs."""
 
+import os
 import re
 
 from flux import _bits
@@ -73,7 +74,10 @@ class Setting:
     def _show_gpus(self, variables: dict[str, object], local_id: int) -> None:
         gpus, names = self._node.gpus, []
         if chosen := self._share(self._launch.program.gpus, self._launch.gpus, local_id):
-            names = [gpus.names[n] if n < len(gpus.names) else str(n) for n in members(chosen)]
+            # GPUs that are declared, not discovered, still have the names that our parent gave us.
+            given = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+            known = gpus.names or [name for name in given if name not in ("", "-1")]
+            names = [known[n] if n < len(known) else str(n) for n in members(chosen)]
         if gpus.amd:
             variables["ROCR_VISIBLE_DEVICES"] = ",".join(names) or "-1"
             variables["HIP_VISIBLE_DEVICES"] = None
