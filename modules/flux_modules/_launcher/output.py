@@ -15,6 +15,7 @@ from functools import partial
 from flux._jobs import eventlog
 from flux._jobs.program import Destination
 from flux_modules._launcher import terminal
+from flux_modules._launcher.data_event import data_event
 from flux_modules._launcher.node import Node
 
 STREAMS = ("stdout", "stderr")
@@ -159,8 +160,8 @@ class Output:
     def _pass_on(self, pipe: Pipe, data: bytes) -> None:
         if pipe.file is None and not pipe.relayed:
             if pipe.stream not in self._muted:
-                line = eventlog.data_line(time.time(), pipe.stream, pipe.task_rank, data)
-                self._report(line.encode(), pipe.stream, len(data))
+                line = data_event(time.time(), pipe.stream, pipe.task_rank, data)
+                self._report(line, pipe.stream, len(data))
             return
         if pipe.destination.label:
             label = b"%d: " % pipe.task_rank
