@@ -59,6 +59,12 @@ test_expect_success 'commands end with a client that is killed, or whose reader 
 	begin -nr3 sh -c "echo \$\$; exec sleep 300" && read pid <&7 && kill -9 $! && is_gone $pid &&
 	pid=$(run -nr3 sh -c "echo \$\$; exec yes" 2>err | head -1) && is_gone $pid && test ! -s err
 '
+test_expect_success 'a daemon outlives the command that started it, but not the module' '
+	mkfifo asked answered &&
+	pid=$(run -nr1 sh -c "{ cat asked >answered; exec sleep 300; } >/dev/null 2>&1 & echo \$!") &&
+	{ echo alive >asked & } && prints alive timeout 60 cat answered &&
+	FLUX_URI=${FLUX_URI%0}1 flux module reload rexec && is_gone $pid
+'
 test_expect_success '--jobid counts the nodes of a running job' '
 	id=$(flux submit -N2 --requires=rank:2-3 --wait-event=start sleep 300) &&
 	prints "3: x" run -nl -j $id -r1 echo x && flux cancel $id && flux job wait-event $id clean &&
