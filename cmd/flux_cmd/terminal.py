@@ -10,6 +10,8 @@ COLOR_HELP = "Use color: always (the default for a bare option), never or auto."
 _FIRST_IRREGULAR = "\u0300"
 # Invisible, but some scripts are spelled with them.
 _JOINERS = "\u200c\u200d"
+# Not of sys.stdout, which rich replaces while it draws.
+_ENCODING: str = getattr(sys.__stdout__, "encoding", "utf-8")
 _ESCAPED_BYTES = range(0xDC80, 0xDD00)
 
 
@@ -23,8 +25,7 @@ def _escaped(character: str) -> str:
 def printable(text: str) -> str:
     """Users' text, with escapes for controls, stray bytes, and what the locale cannot write."""
     text = text if text.isprintable() else "".join(map(_escaped, text))
-    encoding = sys.stdout.encoding
-    return text if text.isascii() else text.encode(encoding, "backslashreplace").decode(encoding)
+    return text if text.isascii() else text.encode(_ENCODING, "backslashreplace").decode(_ENCODING)
 
 
 def remark(text: str) -> None:
