@@ -49,6 +49,8 @@ def test_connecting(instance, monkeypatch):
     assert flux.Flux(instance.uri(1).encode(), 0).attr_get("rank") == "1"
     monkeypatch.setenv("FLUX_URI", instance.uri(2))
     assert flux.Flux(url=None, flags=0).attr_get("rank") == "2"
+    with pytest.raises(OSError, match="flags=1 is not supported"):
+        flux.Flux(flags=1)
     monkeypatch.delenv("FLUX_URI")
     for url in (None, "local:///no/such/socket"):
         with pytest.raises(FileNotFoundError):

@@ -40,6 +40,8 @@ class Flux:
     _module_started: Callable[[], None]
 
     def __init__(self, url: str | bytes | None = None, flags: int = 0) -> None:
+        if flags:
+            raise invalid(f"flags={flags} is not supported: a handle takes no FLUX_O_* flag")
         self._mailbox = mailbox = Mailbox()
         self._connection = Connection(url, mailbox.put)
         self._reactor = mailbox.reactor = Reactor(self._connection)

@@ -122,9 +122,14 @@ def event_wait(
     raiseJobException: bool = True,
 ) -> EventLogEvent:
     """Wait for an event. A fatal exception before it is raised as ``JobException``."""
-    for event in event_watch(flux_handle, jobid, eventlog):
-        if event.name == name:
-            return event
-        if raiseJobException and event.name == "exception" and not event.context["severity"]:
-            raise JobException(event)
-    raise OSError(errno.ENODATA, f"eventlog ended before event={name!r}")
+    watch = event_watch_async(flux_handle, jobid, eventlog)
+    try:
+        while (event := watch.get_event()) and event.name != name:
+            is_fatal = event.name == "exception" and not event.context["severity"]
+            if is_fatal and raiseJobException:
+                raise JobException(event)
+    finally:
+        watch.cancel()
+    if event is None:
+        raise OSError(errno.ENODATA, f"eventlog ended before event={name!r}")
+    return event
