@@ -100,6 +100,7 @@ def test_sizes(dry, words, nodes, slots, inside, count):
         ("submit --dependency=f1234 x", "SCHEME:VALUE"),
         ("submit --begin-time=whenever x", "--begin-time"),
         ("submit -t 1:00:00 x", "--time-limit"),
+        ("submit -Senvironment=3 x", "environment must be a mapping"),
         ("submit -n2 --cores=2 x", "Per-resource"),
         ("submit -N3 -n2 x", "node count"),
         ("submit --env=A=$UNSET_HERE x", "UNSET_HERE is not set"),

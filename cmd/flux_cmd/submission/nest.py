@@ -43,11 +43,13 @@ class NestOptions(JobOptions, NodeOptions):
         cores = parse_count("--cores-per-slot", self.cores_per_slot)
         if nodes is None and slots is None:
             raise ValueError("Number of slots to allocate must be specified: use -N or -n")
+        if 0 in (nodes, slots, cores):
+            raise ValueError("the numbers of nodes, slots and cores must be at least 1")
         options = [word for text in self.broker_opts or () for word in text.split(",") if word]
         jobspec = JobspecV1.from_nest_command(
             program,
-            num_slots=(nodes or 1) if slots is None else slots,
-            cores_per_slot=1 if cores is None else cores,
+            num_slots=slots or nodes or 1,
+            cores_per_slot=cores or 1,
             gpus_per_slot=parse_count("--gpus-per-slot", self.gpus_per_slot),
             num_nodes=nodes,
             broker_opts=options + (["-c{{tmpdir}}/conf.json"] if self.conf else []),

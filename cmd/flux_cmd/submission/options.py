@@ -100,8 +100,10 @@ class JobOptions(EnvironmentOptions, StreamOptions, PlacementOptions):
             jobspec.setattr_shell_option(*parse_setting(setting))
         for setting in self.setattr or ():
             jobspec.setattr(*_attribute(setting))
-        if jobspec.environment:
-            environment = encode_environment(json.loads(environment) | jobspec.environment)
+        if added := jobspec.environment:
+            if not isinstance(added, dict):
+                raise ValueError("--setattr: the environment must be a mapping")
+            environment = encode_environment(json.loads(environment) | added)
         urgency = parse_urgency(self.urgency or "default")
         return Submission(split(jobspec)[0], environment, {}, urgency, self._flags())
 

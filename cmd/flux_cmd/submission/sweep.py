@@ -98,5 +98,5 @@ class Sweep:
         variables = json.loads(submission.environment or "{}")
         if self._base.keys() - variables.keys():
             return submission
-        overrides = dict(variables.items() - self._base.items())
+        overrides = {k: v for k, v in variables.items() if (k, v) not in self._base.items()}
         return submission._replace(environment=self._first.environment, overrides=overrides)
