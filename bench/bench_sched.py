@@ -60,15 +60,15 @@ def describe_machine():
     output("flux", "queue", "start", "--all")
 
 
-def ordinary(when):
+def ordinary(when, patience=TIMEOUT):
     work = f"100 four-node jobs {when}"
     command = [*SUBMIT, BRIEF, "--quiet", "--wait", "--cc=1-100", "-N4", "--queue=compute", "true"]
     began = time.monotonic()
     try:
-        subprocess.run(command, check=True, timeout=PATIENCE)
+        subprocess.run(command, check=True, timeout=patience)
         report(work, time.monotonic() - began, "s")
     except subprocess.TimeoutExpired:
-        report(work, PATIENCE, "s, unfinished")
+        report(work, patience, "s, unfinished")
 
 
 def storm(what, count, host):
@@ -104,7 +104,7 @@ def measure():
         peak_memory()
     output("flux", "resource", "drain", f"10000-{NODES - 1}")
     output(*SUBMIT, BRIEF, "--cc=1-100", "-N4", "--queue=test", "true")
-    ordinary("behind 100 blocked on drained nodes")
+    ordinary("behind 100 blocked on drained nodes", PATIENCE)
     output("flux", "cancel", "--all", "--quiet")
 
 

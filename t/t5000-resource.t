@@ -88,6 +88,12 @@ test_expect_success 'made-up nodes can be forced up' '
 	flux module reload resource monitor-force-up &&
 	flux run -N100 --setattr=exec.test.run_duration=1ms true
 '
+test_expect_success 'reload replaces the inventory under the scheduler' '
+	refused "the instance has no ranks 4-99" flux resource reload R &&
+	flux R encode -H "n[0-1]" -c 0-2 >R &&
+	flux resource reload R &&
+	refused "the instance has 6" flux submit -n7 true
+'
 test_expect_success 'a lost node is down, also to a module loaded later' '
 	flux config load </dev/null &&
 	flux module reload resource &&

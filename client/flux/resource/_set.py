@@ -42,8 +42,8 @@ class ResourceSet:
             r = arg if isinstance(arg, Mapping) else json.loads(arg)
             self._nodes = {share.rank: share for share in shares_of(r)}
             times = [r["execution"].get(name, 0.0) for name in ("starttime", "expiration")]
-            if not all(isinstance(time, (int, float)) for time in times):
-                raise ValueError("invalid R: its starttime and expiration must be numbers")
+            if not all(isinstance(time, (int, float)) and 0 <= time < 1e18 for time in times):
+                raise ValueError("invalid R: its starttime and expiration must be times, or 0")
             self.starttime, self.expiration = times
         elif arg is not None:
             raise TypeError(f"a ResourceSet cannot be made from {type(arg).__name__}")

@@ -1,16 +1,31 @@
 """Which nodes are drained, since when and why.
 
+    resource.drain     {targets, reason, mode: "add" | "update" | "overwrite" | "force-overwrite"}
+    resource.undrain   {targets, reason, mode: "add" | "force"}
+
 A drain belongs to a host, not a rank, so it finds its node again in another allocation, and waits
 through one that lacks that host. Brokers that share a host are told apart by their order on it.
 """
 
-from collections.abc import Iterable, Mapping
+import asyncio
+import errno
+import json
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from flux import _bits
+from flux._errors import invalid
+from flux._kvs_protocol import Change
+from flux._module import Module, Request, request
+from flux._module.stored import read_stored
 from flux.hostlist import Hostlist
+from flux.idset import IDset
+from flux_modules.resource.journal import Journal
+from flux_modules.resource.layout import Layout, Place, mask, ranks_text
 
-#: A host, and which of the ranks on it.
-Place = tuple[str, int]
+_KEY = "checkpoint.drained"
+_MODES = ("add", "update", "overwrite", "force-overwrite")
+_MAX_REASON = 4096
 
 
 class Drain(NamedTuple):
@@ -18,28 +33,102 @@ class Drain(NamedTuple):
     reason: str
 
 
-def places_of(hosts: Mapping[int, str]) -> dict[int, Place]:
-    seen: dict[str, int] = {}
-    places = {}
-    for rank in sorted(hosts):
-        copy = seen[hosts[rank]] = seen.get(hosts[rank], -1) + 1
-        places[rank] = (hosts[rank], copy)
-    return places
+class Drains:
+    def __init__(self, module: Module, journal: Journal, on_change: Callable[[], None]) -> None:
+        #: The bit set of the drained ranks.
+        self.ranks = 0
+        self._module = module
+        self._journal = journal
+        self._on_change = on_change
+        self._layout = Layout({}, "")
+        self._stored: dict[Place, Drain] = {}
+        #: For not matching the inventory. These are found afresh with each inventory.
+        self._mismatches: dict[int, Drain] = {}
+        self._one_at_a_time = asyncio.Lock()
 
+    async def restore(self) -> None:
+        for entry in await read_stored(self._module, _KEY) or ():
+            places = ((host, entry["copy"]) for host in Hostlist(entry["hosts"]))
+            self._stored |= dict.fromkeys(places, Drain(entry["timestamp"], entry["reason"]))
 
-def encode(drains: Mapping[Place, Drain]) -> list[dict[str, Any]]:
-    hosts: dict[tuple[int, Drain], list[str]] = {}
-    for (host, copy), drain in drains.items():
-        hosts.setdefault((copy, drain), []).append(host)
-    return [
-        {"hosts": Hostlist(names).encode(), "copy": copy, **drain._asdict()}
-        for (copy, drain), names in hosts.items()
-    ]
+    def apply_to(self, layout: Layout) -> None:
+        self._layout, self._mismatches = layout, {}
+        self._recount()
 
+    def add_mismatch(self, rank: int, reason: str) -> None:
+        self._mismatches[rank] = Drain(self._module.now(), reason)
+        self.ranks |= 1 << rank & ~self._layout.excluded
+        self._post("drain", [rank], reason)
+        self._on_change()
 
-def decode(stored: Iterable[Mapping[str, Any]]) -> dict[Place, Drain]:
-    drains: dict[Place, Drain] = {}
-    for entry in stored:
-        places = ((host, entry["copy"]) for host in Hostlist(entry["hosts"]))
-        drains |= dict.fromkeys(places, Drain(entry["timestamp"], entry["reason"]))
-    return drains
+    def details(self) -> dict[str, Any]:
+        """Each time and reason, under the idset of the ranks that have it."""
+        alike: dict[Drain, list[int]] = {}
+        for rank in _bits.members(self.ranks):
+            if drain := self._drain_of(rank):
+                alike.setdefault(drain, []).append(rank)
+        return {str(IDset(ranks)): drain._asdict() for drain, ranks in alike.items()}
+
+    def _drain_of(self, rank: int) -> Drain | None:
+        return self._stored.get(self._layout.places[rank]) or self._mismatches.get(rank)
+
+    def _recount(self) -> None:
+        layout = self._layout
+        ranks = [rank for rank, place in layout.places.items() if place in self._stored]
+        self.ranks = mask([*ranks, *self._mismatches]) & ~layout.excluded
+        self._on_change()
+
+    def _post(self, name: str, ranks: list[int], reason: str) -> None:
+        hosts = self._layout.hosts
+        nodelist = Hostlist(hosts[rank] for rank in ranks if rank in hosts).encode()
+        note = {"reason": reason} if reason else {}
+        self._journal.post(name, idset=str(IDset(ranks)), nodelist=nodelist, **note)
+
+    @request("resource.drain")
+    async def _drain(self, request: Request) -> None:
+        mode, reason = request.get("mode", str, "add"), request.get("reason", str, "")[:_MAX_REASON]
+        if mode not in _MODES:
+            raise invalid(f"a drain's mode is one of {', '.join(_MODES)}")
+        async with self._one_at_a_time:
+            layout, new = self._layout, Drain(self._module.now(), reason)
+            ranks = layout.resolve(request.get("targets", str))
+            if excluded := mask(ranks) & layout.excluded:
+                raise invalid(f"{ranks_text(excluded)} excluded")
+            if mode == "add" and (already := mask(ranks) & self.ranks):
+                raise OSError(errno.EEXIST, f"{ranks_text(already)} already drained")
+            table = dict(self._stored)
+            for rank in ranks:
+                old = self._drain_of(rank)
+                if not old or mode == "force-overwrite":
+                    table[layout.places[rank]] = new
+                elif mode == "overwrite":
+                    table[layout.places[rank]] = Drain(old.timestamp, reason or old.reason)
+            await self._store(table)
+            self._post("drain", ranks, reason)
+            self._recount()
+
+    @request("resource.undrain")
+    async def _undrain(self, request: Request) -> None:
+        reason = request.get("reason", str, "")[:_MAX_REASON]
+        async with self._one_at_a_time:
+            ranks = self._layout.resolve(request.get("targets", str))
+            if (others := mask(ranks) & ~self.ranks) and request.get("mode", str, "") != "force":
+                raise invalid(f"{ranks_text(others)} not drained")
+            gone = {self._layout.places[rank] for rank in ranks}
+            await self._store({at: drain for at, drain in self._stored.items() if at not in gone})
+            for rank in ranks:
+                self._mismatches.pop(rank, None)
+            self._post("undrain", ranks, reason)
+            self._recount()
+
+    async def _store(self, table: dict[Place, Drain]) -> None:
+        hosts: dict[tuple[int, Drain], list[str]] = {}
+        for (host, copy), drain in table.items():
+            hosts.setdefault((copy, drain), []).append(host)
+        entries = [
+            {"hosts": Hostlist(names).encode(), "copy": copy, **drain._asdict()}
+            for (copy, drain), names in hosts.items()
+        ]
+        change = (_KEY, Change.PUT.value, json.dumps(entries).encode())
+        await self._module.rpc("kvs.commit", {"changes": [change]})
+        self._stored = table

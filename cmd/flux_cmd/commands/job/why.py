@@ -67,8 +67,11 @@ def _explain(handle: flux.Flux, jobid: JobID) -> str | None:
 
 def _clock(timestamp: float) -> str:
     left = max(timestamp - time.time(), 0)
+    unit = next(unit for unit in (8640, 360, 6, 1) if left >= 10 * unit or unit == 1)
     pattern = "%H:%M:%S" if left < 12 * 3600 else "%Y-%m-%d %H:%M"
-    return f"{time.strftime(pattern, time.localtime(timestamp))} (in {fsd(round(left))})"
+    return (
+        f"{time.strftime(pattern, time.localtime(timestamp))} (in {fsd(round(left / unit) * unit)})"
+    )
 
 
 def _dependency(description: str) -> str:

@@ -1,0 +1,47 @@
+"""The hosts of an instance by rank, and how requests name them."""
+
+from collections.abc import Iterable
+
+from flux import _bits
+from flux._errors import invalid
+from flux.hostlist import Hostlist
+from flux.idset import IDset
+from flux.resource._set import target_ranks
+
+#: A host, and which of the ranks on it.
+Place = tuple[str, int]
+
+
+def mask(ranks: Iterable[int]) -> int:
+    return _bits.from_idset(IDset(ranks))
+
+
+def ranks_text(ranks: int) -> str:
+    return f"{'rank' if ranks.bit_count() == 1 else 'ranks'} {_bits.to_idset(ranks)}"
+
+
+class Layout:
+    def __init__(self, hosts: dict[int, str], exclude: str) -> None:
+        self.hosts = hosts
+        self.everything = mask(hosts)
+        excluded, self.excluded_but_absent = target_ranks(exclude, hosts)
+        self.excluded = mask(excluded)
+        self.places: dict[int, Place] = {}
+        copies: dict[str, int] = {}
+        for rank, host in sorted(hosts.items()):
+            copies[host] = copies.get(host, -1) + 1
+            self.places[rank] = (host, copies[host])
+
+    def resolve(self, targets: str) -> list[int]:
+        """The ranks that an idset or a hostlist names, all of which must exist."""
+        try:
+            ranks, missing = target_ranks(targets, self.hosts)
+        except ValueError as error:
+            raise invalid(f"invalid targets: {error}") from None
+        if missing and missing[0].isdecimal():
+            raise invalid(f"idset is out of range: the instance has {ranks_text(self.everything)}")
+        if missing:
+            raise invalid(f"invalid targets: invalid hosts: {Hostlist(missing)}")
+        if not ranks:
+            raise invalid("invalid targets: there are none")
+        return ranks
