@@ -3,6 +3,7 @@
 import asyncio
 import syslog
 from dataclasses import dataclass
+from functools import cache
 
 from flux._module import Turn
 from flux_broker import attributes
@@ -94,6 +95,8 @@ class Allocation:
         self.scripts = scripts
         self.network = Network(world)
         self.topology = Topology.parse(f"kary:{shape.fanout}", shape.size)
+        # Each broker walks the whole tree once, which adds up when one process holds thousands.
+        self.topology.levels_below = cache(self.topology.levels_below)
         settings = {
             "tbon.peer-timeout": f"{shape.timeout}s",
             "tbon.topo": f"kary:{shape.fanout}",

@@ -39,6 +39,7 @@ class Scenario:
     def run(self, plot):
         """Play ``plot``, a coroutine function of this scenario. Raises ``Violation``."""
         with tempfile.TemporaryDirectory(prefix="flux-sim-", dir=_SCRATCH) as self._directory:
+            self.world.scratch = self._directory
             self.world.run(self.loop.create_task(plot(self)))
 
     @property

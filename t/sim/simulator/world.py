@@ -1,6 +1,7 @@
 """The virtual clock, and an event loop for each simulated process."""
 
 import asyncio
+import gc
 import heapq
 import random
 import traceback
@@ -25,6 +26,8 @@ class World:
         self.now = 0.0
         #: A checksum of everything that was sent or noted, and when.
         self.digest = 0
+        #: The name of the run's temporary directory, which error messages may quote.
+        self.scratch = ""
         self.story = []
         self.failure = None
         self._agenda = []
@@ -52,7 +55,7 @@ class World:
         return self.random.random() < probability
 
     def note(self, text):
-        line = f"{self.now:11.6f} {text}"
+        line = f"{self.now:11.6f} {text.replace(self.scratch, '')}"
         self.story.append(line)
         self.digest = zlib.crc32(line.encode(), self.digest)
 
@@ -62,7 +65,7 @@ class World:
 
     def step(self, data=b""):
         """Count one step of real work. Faults are timed by these, to land in the thick of it."""
-        self.digest = zlib.crc32(data, self.digest)
+        self.digest = zlib.crc32(data.replace(self.scratch.encode(), b""), self.digest)
         self.steps += 1
         if alarm := self._alarms.pop(self.steps, None):
             alarm()
@@ -77,6 +80,7 @@ class World:
     def run(self, task):
         """Until the task has ended, or a promise is broken."""
         agenda = self._agenda
+        gc.disable()  # It would take a tenth of the time, and strike at no fixed point.
         try:
             while not task.done() and not self.failure:
                 self.now, _, function, args = heapq.heappop(agenda)
@@ -86,6 +90,7 @@ class World:
             return task.result()
         finally:
             self._unwind()
+            gc.enable()
 
     def _unwind(self):
         digest, story, self.story = self.digest, self.story, []
