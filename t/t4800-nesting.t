@@ -55,6 +55,11 @@ test_expect_success 'a child has the GPUs and properties of its job, numbered fr
 	prints "[[{\"children\":{\"core\":\"0-2\",\"gpu\":\"0-1\"},\"rank\":\"0-1\"}],{\"fast\":\"1\"}]" \
 		jq -cS ".execution | [.R_lite, .properties]" R
 '
+test_expect_success 'a job in a child is given the real names of its devices' '
+	prints 1,2 flux start -s3 --test-hosts=n[0-2] -c site.toml sh -c "
+		flux submit --requires=rank:0 -g1 --wait-event=start sleep 300 >/dev/null &&
+		flux alloc --requires=rank:0 -n1 -g2 flux run -g2 printenv CUDA_VISIBLE_DEVICES"
+'
 test_expect_success 'a child hands out only the memory that its job reserved' '
 	flux alloc -n1 --mem=100M sh -c "flux run --mem=100M true && ! flux run --mem=101M true"
 '
