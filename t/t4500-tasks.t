@@ -33,6 +33,13 @@ test_expect_success 'limits and the OOM score are set before the task runs' '
 	prints "77 0 500" flux run --rlimit=nofile=77 --rlimit=core=0 -o oom.adjust=500 \
 		sh -c "echo \$(ulimit -n) \$(ulimit -c) \$(cat /proc/self/oom_score_adj)"
 '
+test_expect_success 'the limits of one job are not left to the next' '
+	limits="grep -E ^Max.(stack|open|core) /proc/self/limits" &&
+	flux run --rlimit=-* $limits >before &&
+	flux run --rlimit=stack=16777216,nofile=1024,core=4096 $limits >raised &&
+	prints "16777216 4096 1024" sh -c "cut -c27-46 raised | xargs" &&
+	flux run --rlimit=-* $limits >after && test_cmp before after
+'
 test_expect_success 'the program is sought on the PATH of the job, from its directory' '
 	mkdir -p dir/bin && echo "echo found \$1" >dir/bin/tool && chmod +x dir/bin/tool &&
 	prints "found it" flux run --cwd="$PWD/dir" --env=PATH=bin:/bin tool it

@@ -1,5 +1,6 @@
 """What goes wrong on a node, with real processes, and what ``flux job why`` then says."""
 
+import fcntl
 import os
 import resource
 import signal
@@ -16,9 +17,9 @@ from flux_cmd.diagnosis import describe_running
 FREEZER = Path("/sys/fs/cgroup/freezer")
 
 
-def until(condition):
+def until(condition, seconds=60):
     """For what no event tells of."""
-    deadline = time.monotonic() + 60
+    deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline
         time.sleep(0.02)
@@ -139,6 +140,23 @@ def test_a_launch_that_hangs_says_where_holds_up_no_other_and_can_be_cancelled(
     assert jobs.one_succeeds()
     os.close(other_end)
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_program_that_hangs_in_exec_is_named_and_never_runs_once_cancelled(jobs, tmp_path):
+    program = tmp_path / "slow"
+    program.write_text("#!/bin/sh\n")
+    program.chmod(0o700)
+    with program.open() as leased:
+        # Whoever else opens the file now waits, and the signal that tells us so is harmless.
+        fcntl.fcntl(leased, fcntl.F_SETSIG, signal.SIGURG)
+        fcntl.fcntl(leased, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+        launcher = jobs.launcher()
+        jobid = flux.job.submit(jobs.handle, flux.job.JobspecV1.from_command([str(program)]))
+        jobs.why(jobid, f"starting {program}")
+        assert jobs.one_succeeds() and len(launcher.children()) == 1
+        jobs.cancel(jobid)
+        until(lambda: not launcher.children(), seconds=20)  # The kernel breaks a lease after 45.
+        assert jobs.wait(jobid, "finish")["status"] >> 8 > 128
 
 
 def test_a_write_that_hangs_says_where_and_can_be_cancelled(jobs, tmp_path):

@@ -9,6 +9,8 @@ from collections.abc import Callable
 OnExit = Callable[[int, float, int], None]
 
 _PR_SET_CHILD_SUBREAPER = 36
+_PF_FORKNOEXEC = 0x40
+_OUR_PROGRAM = os.readlink("/proc/self/exe")
 _MAX_UNCLAIMED = 4096
 _KILL_WAIT_SECONDS = 3.0
 # The usual answer of these calls is "none", which the os module makes a costly exception of.
@@ -78,3 +80,16 @@ def signal_group(leader: int, leader_reaped: bool, number: int = signal.SIGKILL)
     elif _libc.getpgid(leader) >= 0:
         return
     _libc.kill(-leader, number)
+
+
+def kill_before_exec(thread: int) -> None:
+    """Kill the child that a thread is spawning, if that has not yet become the program."""
+    try:
+        with open(f"/proc/self/task/{thread}/children") as listed:
+            newest = listed.read().split()[-1]
+        with open(f"/proc/{newest}/stat", "rb") as stat:
+            flags = int(stat.read().rpartition(b")")[2].split()[6])
+        if flags & _PF_FORKNOEXEC and os.readlink(f"/proc/{newest}/exe") == _OUR_PROGRAM:
+            os.kill(int(newest), signal.SIGKILL)
+    except (OSError, IndexError):
+        pass  # Then it is killed when the spawn returns.

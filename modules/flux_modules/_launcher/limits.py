@@ -10,32 +10,58 @@ from typing import TypeVar
 T = TypeVar("T")
 
 _NOFILE = resource.RLIMIT_NOFILE
+_FEW_DESCRIPTORS = 1024
 _PATIENCE_SECONDS = 30.0
+
+#: Pairs of a kind and its soft limit.
+Wanted = tuple[tuple[int, int], ...]
+
+
+def _unsigned(limit: int) -> int:
+    """No limit is -1, and the largest."""
+    return limit % (1 << 64)
 
 
 class ResourceLimits:
-    """Our limit on descriptors is raised only while we need it.
+    """Tasks inherit our limits, and can be started the quick way when those are the ones they want.
 
-    Tasks inherit our limits, and can be started the quick way when those are the ones they want.
+    So ours follow the jobs' where that does us no harm, and our limit on descriptors is raised
+    beyond theirs only while we need it.
     """
 
     def __init__(self) -> None:
+        #: How many launches are starting tasks, which count on our limits as they are.
+        self.in_use = 0
         kinds = {number for name, number in vars(resource).items() if name.startswith("RLIMIT_")}
         self._ours = {kind: resource.getrlimit(kind) for kind in kinds}
-        self._original_nofile = self._ours[_NOFILE]
+        self._original = {kind: soft for kind, (soft, _) in self._ours.items()}
+        self._resting_nofile = self._original[_NOFILE]
         self._freed = threading.Condition()
         self._waiting = 0
         self.changes = lru_cache(maxsize=8)(self._changes)
 
-    def _changes(self, wanted: tuple[tuple[int, int], ...]) -> tuple[Callable[[], None], ...]:
-        changes = []
-        for kind, soft in {_NOFILE: self._original_nofile[0], **dict(wanted)}.items():
+    def follow(self, wanted: Wanted) -> None:
+        if self.in_use or not self.changes(wanted):
+            return
+        for kind, (soft, _) in self._differences(wanted):
+            if kind == _NOFILE:
+                if soft < _FEW_DESCRIPTORS or self._ours[kind][0] != self._resting_nofile:
+                    continue
+                self._resting_nofile = soft
+            elif kind != resource.RLIMIT_CORE and _unsigned(soft) < _unsigned(self._original[kind]):
+                continue
+            self._set(kind, soft)
+
+    def _changes(self, wanted: Wanted) -> tuple[Callable[[], None], ...]:
+        return tuple(partial(resource.setrlimit, *each) for each in self._differences(wanted))
+
+    def _differences(self, wanted: Wanted) -> list[tuple[int, tuple[int, int]]]:
+        differences = []
+        for kind, soft in (self._original | dict(wanted)).items():
             ours, hard = self._ours[kind]
-            if hard != resource.RLIM_INFINITY and not 0 <= soft <= hard:
-                soft = hard
-            if soft != ours:
-                changes.append(partial(resource.setrlimit, kind, (soft, hard)))
-        return tuple(changes)
+            if (soft := min(soft, hard, key=_unsigned)) != ours:
+                differences.append((kind, (soft, hard)))
+        return differences
 
     def with_descriptors(self, open_them: Callable[[], T], may_wait: Callable[[], bool]) -> T:
         """On a thread: call ``open_them``, waiting for descriptors while tasks keep ending."""
@@ -47,7 +73,7 @@ class ResourceLimits:
                 if error.errno not in (errno.EMFILE, errno.ENFILE) or not may_wait():
                     raise
                 if before[0] < before[1]:
-                    self._set_nofile((before[1], before[1]))
+                    self._set(_NOFILE, before[1])
                 elif not self._wait_for_descriptors():
                     raise
 
@@ -57,13 +83,13 @@ class ResourceLimits:
                 self._freed.notify_all()
 
     def idle(self) -> None:
-        if self._ours[_NOFILE] != self._original_nofile:
-            self._set_nofile(self._original_nofile)
+        if self._ours[_NOFILE][0] != self._resting_nofile:
+            self._set(_NOFILE, self._resting_nofile)
 
-    def _set_nofile(self, limit: tuple[int, int]) -> None:
-        self._ours[_NOFILE] = limit
+    def _set(self, kind: int, soft: int) -> None:
+        self._ours[kind] = soft, self._ours[kind][1]
         self.changes.cache_clear()
-        resource.setrlimit(_NOFILE, limit)
+        resource.setrlimit(kind, self._ours[kind])
 
     def _wait_for_descriptors(self) -> bool:
         with self._freed:

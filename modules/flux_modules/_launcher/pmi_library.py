@@ -9,7 +9,9 @@ import errno
 import fcntl
 import os
 import signal
+import threading
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from flux._errors import describe
@@ -23,6 +25,9 @@ _SOURCE = Path(__file__).with_name("libpmi.c")
 class PmiLibrary:
     """``fail(pids, note)`` ends the job that has a task among those processes."""
 
+    #: On a file system without leases the library is built at once, and launches wait for this.
+    building: threading.Event | None = None
+
     def __init__(
         self, rundir: str, loop: Loop, children: Children, fail: Callable[[set[int], str], None]
     ) -> None:
@@ -33,8 +38,8 @@ class PmiLibrary:
         loop.watch_signal(signal.SIGIO, self._opened)
         self._leased = self._lease()
         if self._leased is None:
-            # Not every file system has leases. This is done before the first launch.
-            loop.blocking(self._build_now)
+            self.building = threading.Event()
+            loop.blocking(partial(self._build_now, self.building))
 
     def remove(self) -> None:
         Path(self.path).unlink(missing_ok=True)
@@ -71,12 +76,14 @@ class PmiLibrary:
         self._fail(waiting, note)
         self._leased = self._lease()
 
-    def _build_now(self) -> None:
+    def _build_now(self, done: threading.Event) -> None:
         try:
             Path(f"{self.path}.new").write_bytes(self._content())
             os.rename(f"{self.path}.new", self.path)
         except OSError:
             pass  # Open MPI will say that it finds no library.
+        self.building = None
+        done.set()
 
     def _content(self) -> bytes:
         import hashlib  # Slow to import.

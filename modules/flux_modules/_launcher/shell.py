@@ -13,7 +13,7 @@ from functools import partial
 
 from flux._errors import describe
 from flux.idset import IDSET_FLAG_BRACKETS, IDSET_FLAG_RANGE, IDset
-from flux_modules._launcher.children import signal_group
+from flux_modules._launcher.children import kill_before_exec, signal_group
 from flux_modules._launcher.input import Input
 from flux_modules._launcher.node import Node
 from flux_modules._launcher.output import STREAMS, Output
@@ -53,6 +53,8 @@ class Shell:
         self._awaits_others = leads and (
             launch.program.stdout.shared or launch.program.stderr.shared
         )
+        node.limits.follow(launch.program.rlimits)
+        node.limits.in_use += 1
         node.loop.blocking(self._start)
 
     # Orders
@@ -69,7 +71,9 @@ class Shell:
         self.signal(number)
         if self._starting:
             self._exit_code = max(self._exit_code, 128 + number)
-            if not self._starter.spawning:
+            if self._starter.spawning:
+                kill_before_exec(self._starter.spawning)
+            else:
                 self._finish()
         self._finish_if_done()
 
@@ -181,6 +185,7 @@ class Shell:
 
     def _started(self, failure: StartError | None) -> None:
         self._starting = False
+        self._node.limits.in_use -= 1
         for level, message in self._starter.messages:
             self._log(level, message)
         if self._starter.files:

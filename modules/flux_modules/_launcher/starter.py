@@ -3,6 +3,7 @@
 import errno
 import os
 import syslog
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -17,6 +18,7 @@ from flux_modules._launcher.protocol import Launch
 from flux_modules._launcher.setting import Setting
 
 _FALLBACK_DIRECTORY = "/tmp"
+_LIBRARY_SECONDS = 10.0
 _NO_FILES: list[int | None] = [None, None]
 
 
@@ -43,8 +45,8 @@ class StartError(Exception):
 class Starter:
     #: Set by the loop. The thread starts no task after it has seen this.
     given_up = False
-    #: Set by the thread before it looks at ``given_up``, so one of them sees the other.
-    spawning = False
+    #: The thread's id, which it sets before it looks at ``given_up``: one sees the other.
+    spawning = 0
     #: What the thread is doing, and with which path.
     step = ("waiting for its turn", "")
 
@@ -64,6 +66,9 @@ class Starter:
         self._check_directory()
         if self._setting.tmpdir:
             self._prepare_tmpdir(self._setting.tmpdir)
+        if program.pmi and (building := self._node.pmi_library.building):
+            self.step = ("waiting for the PMI library", self._node.pmi_library.path)
+            building.wait(_LIBRARY_SECONDS)
         to_files = program.stdout.path or program.stderr.path
         for local_id, rank in enumerate(launch.task_ranks):
             files = (
@@ -155,7 +160,7 @@ class Starter:
         environment = setting.environment(task.local_id)
         argv = [setting.render(word, task.local_id) for word in program.command]
         path = spawn.find_program(argv[0], environment.search_path, self._cwd, self._looking_at)
-        self.spawning = True
+        self.spawning = threading.get_native_id()
         if self.given_up:
             return None
         self.step = ("starting", path)
