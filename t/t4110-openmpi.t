@@ -3,6 +3,7 @@ test_description="starting under Open MPI's mpirun, through PMIx"
 . "$(dirname "$0")/sharness.sh"
 . "$test_library/hosts.sh"
 skip_all_unless "Open MPI's mpirun.openmpi is not installed" command -v mpirun.openmpi
+skip_all_unless "Open MPI's compiler is not installed" command -v mpicc.openmpi
 test_in_private_network
 
 export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
@@ -24,6 +25,11 @@ test_expect_success "the exit code comes back, and of Open MPI's variables only 
 		"flux getattr broker.boot-method; env; flux start flux getattr size; exit 7" >out &&
 	grep -x pmix out && grep -x 1 out && grep -x OMPI_MCA_btl=self,tcp out &&
 	! grep -E "^(PMIX_|OMPI_COMM_WORLD|OMPI_MCA_(ess|orte|pmix))" out
+'
+test_expect_success 'an Open MPI program runs across the hosts of an instance that mpirun started' '
+	mpicc.openmpi -o ring "$SHARNESS_TEST_DIRECTORY/launch/ring.c" &&
+	XDG_CACHE_HOME=$PWD/cache here -H host0,host1 --bind-to none flux start flux run -N2 ./ring >out &&
+	prints 2 grep -c "^rank . of 2:.* 1 on node" out
 '
 test_expect_success 'one copy may start several brokers, but two may not start three' '
 	prints 3 here -n 1 flux start -s3 flux getattr size &&
