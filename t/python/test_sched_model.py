@@ -1,8 +1,8 @@
 """The scheduler against a plain model, through random machines and random days."""
 
 import math
-from unittest.mock import patch
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from sched_model import Job, Model, Node, ids
@@ -13,6 +13,12 @@ from flux._jobs.spec import Demand
 from flux_modules.sched import group
 from flux_modules.sched.explain import why_never, why_waiting
 from flux_modules.sched.policy import Policy
+
+
+@pytest.fixture(autouse=True)
+def small_blocks(monkeypatch):
+    """So that a few jobs fill several blocks of a group's index."""
+    monkeypatch.setattr(group, "_BLOCK", 2)
 
 
 def mask(ranks):
@@ -204,7 +210,6 @@ def random_demand(random, size, queues, durations):
 
 @settings(max_examples=500)
 @given(st.randoms(use_true_random=True))
-@patch.object(group, "_BLOCK", 2)
 def test_nothing_is_shared_lost_delayed_or_left_waiting(random):
     shapes = [(random.randint(1, 4), random.randint(0, 2), random.choice([6, 12])) for _ in "12"]
     nodes = [
