@@ -16,7 +16,8 @@ nothing_is_left() {
 # Starts a job on each rank, with a child of its own, and then says so.
 cat >busy <<'EOT'
 #!/bin/sh
-flux submit -N "$(flux getattr size)" sh -c 'sleep 300 & echo >started; wait' >/dev/null
+flux submit -N "$(flux getattr size)" --wait-event=start --quiet \
+	sh -c 'sleep 300 & echo >started; wait' || exit
 head -n "$(flux getattr size)" <>started >/dev/null
 EOT
 chmod +x busy && mkfifo started

@@ -70,9 +70,8 @@ def test_ctrl_z_stops_every_broker_and_fg_resumes_them():
     (start,) = psutil.Process(terminal.pid).children()
     assert len(start.children()) == 3
     for broker in start.children():
-        while (
-            broker.status() != psutil.STATUS_STOPPED
-        ):  # A signal takes effect when it is next run.
+        # A signal takes effect when the process next runs.
+        while broker.status() != psutil.STATUS_STOPPED:
             os.sched_yield()
     terminal.type("fg; exit\n\n")
     assert terminal.exit_code() == 0
