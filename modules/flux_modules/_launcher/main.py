@@ -3,6 +3,7 @@
 It lives as long as its socket. When that closes, for whatever reason, it kills all that it started.
 """
 
+import ctypes
 import errno
 import gc
 import os
@@ -14,20 +15,16 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn
 
-from flux._wire import FrameReader, frame, loads
+from flux._wire import FrameReader, loads
 from flux_modules._launcher.children import Children
 from flux_modules._launcher.loop import Loop
 from flux_modules._launcher.node import Node
 from flux_modules._launcher.protocol import Launch
+from flux_modules._launcher.reporter import Reporter
 from flux_modules._launcher.shell import Shell
 
-# A report holds at most one read of a pipe, which escaping can make six times as long.
-_REPORTS_PER_FRAME = 32
-# In a stream of short jobs, the news that one has started waits this long for the news that it
-# has finished, which saves a third of all messages. A node that is not so busy reports at once.
-_PATIENCE_SECONDS = 0.01
-_CAN_WAIT = ("started", "exited")
 _MAX_HOSTFILE = 4 << 20
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class Launcher:
@@ -40,7 +37,7 @@ class Launcher:
         self._loop.watch_signal(signal.SIGCHLD, self._children.reap)
         self._loop.watch(connection.fileno(), self._read)
         self._node: Node | None = None
-        self._patient_until = 0.0
+        self._reporter = Reporter(connection)
 
     def run(self) -> None:
         self._loop.run(self._exit)
@@ -64,22 +61,8 @@ class Launcher:
             return None
         now = time.monotonic()
         longest = node.rush.catch_up(now)
-        # Reports are never held back for as long as other work is put off.
-        return (node.reports and self._send_reports(node, now)) or longest
-
-    def _send_reports(self, node: Node, now: float) -> float | None:
-        names = {report[0] for report in node.reports}
-        if now < self._patient_until and names.issubset(_CAN_WAIT):
-            return self._patient_until - now
-        if "finished" in names:
-            self._patient_until = now + _PATIENCE_SECONDS
-        reports, node.reports = node.reports, []
-        # This may block, which is how a broker that is slow holds the tasks' output back.
-        for start in range(0, len(reports), _REPORTS_PER_FRAME):
-            self._connection.sendall(frame(reports[start : start + _REPORTS_PER_FRAME]))
-        if not node.launches:
-            node.limits.idle()
-        return None
+        # A wait for reports is short, and work that was put off has that much slack.
+        return (node.reports and self._reporter.send_due(node, now)) or longest
 
     def _read(self) -> None:
         if not (size := self._connection.recv_into(self._buffer)):
@@ -132,4 +115,7 @@ def _read_hostfile(node: Node, serial: int, path: str) -> None:
 def main(descriptor: int) -> None:
     os.set_inheritable(descriptor, False)
     gc.freeze()
+    # Or else the pages of each piece of output go back to Linux, and are faulted in again.
+    for parameter in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
+        ctypes.CDLL(None).mallopt(parameter, 4 << 20)
     Launcher(socket.socket(fileno=descriptor)).run()

@@ -8,6 +8,7 @@ import os
 import select
 import signal
 import syslog
+import time
 from collections.abc import Callable
 from functools import partial
 
@@ -39,6 +40,7 @@ class Shell:
         self._node = node
         self._serial = serial
         self._launch = launch
+        self.began = time.monotonic()
         self.setting = setting = Setting(node, launch)
         self.output = Output(node, serial, self._finish_if_done, self._write_failed)
         self.input = Input(node, serial)
