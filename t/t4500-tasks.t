@@ -24,7 +24,7 @@ test_expect_success 'a variable of ours replaces an inherited one, and appears o
 # Signals 32 and 33 are glibc's own.
 test_expect_success 'tasks get only their own descriptors, and no blocked or ignored signal' '
 	for option in --quiet --rlimit=nofile=77; do
-		prints "0 1 2 3" sh -c "flux run $option sh -c \"ls /proc/\\\$\\\$/fd; true\" | xargs" &&
+		prints "0 1 17 2" sh -c "flux run $option sh -c \"ls /proc/\\\$\\\$/fd; true\" | xargs" &&
 		flux run $option grep -E "^Sig(Blk|Ign)" /proc/self/status >signals &&
 		test "$(grep -c "0000000[01][08]0000000$" signals)" = 2 || return 1
 	done

@@ -56,6 +56,9 @@ test_expect_success 'a rank that exits without finalizing ends the job' '
 	test_must_fail on_cluster flux run -N2 sh -c "./mpich desert; [ {{taskid}} = 1 ] || sleep 600" \
 		2>error && grep "without calling MPI_Finalize" error
 '
+test_expect_success 'a script may use descriptor 3 around its MPI program' '
+	on_cluster flux run -N2 sh -c "exec 3>&1; ./mpich >&3" >out && test "$(grep -c "of 2" out)" = 2
+'
 test_expect_success 'two Open MPI jobs share a node' '
 	on_cluster flux submit --cc=1-2 --requires=rank:1 --cores=1 --tasks-per-core=2 --watch \
 		./openmpi >out && test "$(grep -c "of 2: sum 1" out)" = 4

@@ -10,8 +10,7 @@ from flux._jobs.stored import dothex, job_key
 from flux_modules._launcher.environment import Environment
 from flux_modules._launcher.node import Node, members
 from flux_modules._launcher.protocol import Launch
-
-PMI_DESCRIPTOR = 3
+from flux_modules._launcher.spawn import PMI_DESCRIPTOR
 
 _TAG = re.compile(r"\{\{([\w.]+)\}\}")
 _NO_PMI = dict.fromkeys(("PMI_FD", "PMI_RANK", "PMI_SIZE", "FLUX_PMI_LIBRARY_PATH"))

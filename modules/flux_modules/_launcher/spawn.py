@@ -23,6 +23,9 @@ from flux_modules._launcher.environment import CStrings, Environment, c_strings
 #: What the child does before exec.
 Preparations = tuple[Callable[[], None], ...]
 
+#: Out of the way of scripts, which take 3 to 9 for their own files.
+PMI_DESCRIPTOR = 17
+
 _libc = ctypes.CDLL(None)
 # These only fill in a structure, which takes less time than handing the GIL over.
 _quick = ctypes.PyDLL(None, use_errno=True)
@@ -82,7 +85,7 @@ def spawn(
     descriptors: Sequence[int],
     preparations: Preparations = (),
 ) -> int:
-    """Run a program with ``descriptors`` as its 0, 1, 2 and so on. Returns its pid."""
+    """Run a program with ``descriptors`` as its 0, 1, 2 and maybe PMI's. Returns its pid."""
     start = _fork if preparations or (cwd and not _CAN_CHDIR) else _posix_spawn
     program, words = os.fsencode(path), _arguments(*argv)
     rest = environment.pointers, cwd, descriptors, preparations
@@ -113,6 +116,9 @@ class _FileActions:
         if _CAN_CLOSE:
             # Before anything that can hang, lest the child keep other jobs' pipes open.
             _quick.posix_spawn_file_actions_addclosefrom_np(actions, len(descriptors))
+        if len(descriptors) > 3:
+            _quick.posix_spawn_file_actions_adddup2(actions, 3, PMI_DESCRIPTOR)
+            _quick.posix_spawn_file_actions_addclose(actions, 3)
         if cwd:
             _quick.posix_spawn_file_actions_addchdir_np(actions, os.fsencode(cwd))
 
@@ -159,6 +165,9 @@ def _fork(
                     os.dup2(descriptor, number)
                 writer = os.dup2(writer, len(descriptors), inheritable=False)
                 os.closerange(writer + 1, resource.getrlimit(resource.RLIMIT_NOFILE)[0])
+                if len(descriptors) > 3:
+                    os.dup2(3, PMI_DESCRIPTOR)
+                    os.close(3)
                 if cwd:
                     os.chdir(cwd)
                 for prepare in preparations:

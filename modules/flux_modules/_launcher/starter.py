@@ -83,6 +83,8 @@ class Starter:
                     return
             except OSError as error:
                 problem = f"{self._setting.render(program.command[0], local_id)}: {describe(error)}"
+                if error.errno == errno.EACCES and (program.oom_adjustment or 0) < 0:
+                    problem += " (a negative oom.adjust takes privilege)"
                 code = {errno.ENOENT: 127, errno.EACCES: 126}.get(error.errno or 0, 1)
                 where = f"task {rank} (host {self._node.attrs['hostname']}): "
                 where = "" if launch.jobid is None else where
