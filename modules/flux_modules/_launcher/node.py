@@ -5,7 +5,7 @@ import os
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
-from flux import _hardware
+from flux import _bits, _hardware
 from flux._environment import ascii_only
 from flux_modules._launcher.children import Children
 from flux_modules._launcher.environment import BaseEnvironment
@@ -53,7 +53,7 @@ class Node:
 
     def _cpus_of(self, cores: int) -> list[int]:
         # An inventory may claim cores that are not there, for oversubscription or for tests.
-        real = [core for core in members(cores) if core < len(self._cores)]
+        real = [core for core in _bits.members(cores) if core < len(self._cores)]
         if len(real) in (0, len(self._cores)):
             return self.all_cpus
         return [cpu for core in real for cpu in self._cores[core]]
@@ -62,7 +62,3 @@ class Node:
         for shell in self.launches.values():
             if any(task.pid in family for task in shell.tasks):
                 shell.fail(note)
-
-
-def members(bits: int) -> list[int]:
-    return [number for number in range(bits.bit_length()) if bits >> number & 1]

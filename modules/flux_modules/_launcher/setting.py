@@ -8,7 +8,7 @@ from flux._jobs import fluid
 from flux._jobs.binding import Binding
 from flux._jobs.stored import dothex, job_key
 from flux_modules._launcher.environment import Environment
-from flux_modules._launcher.node import Node, members
+from flux_modules._launcher.node import Node
 from flux_modules._launcher.protocol import Launch
 from flux_modules._launcher.spawn import PMI_DESCRIPTOR
 
@@ -68,7 +68,7 @@ class Setting:
         if binding.mode == "off":
             return self._node.all_cpus
         chosen = self._share(binding, self._launch.cores, local_id)
-        return members(chosen) if binding.mode == "map" else self._node.cpus_of(chosen)
+        return _bits.members(chosen) if binding.mode == "map" else self._node.cpus_of(chosen)
 
     def _show_gpus(self, variables: dict[str, object], local_id: int) -> None:
         gpus, names = self._node.gpus, []
@@ -76,7 +76,7 @@ class Setting:
             # GPUs that are declared, not discovered, still have the names that our parent gave us.
             given = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
             known = gpus.names or [name for name in given if name not in ("", "-1")]
-            names = [known[n] if n < len(known) else str(n) for n in members(chosen)]
+            names = [known[n] if n < len(known) else str(n) for n in _bits.members(chosen)]
         if gpus.amd:
             variables["ROCR_VISIBLE_DEVICES"] = ",".join(names) or "-1"
             variables["HIP_VISIBLE_DEVICES"] = None
@@ -91,7 +91,7 @@ class Setting:
             return bits
         if binding.mode == "map":
             return binding.sets[local_id % len(binding.sets)]
-        items, parts = members(bits), len(self._launch.task_ranks)
+        items, parts = _bits.members(bits), len(self._launch.task_ranks)
         start = local_id * len(items) // parts
         end = max(start + 1, (local_id + 1) * len(items) // parts)
         return sum(1 << item for item in items[start:end])
