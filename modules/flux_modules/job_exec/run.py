@@ -58,6 +58,7 @@ class Run:
         self._timers: list[asyncio.TimerHandle] = []
         self._limit_timers: list[asyncio.TimerHandle] = []
         self._doomed = False
+        self._setback: str | None = None
         now = around.module.now()
         lines = eventlog.line(now, "init"), eventlog.line(now, "starting")
         self._recorder.record(self.key, urgent=False).exec_lines.extend(lines)
@@ -86,7 +87,7 @@ class Run:
     def fail(self, note: str, kind: str = "exec") -> None:
         """Raise a fatal exception, once. The job manager answers with the order to terminate."""
         if not (self._doomed or self.finished):
-            self._doomed = True
+            self._doomed, self._setback = True, note
             self._post("exception", {"type": kind, "severity": 0, "note": note})
 
     def _after(self, seconds: float, callback: Callable[[], None]) -> None:
@@ -110,6 +111,7 @@ class Run:
         if closing is not record:
             # The job manager writes these only if it makes no further attempt.
             context["closing"] = closing.appends()
+            context["setback"] = self._setback
         record.events.append(("finish", context))
         record.on_stored.append(partial(self._around.on_stored, self))
 

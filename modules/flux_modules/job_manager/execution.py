@@ -15,7 +15,7 @@ committed; job-exec repeats a report that gets an error.
 
 Whether a job is tried again is decided here alone, so that a cancel cannot cross a retry. An
 attempt that might not be the last leaves its logs open, and hands over the appends that would
-close them as ``closing`` in its ``finish``.
+close them as ``closing`` in its ``finish``, with the ``setback`` that ended it early, if any.
 """
 
 import errno
@@ -83,7 +83,7 @@ class Executing:
 
     def _troubled(self, job: Job, exception: Context) -> None:
         if job.may_retry and exception["severity"] == 0 and exception["type"] in _WORTH_A_RETRY:
-            job.setback, job.execution = exception["note"], Execution.TERMINATING
+            job.execution = Execution.TERMINATING
             self._jobs.to_exec.put("terminate", job.id, signal.SIGTERM)
         else:
             self._jobs.post(job, "exception", {**exception, "userid": job.userid})
@@ -91,16 +91,16 @@ class Executing:
     def _finished(self, job: Job, context: Context) -> None:
         job.execution = Execution.NONE
         if "closing" in context:
-            if job.may_retry and (context["status"] or job.setback):
-                note = {"note": job.setback} if job.setback else {}
+            context = dict(context)
+            setback = context.pop("setback")
+            if job.may_retry and (context["status"] or setback):
+                note = {"note": setback} if setback else {}
                 self._retry(job, {"status": context["status"], **note})
                 return
-            context = dict(context)
             for key, data in context.pop("closing"):
                 self._jobs.ledger.write(job, key, _APPEND, data)
         self._jobs.post(job, "finish", context)
 
     def _retry(self, job: Job, context: Context) -> None:
-        job.setback = None
         self._jobs.to_scheduler.put("free", job.id)
         self._jobs.requeue(job, "retry", context)

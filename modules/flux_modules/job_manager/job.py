@@ -121,8 +121,6 @@ class Job:
     #: The priority that the scheduler has it queued with, or zero.
     queued_priority: int = 0
     execution: Execution = Execution.NONE
-    #: What ended the present attempt early, when another attempt is to follow.
-    setback: str | None = None
     #: Retries and updates that await their commit. Meanwhile the job stays out of the queue.
     unsettled: int = 0
 
