@@ -1,0 +1,179 @@
+"""The manual is true: its commands run as written, its links lead somewhere, and it names all."""
+
+import doctest
+import os
+import re
+import select
+import subprocess
+from pathlib import Path
+
+import pytest
+from instance import TIMEOUT
+
+from flux_broker import attributes
+from flux_cmd import dispatch
+from flux_cmd.syntax import Syntax
+
+ROOT = Path(__file__).parents[2]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+EXAMPLES = ROOT / "etc/examples"
+BLOCK = re.compile(r"(?:as `(\S+)`:\n\n)?^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+
+
+def page(name):
+    return (ROOT / name).read_text(encoding="utf-8")
+
+
+class Terminal:
+    """A shell that is typed at. Its prompt, which inner shells inherit, has the last exit code."""
+
+    def __init__(self, directory):
+        self._screen, inner = os.openpty()
+        settings = {"SHELL": "/bin/sh", "PS1": "<<$?>>", "LC_ALL": "C.UTF-8", "TERM": "xterm"}
+        # The status line appears only on a slow machine.
+        settings["FLUX_ATTACH_NONINTERACTIVE"] = "1"
+        self._shell = subprocess.Popen(
+            ["setsid", "--ctty", "sh", "-i"],
+            **dict.fromkeys(("stdin", "stdout", "stderr"), inner),
+            cwd=directory,
+            env=os.environ | settings,
+        )
+        os.close(inner)
+        self._answer()
+        self.type("stty -echo rows 40 cols 120")
+
+    def type(self, command):
+        os.write(self._screen, f"{command}\n".encode())
+        return self._answer()
+
+    def _answer(self):
+        seen = b""
+        while not (prompt := re.search(rb"<<(\d+)>>$", seen[-20:])):
+            assert select.select([self._screen], [], [], TIMEOUT)[0], seen[-2000:].decode()
+            seen += os.read(self._screen, 1 << 16)
+        text = seen.removesuffix(prompt[0]).decode()
+        return int(prompt[1]), re.sub(r"\x1b(\[[\d;?]*\w|[78])|\r", "", text)
+
+    def close(self):
+        os.close(self._screen)
+        self._shell.wait(TIMEOUT)
+
+
+@pytest.fixture
+def terminal(tmp_path):
+    opened = Terminal(tmp_path)
+    yield opened
+    opened.close()
+
+
+def is_as_shown(shown, output):
+    """Job ids vary, and ``...`` stands for anything."""
+    shown, output = (re.sub(r"ƒ\w+", "ID", text).strip() for text in (shown, output))
+    flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
+    return doctest.OutputChecker().check_output(shown, output, flags)
+
+
+def test_the_readme(terminal):
+    install, first_run, check = (text.strip() for _, _, text in BLOCK.findall(page("README.md")))
+    assert (install, check) == ("pip install .", "make check")  # CI does these itself.
+    code, output = terminal.type(first_run)
+    assert code == 0, output[-2000:]
+    assert len(set(re.findall(r"ƒ\w+", output))) == 5000
+    assert "100" in output.rpartition("ƒ")[2], "the progress bar ends full"
+
+
+def test_the_tutorial(terminal, tmp_path):
+    steps = 0
+    for file, language, text in BLOCK.findall(page("docs/tutorial.md")):
+        if file:
+            (tmp_path / file).write_text(text)
+            continue
+        assert language == "console", f"this block would not be run: {text}"
+        session = [step.partition("\n") for step in re.split(r"(?m)^\$ ", text)[1:]]
+        for (command, _, shown), following in zip(session, [*session[1:], [""]], strict=True):
+            code, output = terminal.type(command)
+            assert code == 0 or following[0] == "echo $?", f"$ {command}\n{output}"
+            assert is_as_shown(shown, output), f"$ {command}\n{output}"
+            steps += 1
+    assert steps == page("docs/tutorial.md").count("\n$ ")
+
+
+def anchors(path):
+    headings = re.findall(r"(?m)^#+ (.*)", BLOCK.sub("", page(path)))
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
+def test_links_lead_somewhere(path):
+    prose = re.sub(r"`[^`]*`", "", BLOCK.sub("", page(path)))
+    for link in re.findall(r"\]\(((?!https:)[^)]+)\)", prose):
+        file, _, anchor = link.partition("#")
+        target = path.parent / file if file else path
+        assert target.exists(), link
+        assert not anchor or anchor in anchors(target), link
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"(?m)^\| \[.*?\]\((.*?)\)", page("README.md"))
+    assert {ROOT / name for name in [*listed, "README.md"]} == set(PAGES)
+
+
+def commands(group=dispatch.ALL, path="flux"):
+    for name in dispatch.names(group):
+        found = dispatch.child(group, name)
+        yield from (
+            [(f"{path} {name}", found)] if callable(found) else commands(found, f"{path} {name}")
+        )
+
+
+def test_every_command_is_named():
+    named = set()
+    for group, words in re.findall(
+        r"(flux(?: [\w-]+)*) ([\w|\\-]+)[`\" ]", page("docs/commands.md")
+    ):
+        named |= {f"{group} {word}" for word in re.split(r"\\?\|", words)}
+    missing = [
+        name for name, _ in commands() if not any(f"{n} ".startswith(f"{name} ") for n in named)
+    ]
+    assert missing == []
+
+
+def test_all_that_is_refused_is_named():
+    """A hidden option is there only to be refused, but for the one that completion calls."""
+    hidden = {
+        max(parameter.flags, key=len)
+        for name, function in commands()
+        for parameter in Syntax(function).parameters
+        if parameter.declared.hidden and name != "flux completion"
+    }
+    words = set(re.findall(r"[\w-]+", page("docs/differences.md")))
+    assert "--with-imp" in hidden
+    assert (hidden | dispatch._UNSUPPORTED) - words == set()
+
+
+def test_every_attribute_is_named():
+    named = set(re.findall(r"`([^`]+)`", BLOCK.sub("", page("docs/configuration.md"))))
+    assert {*attributes._SETTINGS, *attributes._FACTS} - named == set()
+
+
+def test_the_example_of_queues(start):
+    instance = start("-s3", "-c", EXAMPLES / "queues.toml")
+    instance.flux("queue", "start", "--all")
+    instance.flux("run", "true")
+    instance.flux("run", "-q", "debug", "true")
+    assert instance.flux("jobs", "-ano", "{queue} {duration!F}") == "debug 10m\nbatch 1h"
+    assert "exceeds" in instance.run("flux", "run", "-q", "debug", "-N3", "true").stderr
+
+
+def test_the_example_of_a_campaign(start):
+    instance = start("-c", EXAMPLES / "campaign.toml")
+    assert instance.flux("getattr", "tbon.peer-timeout") == "5m"
+    assert instance.flux("run", "echo", "ran") == "ran"
+
+
+def test_the_example_of_a_made_up_cluster(start):
+    example = EXAMPLES / "made-up-cluster.toml"
+    instance = start("-c", example)
+    for command in re.findall(r"(?m)^#     flux (.*)", example.read_text()):
+        instance.flux(*command.split())
+    assert instance.flux("jobs", "-ano", "{status} {nodelist}") == "COMPLETED node[900-999]"
