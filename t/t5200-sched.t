@@ -48,6 +48,12 @@ test_expect_success 'a later job starts early only if it ends in time' '
 	why $long "could delay job $first.* number 2 of 2" &&
 	short=$(started -N1 -t 5m)
 '
+test_expect_success 'and also from behind more shapes than one pass tries' '
+	flux cancel $short && flux queue stop &&
+	submit --cc=1-1200 -t 1h --requires=-host:x{cc} >shapes &&
+	short=$(submit -N1 -t 5m) && flux queue start &&
+	flux job wait-event $short alloc && flux cancel $(cat shapes)
+'
 test_expect_success 'the scheduler is replaced under running jobs' '
 	flux module remove -f sched-simple &&
 	flux queue status | grep "Scheduler is offline" &&

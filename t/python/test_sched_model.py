@@ -98,9 +98,9 @@ class Trial:
         elif action == "wait":
             model.now += random.choice([1, 4, 10])
 
-    def decide(self):
+    def decide(self, backfill=True):
         model = self.model
-        decisions = self.policy.decide(model.now)
+        decisions = self.policy.decide(model.now, backfill)
         by_id = {job.id: job for job in model.pending}
         for jobid, demand in decisions.denied:
             assert not model.fits(demand, [], model.allowed(demand)), "a possible job was denied"
@@ -115,7 +115,10 @@ class Trial:
             model.running.append(job)
         for job in model.pending:
             assert model.fits(job.demand, [], model.allowed(job.demand)), "an impossible job waits"
-            assert not model.is_runnable(job), f"{job} is left waiting"
+            if backfill or all(
+                f.demand.queue != job.demand.queue for f in model.firsts_before(job)
+            ):
+                assert not model.is_runnable(job), f"{job} is left waiting"
         for job in model.pending[:2]:
             stranded = why_waiting(self.policy, job.id, model.now)["cause"] == "nodes"
             assert stranded != model.fits(job.demand, [])
@@ -233,5 +236,5 @@ def test_nothing_is_shared_lost_delayed_or_left_waiting(random):
     for _ in range(40):
         trial.act(random, demands)
         if random.random() < 0.7:
-            trial.decide()
+            trial.decide(backfill=random.random() < 0.7)
     trial.wind_down()

@@ -25,7 +25,8 @@ class Machine:
         shares = [Share(rank, f"n{rank}", 2**cores - 1, 2**gpus - 1) for rank in range(size)]
         self.policy.define_nodes([(share, memory) for share in shares], forget=True, whole=True)
         self.policy.set_states(2**size - 1, 0)
-        self.jobs = self.work = self.now = 0
+        self.jobs = self.work = self.waste = self.now = 0
+        self.backfills = True
 
     def submit(self, *demands):
         """Jobs are numbered from 1. Returns those that start."""
@@ -42,8 +43,9 @@ class Machine:
     def decide(self):
         started = []
         while True:
-            decisions = self.policy.decide(self.now)
+            decisions = self.policy.decide(self.now, self.backfills)
             self.work += decisions.work
+            self.waste += decisions.waste
             started += [job for job, _ in decisions.granted]
             if not decisions.unfinished:
                 return started
@@ -167,3 +169,28 @@ def test_jobs_that_all_differ_are_not_all_tried_in_each_pass(demand):
     machine = Machine(3)
     assert machine.run_all(machine.submit(*map(demand, range(2000)))) == 2000
     assert machine.work < 15 * 2000
+
+
+def test_a_rest_from_backfill_costs_the_same_however_many_shapes_wait():
+    machine = Machine(8, cores=64)
+    running = machine.submit(*(slots(100 + n * 7 % 400) for n in range(400)))
+    assert machine.waste > 390
+    machine.backfills, machine.work = False, 0
+    assert machine.run_all(running) == 400
+    assert machine.work < 4 * 400
+
+
+def test_backfill_catches_up_after_a_rest():
+    machine = Machine(1000)
+    machine.submit(*[nodes(1, 100)] * 1000, nodes(1000), nodes(1, 50), nodes(1, 101))
+    machine.backfills = False
+    assert machine.finish(1, 2) == [] and machine.waste < 5
+    machine.backfills = True
+    assert machine.decide() == [1002] and machine.waste > 200
+
+
+def test_a_constraint_follows_the_inventory():
+    machine = Machine(1)
+    assert why_never(machine.policy, nodes(1, host=1))
+    machine.policy.define_nodes([(Share(1, "n1", 1, 0), 1000)], forget=False, whole=True)
+    assert not why_never(machine.policy, nodes(1, host=1))

@@ -1,7 +1,7 @@
 """Which nodes a job may use (RFC 31), in a form that can be hashed and compared."""
 
 from collections.abc import Callable
-from functools import reduce
+from functools import lru_cache, reduce
 from operator import and_, or_
 from typing import Any
 
@@ -42,14 +42,19 @@ def _term(operator: str, values: Any, depth: int) -> Constraint:
     for value in values:
         if not isinstance(value, str):
             raise invalid(f"the constraint operator {operator} takes strings")
-        if operator == "properties":
-            check_property(value.removeprefix("^"))
-            continue
-        try:
-            (Hostlist if operator == "hostlist" else _bits.from_idset)(value)
-        except ValueError as error:
-            raise invalid(f"constraint: {error}") from None
+        _check_operand(operator, value)
     return (operator, *values)
+
+
+@lru_cache(maxsize=8)  # A long list of hosts is slow to expand.
+def _check_operand(operator: str, value: str) -> None:
+    if operator == "properties":
+        check_property(value.removeprefix("^"))
+        return
+    try:
+        (Hostlist if operator == "hostlist" else _bits.from_idset)(value)
+    except ValueError as error:
+        raise invalid(f"constraint: {error}") from None
 
 
 def matching_ranks(

@@ -68,11 +68,11 @@ class Queues:
             changes["attributes.system.duration"] = config.default_duration
         return changes
 
-    def check(self, spec: Spec) -> None:
+    def check(self, spec: Spec, entering: bool = True) -> None:
         """Refuse a job, with its defaults applied, that its queue does not take."""
         name = spec.demand.queue
         config = self._find(name)
-        if (reason := self._why_off(name, "submission")) is not None:
+        if entering and (reason := self._why_off(name, "submission")) is not None:
             raise invalid(f"job submission{f' to {name}' if name else ''} is disabled: {reason}")
         if problem := _beyond_limits(spec.demand, config):
             raise invalid(f"{problem} for queue {name}" if name else problem)

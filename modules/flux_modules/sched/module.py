@@ -10,12 +10,18 @@ from flux._module import Module, Peer, Request, request
 from flux_modules.sched.explain import why_never, why_waiting
 from flux_modules.sched.policy import Policy
 
+# A pass that wastes many tries is followed by a rest from backfill, several times as long as they
+# took. So no mix of waiting jobs can take over the loop, and first jobs still start at once.
+_WASTE_BEFORE_REST = 100
+_REST_PER_TRY = 100e-6
+
 
 class Sched(Module):
     async def start(self, args: list[str]) -> None:
         # Scripts ask sched-simple for this, and it is how we always work.
         await super().start([arg for arg in args if arg != "mode=unlimited"])
         self._policy = policy = Policy()
+        self._backfills = True
         Peer(self, "resource.acquire", self._on_resources, self._on_resources_gone)
         Peer(self, "job-manager.queues", self._on_queues)
         Peer(self, "job-manager.sched", self._on_updates, policy.forget_jobs)
@@ -56,14 +62,21 @@ class Sched(Module):
         self.later(self._schedule)
 
     def _schedule(self) -> None:
-        decisions = self._policy.decide(self.now())
+        decisions = self._policy.decide(self.now(), self._backfills)
         if decisions.granted or decisions.denied:
             demands = {demand: None for _, demand in decisions.denied}
             reasons = {demand: why_never(self._policy, demand) for demand in demands}
             denied = [(jobid, reasons[demand]) for jobid, demand in decisions.denied]
             self.send("job-manager.alloc", {"granted": decisions.granted, "denied": denied})
-        if decisions.unfinished:
+        if decisions.waste >= _WASTE_BEFORE_REST and self._backfills:
+            self._backfills = False
+            self.after(decisions.waste * _REST_PER_TRY, self._resume_backfill)
+        elif decisions.unfinished:
             self.after(0, self._schedule)
+
+    def _resume_backfill(self) -> None:
+        self._backfills = True
+        self._schedule()
 
     @request("sched.check")
     def _check(self, request: Request) -> list[str | None]:

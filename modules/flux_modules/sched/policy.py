@@ -25,6 +25,8 @@ from flux_modules.sched.rooms import total_units, units_in, units_of
 from flux_modules.sched.waiting import Line, Watch
 
 _WORK_PER_PASS = 1000
+# Going through this many running jobs for a reservation takes as long as trying one job.
+_GRANTS_PER_TRY = 4
 
 
 @dataclass(slots=True)
@@ -34,6 +36,8 @@ class Decisions:
     denied: list[tuple[int, Demand]] = field(default_factory=list)
     #: How many jobs were tried.
     work: int = 0
+    #: The effort that started no job, in tries.
+    waste: int = 0
 
     @property
     def unfinished(self) -> bool:
@@ -62,6 +66,7 @@ class Policy:
         self.inventory_is_whole = False
         self._groups: dict[Hashable, Group] = {}
         self._started: list[str] = []
+        self._waste = 0
         self._reconsider_all()
 
     # What happens
@@ -143,8 +148,11 @@ class Policy:
         firsts = (line.first() for line in self._lines.values())
         return [group for group in firsts if group and group.first() < key]
 
-    def decide(self, now: float) -> Decisions:
-        """Start all that may start now, or as much as one turn of the loop can bear."""
+    def decide(self, now: float, backfill: bool = True) -> Decisions:
+        """Start all that may start now, or as much as one turn of the loop can bear.
+
+        Without ``backfill``, jobs behind one that waits in their queue are left to a later pass.
+        """
         decisions = Decisions()
         for group in self._hopeless:
             for key, demand in sorted(group.jobs.items()):
@@ -153,20 +161,9 @@ class Policy:
         self._hopeless.clear()
         if not self.pool.has_free_core():
             return decisions
-        if self._changed:
-            changed, self._changed = self._changed, 0
-            self._wake(self._blocked, changed)
-            for head in self._heads.values():
-                head.stale = True
-                self._wake(head.held_back, changed)
-        while not decisions.unfinished:
-            if self._heads:
-                self._review_heads(now)
-            if not (ready := self._ready.first()):
-                break
-            self._serve(ready, self._ready.groups.pop(ready), now, decisions)
-            if not self.pool.has_free_core():
-                break
+        self._waste = 0
+        (self._serve_ready if backfill else self._serve_firsts)(now, decisions)
+        decisions.waste = self._waste
         return decisions
 
     # Groups
@@ -238,6 +235,40 @@ class Policy:
 
     # A pass
 
+    def _serve_ready(self, now: float, decisions: Decisions) -> None:
+        while not decisions.unfinished:
+            self._catch_up(now)
+            if not (ready := self._ready.first()):
+                break
+            self._serve(ready, self._ready.groups.pop(ready), now, decisions)
+            if not self.pool.has_free_core():
+                break
+
+    def _serve_firsts(self, now: float, decisions: Decisions) -> None:
+        lines = dict(self._lines)
+        while not decisions.unfinished and (
+            firsts := [*filter(None, map(Line.first, lines.values()))]
+        ):
+            group = min(firsts, key=Group.first)
+            key = group.first()
+            if self._heads_before(group, key) and self.pool.match(group.jobs[key], group.ranks):
+                self._catch_up(now)  # It has another queue's reservation to respect.
+            group.start_over()
+            self._ready.discard(group)
+            self._serve(group, key, now, decisions)
+            if key in group.jobs:
+                del lines[group.demand.queue]
+
+    def _catch_up(self, now: float) -> None:
+        if self._changed:
+            changed, self._changed = self._changed, 0
+            self._wake(self._blocked, changed)
+            for head in self._heads.values():
+                head.stale = True
+                self._wake(head.held_back, changed)
+        if self._heads:
+            self._review_heads(now)
+
     def _review_heads(self, now: float) -> None:
         """Wake the groups that were held back for a reason that has changed."""
         for queue, head in list(self._heads.items()):
@@ -257,6 +288,7 @@ class Policy:
     def _reservation(self, head: _Head, now: float) -> Reservation:
         if head.reservation is None:
             head.reservation = reserve(self.pool, head.demand, head.group.ranks, now)
+            self._waste += len(self.pool.grants) // _GRANTS_PER_TRY
         return head.reservation
 
     def _serve(self, group: Group, key: Key, now: float, decisions: Decisions) -> None:
@@ -267,6 +299,7 @@ class Policy:
             own = self._heads.get(group.demand.queue)
             if own in heads and own and not self.queues[group.demand.queue].backfill:
                 own.held_back.add(group)
+                self._waste += 1
                 return
             turn_ends = self._turn_ends(group, key)
         while True:
@@ -294,6 +327,7 @@ class Policy:
 
     def _pass_over(self, group: Group, key: Key, binding: list[Reservation], now: float) -> None:
         """Go on to the group's next job that wants less than this one, which cannot start."""
+        self._waste += 1
         if not group.is_varied:
             return
         demand, limits = group.jobs[key], [reservation.spare for reservation in binding]

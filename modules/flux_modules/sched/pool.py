@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 from flux import _bits
@@ -45,6 +46,8 @@ class Pool:
         self.everything = self.online = self.drained = self.up = 0
         self._with_property: dict[str, int] = {}
         self._on_host: dict[str, list[int]] = {}
+        # A long list of hosts is slow to match, and a whole sweep may name the same one.
+        self.ranks_meeting = lru_cache(maxsize=1024)(self._ranks_meeting)
 
     def define(self, nodes: Iterable[tuple[Share, int]], forget: bool) -> None:
         """Add nodes, each with its memory, or change them. Running jobs keep what they have."""
@@ -52,6 +55,7 @@ class Pool:
         known |= {share.rank: (share, memory) for share, memory in nodes}
         self.nodes, self.capacities, self._with_property, self._on_host = {}, {}, {}, {}
         self.everything = 0
+        self.ranks_meeting.cache_clear()
         for rank, (share, memory) in sorted(known.items()):
             room = (share.cores.bit_count(), share.gpus.bit_count(), memory, True)
             self.nodes[rank] = Node(share, room, share.cores, share.gpus, room)
@@ -71,7 +75,7 @@ class Pool:
         self.online, self.drained = online, drained
         self.up = self.everything & online & ~drained
 
-    def ranks_meeting(self, constraint: Constraint) -> int:
+    def _ranks_meeting(self, constraint: Constraint) -> int:
         if not constraint:
             return self.everything
         return matching_ranks(
