@@ -44,7 +44,7 @@ class Expression:
         )
         return [
             JobInfo(job)
-            for job in query.fetch_jobs().get_jobs()
+            for job in query._each()
             if self._first <= job["id"] <= self._last and self._pattern.search(job["name"])
         ]
 

@@ -94,6 +94,37 @@ def test_a_constraint_selects_what_its_plain_reading_does(handle, everything):
     check()
 
 
+def test_jobs_that_move_during_a_listing_are_listed_once(start):
+    instance = start()
+    instance.flux("queue", "stop")
+    ids = instance.flux("submit", f"--cc=1-{HELD}", "true").split()
+    # One large job makes the responses short, so the stream runs out of credit in its first page.
+    instance.flux("job", "memo", ids[0], f"bulk={'x' * 60_000}")
+    with instance.connect() as handle:
+        stream = handle.rpc("job-list.list", {}, flags=constants.FLUX_RPC_STREAMING).wait_for(60)
+        instance.flux("job", "urgency", ids[-1], "expedite")
+        instance.flux("job", "urgency", ids[1], "hold")
+        instance.flux("cancel", ids[2], ids[-2])
+        listed = [job["id"] for part in stream._stream() for job in part["jobs"]]
+    assert sorted(listed) == list(map(JobID, ids))
+
+
+def test_json_is_the_same_in_pages_as_whole(instance, everything):
+    def listed(*options):
+        return [job["id"] for job in json.loads(instance.flux("jobs", "--json", *options))["jobs"]]
+
+    ids = [job["id"] for job in everything]
+    assert listed("-ac0") == listed("-aRc0") == ids
+    assert listed("-a") == ids[:1000]
+    assert listed("--name=none") == []
+
+
+def test_pgrep_warns_only_of_a_limit_that_was_not_asked_for(instance, everything):
+    assert f"{HELD} jobs match" in instance.run("flux", "pgrep", "held").stderr
+    asked = instance.run("flux", "pgrep", "-c2", "held")
+    assert (len(asked.stdout.split()), asked.stderr) == (2, "")
+
+
 def test_times_select_jobs(handle, everything):
     wide = next(job for job in everything if job["name"] == "wide")
     later = job_list_inactive(handle, since=wide["t_inactive"]).get_jobinfos()
@@ -124,6 +155,7 @@ def test_the_public_topic_streams_when_asked_to(handle, everything, limit):
     [
         {"attrs": ["nmae"]},
         {"attrs": [[]]},
+        {"max_entries": -1},
         {"constraint": {"name": "x"}},
         {"constraint": {"name": [{}]}},
         {"constraint": {"color": ["red"]}},

@@ -3,7 +3,7 @@
 import errno
 import os
 import pwd
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar
 
 from flux import constants
@@ -13,6 +13,7 @@ from flux.job._id import JobID
 from flux.job.info import JobInfo
 from flux.rpc import RPC
 
+_TOPIC = "job-list.stream"
 _ALL = ("all",)
 _Job = dict[str, Any]
 _Names = str | Iterable[str] | None
@@ -28,9 +29,7 @@ class JobListRPC(RPC):
     def __init__(self, flux_handle: Flux, request: dict[str, Any]) -> None:
         self.errors: list[str] = []
         self._jobs: list[_Job] = []
-        super().__init__(
-            flux_handle, "job-list.stream", request, flags=constants.FLUX_RPC_STREAMING
-        )
+        super().__init__(flux_handle, _TOPIC, request, flags=constants.FLUX_RPC_STREAMING)
 
     def _decode(self, payload: Any) -> list[Any]:
         self._jobs += loads(payload)
@@ -74,6 +73,30 @@ class JobListIdsFuture(JobListRPC):
         return jobs
 
 
+def _constraint(
+    userid: int,
+    states: int,
+    results: int,
+    name: _Names,
+    queue: _Names,
+    constraint: Mapping[str, Any] | None,
+) -> dict[str, Any]:
+    terms: list[Any] = [{"userid": [userid]}]
+    terms += [{key: _names(value)} for key, value in (("name", name), ("queue", queue)) if value]
+    masks = {"states": states, "results": results}
+    terms.append({"or": [{key: [mask]} for key, mask in masks.items() if mask]})
+    return {"and": [*terms, constraint or {}]}
+
+
+def _request(most: int, attrs: Iterable[str], since: float, constraint: object) -> dict[str, Any]:
+    return {
+        "max_entries": int(most),
+        "attrs": list(attrs),
+        "since": since,
+        "constraint": constraint,
+    }
+
+
 def job_list(
     flux_handle: Flux,
     max_entries: int = 1000,
@@ -90,14 +113,8 @@ def job_list(
 
     ``max_entries`` of 0 is no limit. ``since`` leaves out the jobs that had ended by then.
     """
-    terms: list[Any] = [{"userid": [userid]}]
-    terms += [{key: _names(value)} for key, value in (("name", name), ("queue", queue)) if value]
-    masks = {"states": states, "results": results}
-    terms.append({"or": [{key: [mask]} for key, mask in masks.items() if mask]})
-    if constraint:
-        terms.append(constraint)
-    request = {"max_entries": int(max_entries), "attrs": list(attrs), "since": since}
-    return JobListRPC(flux_handle, request | {"constraint": {"and": terms}})
+    conditions = userid, states, results, name, queue, constraint
+    return JobListRPC(flux_handle, _request(max_entries, attrs, since, _constraint(*conditions)))
 
 
 def job_list_inactive(
@@ -202,10 +219,16 @@ class JobList:
         """Send the query, without waiting for its answer."""
         if self.ids:
             return JobListIdsFuture(self.handle, self.ids, self.attrs)
-        return job_list(
-            *(self.handle, self.max_entries, self.attrs, self.userid, self.states, self.results),
-            *(self.since, self.name, self.queue, self.constraint),
-        )
+        return JobListRPC(self.handle, self._request())
+
+    def _request(self) -> dict[str, Any]:
+        conditions = self.userid, self.states, self.results, self.name, self.queue, self.constraint
+        return _request(self.max_entries, self.attrs, self.since, _constraint(*conditions))
+
+    def _each(self) -> Iterator[_Job]:
+        """The jobs that pass the conditions, with only a few pages in memory at a time."""
+        pages = self.handle.rpc(_TOPIC, self._request(), flags=constants.FLUX_RPC_STREAMING)
+        return (job for page in pages._stream() for job in loads(page))
 
     def jobs(self) -> list[JobInfo]:
         listing = self.fetch_jobs()

@@ -3,8 +3,8 @@ import json
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from itertools import islice
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -18,6 +18,7 @@ from flux.job.list import JobList
 from flux.job.stats import JobStats
 from flux.util import parse_datetime
 from flux_cmd import job_table, terminal
+from flux_cmd.job_levels import Level, for_each_instance
 from flux_cmd.job_table import Selection, split_commas
 from flux_cmd.named_formats import choose_format
 from flux_cmd.terminal import remark
@@ -105,7 +106,7 @@ def main(
     if inactive_too and selection.filter:
         remark("flux-jobs: WARNING: Both -a and --filter specified, ignoring -a")
     limit = (0 if timeline else _DEFAULT_COUNT) if count is None else count
-    conditions = {
+    conditions: dict[str, Any] = {
         "filters": selection.statuses(inactive_too or bool(since or timeline)),
         "user": selection.owner() or ("all" if include else None),
         "max_entries": limit and limit + 1,
@@ -115,18 +116,22 @@ def main(
         "constraint": _on_nodes(include) if include else None,
     }
 
-    def fetch(handle: Flux, ids: list[str] | None = None) -> _Level:
-        query = JobList(handle, ids=ids, **conditions)  # type: ignore[arg-type]
+    def fetch(handle: Flux, ids: list[str] | None = None) -> Level:
+        query = JobList(handle, ids=ids, **conditions)
         jobs = query.jobs()
         for error in query.errors:
             remark(error)
         truncated = not ids and 0 < limit < len(jobs)
         jobs = jobs[:limit] if truncated else jobs
         if any(field.startswith("instance.") for field in table.fields):
-            _in_parallel(JobInfo.get_instance_info, jobs, threads)
+            for_each_instance(JobInfo.get_instance_info, jobs, threads)
         counts = JobStats(handle, queues).update_sync() if stats else None
-        return _Level(table.sorted(jobs), counts, truncated)
+        return Level(table.sorted(jobs), counts, truncated)
 
+    if as_json and not (jobids or recursive or sort):
+        each = islice(JobList(flux.Flux(), **conditions)._each(), min(limit, sys.maxsize) or None)
+        _print_json(JobInfo(job).to_dict() for job in each)
+        return 0
     gc.disable()  # A long listing is many objects and no garbage.
     top = fetch(flux.Flux(), jobids)
     if recursive:
@@ -137,10 +142,11 @@ def main(
         from flux_cmd.timeline import write_timeline
 
         write_timeline(timeline, {path: found.jobs for path, found in top.walk()})
+    elif as_json and len(jobids or ()) == 1:
+        for job in top.as_json():
+            print(json.dumps(job))
     elif as_json:
-        listed = top.as_json()
-        if len(jobids or ()) != 1 or listed:
-            print(json.dumps(listed[0] if len(jobids or ()) == 1 else {"jobs": listed}))
+        _print_json(iter(top.as_json()))
     else:
         for path, found in top.walk():
             if path:
@@ -154,52 +160,12 @@ def main(
     return 1 if jobids and not top.jobs else 0
 
 
-@dataclass
-class _Level:
-    """The listing of one instance, and those of the instances that run in it."""
-
-    jobs: list[JobInfo]
-    counts: JobStats | None = None
-    truncated: bool = False
-    nested: dict[JobInfo, "_Level"] = field(default_factory=dict)
-
-    def descend(self, fetch: Callable[[Flux], "_Level"], levels: int, threads: int | None) -> None:
-        from flux.job._instance import connect
-
-        def visit(job: JobInfo) -> None:
-            self.nested[job] = _Level([])
-            try:
-                with connect(job.uri) as handle:
-                    self.nested[job] = fetch(handle)
-            except OSError as error:
-                remark(f"flux-jobs: WARNING: {job.id}: {error.strerror}")
-            self.nested[job].descend(fetch, levels - 1, threads)
-
-        if levels:
-            _in_parallel(visit, self.jobs, threads)
-
-    def walk(self, path: str = "") -> Iterator[tuple[str, "_Level"]]:
-        yield path, self
-        for job in self.jobs if self.nested else ():
-            if job in self.nested:
-                yield from self.nested[job].walk(f"{path}/{job.id}".lstrip("/"))
-
-    def as_json(self) -> list[dict[str, Any]]:
-        return [
-            job.to_dict() | ({"jobs": self.nested[job].as_json()} if job in self.nested else {})
-            for job in self.jobs
-        ]
-
-
-def _in_parallel(
-    action: Callable[[JobInfo], object], jobs: list[JobInfo], threads: int | None
-) -> None:
-    """Do something for each job that is a running instance."""
-    if instances := [job for job in jobs if job.state == "RUN" and job.uri]:
-        from concurrent.futures import ThreadPoolExecutor
-
-        with ThreadPoolExecutor(threads) as pool:
-            list(pool.map(action, instances))
+def _print_json(jobs: Iterator[dict[str, Any]]) -> None:
+    """A job at a time. Nothing is printed before the instance has accepted the query."""
+    texts = map(json.dumps, jobs)
+    sys.stdout.write('{"jobs": [' + next(texts, ""))
+    sys.stdout.writelines(f", {text}" for text in texts)
+    print("]}")
 
 
 def _in_words(counts: JobStats, top: bool) -> str:

@@ -8,6 +8,7 @@ from flux_cmd.job_search import BAD_EXPRESSION, Expression, Search, Terms
 from flux_cmd.named_formats import NamedFormat, choose_format
 from flux_cmd.terminal import remark
 
+_DEFAULT_COUNT = 1000
 _IDS = "{id.f58}"
 _FORMATS = job_table.FORMATS | {
     "default": NamedFormat("Only the ids", _IDS),
@@ -20,8 +21,9 @@ def main(
     search: Search,
     inactive_too: Annotated[bool, Option("-a", help="Include inactive jobs.")] = False,
     count: Annotated[
-        int, Option("-c", "--count", metavar="N", min=0, help="At most N jobs (1000); 0 is all.")
-    ] = 1000,
+        int | None,
+        Option("-c", "--count", metavar="N", min=0, help="At most N jobs (1000); 0 is all."),
+    ] = None,
     format: Annotated[
         str | None, Option("-o", "--format", metavar="FORMAT", help="As for flux jobs, or full.")
     ] = None,
@@ -44,7 +46,8 @@ def main(
         return 0
     table = job_table.job_format(text)
     jobs = expression.find(flux.Flux(), search, inactive_too)
-    table.print(jobs[: count or None], header=bool(jobs) and not no_header and text != _IDS)
-    if 0 < count < len(jobs) and "--count" not in search.given:
-        remark(f"warning: {len(jobs)} jobs match, of which {count} are shown; see --count")
+    shown = jobs[:_DEFAULT_COUNT] if count is None else jobs[: count or None]
+    table.print(shown, header=bool(jobs) and not no_header and text != _IDS)
+    if count is None and len(shown) < len(jobs):
+        remark(f"warning: {len(jobs)} jobs match, of which {len(shown)} are shown; see --count")
     return 0 if jobs else 1

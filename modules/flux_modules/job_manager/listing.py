@@ -12,7 +12,8 @@ Summaries are stored encoded. Those that a client wants whole reach it without b
 """
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing
 from functools import partial
 from typing import Any
 
@@ -22,7 +23,7 @@ from flux._jobs.stored import Phase
 from flux._module import LATER, Module, Request, request, stream
 from flux._wire import dumps, loads
 from flux_modules.job_manager import filters
-from flux_modules.job_manager.filters import Summary
+from flux_modules.job_manager.filters import Filter, Summary
 from flux_modules.job_manager.ledger import Batch
 from flux_modules.job_manager.lifecycle import Lifecycle
 
@@ -46,6 +47,7 @@ _COUNTED_RESULTS = {
     "canceled": constants.FLUX_JOB_RESULT_CANCELED,
     "timeout": constants.FLUX_JOB_RESULT_TIMEOUT,
 }
+_MOVING_UP = ("priority", "retry")
 _IDS_PER_PAGE = 250
 _BYTES_PER_RESPONSE = 1 << 20
 # CBOR's brackets for a list that does not give its length.
@@ -83,6 +85,8 @@ class Listing:
         self._jobs = jobs
         self._owner = int(module.host.attrs["security.owner"])
         self._waiters: dict[int, dict[Request, int]] = {}
+        #: For each listing under way, the active jobs that may have moved to where it has been.
+        self._moved_up: dict[object, set[int]] = {}
         jobs.ledger.listeners.append(self._on_commit)
 
     @request("job-list.list")
@@ -123,31 +127,49 @@ class Listing:
         wanted = filters.parse(request.get("constraint", dict, {}), self._owner)
         since = request.get("since", float, 0.0)
         room = request.get("max_entries", int, 0) or constants.FLUX_JOBID_ANY
-        # A job that moves on while we read would be met again.
-        met_active: set[int] = set()
-        for phase in Phase:
-            statuses = wanted.statuses & _STATUSES_OF[phase]
-            where: dict[str, Any] = {"containing": wanted.containing} if wanted.containing else {}
-            if phase == Phase.INACTIVE:
-                where |= {"results": statuses >> filters.RESULT_SHIFT, "before": -since}
-            else:
-                where["states"] = statuses
-            query: dict[str, Any] = {"phase": phase.value, "after": None, "where": where}
-            while statuses and room > 0:
-                if not wanted.test:
-                    where["limit"] = room
-                if not (rows := await self._module.rpc("kvs.jobs-page", query)):
-                    break
-                query["after"] = rows[-1][:2]
-                found = {
-                    jobid: data
-                    for _, jobid, data in rows
-                    if jobid not in met_active and (not wanted.test or wanted.test(loads(data)))
-                }
-                if phase != Phase.INACTIVE:
-                    met_active.update(found)
-                yield list(found.values())[:room]
-                room -= len(found)
+        if room < 0:
+            raise invalid("max_entries cannot be negative")
+        async with aclosing(self._each_once(wanted, since, room)) as pages:
+            async for page in pages:
+                yield page[:room]
+                if (room := room - len(page)) <= 0:
+                    return
+
+    async def _each_once(
+        self, wanted: Filter, since: float, most: int
+    ) -> AsyncGenerator[list[bytes], None]:
+        """Jobs move while the index is read: down it to be met again, or up it to be missed."""
+        met: set[int] = set()
+        moved_up = self._moved_up[reader := object()] = set[int]()
+        try:
+            for phase in (Phase.PENDING, Phase.RUNNING):
+                async for found in self._of_phase(phase, wanted, since, most):
+                    yield [data for jobid, data in found.items() if jobid not in met]
+                    met.update(found)
+        finally:
+            del self._moved_up[reader]
+        async for page in self._identified(sorted(moved_up - met)):
+            found = {job["id"]: data for data in page if wanted.matches(job := loads(data))}
+            yield list(found.values())
+            met.update(found)
+        async for found in self._of_phase(Phase.INACTIVE, wanted, since, most):
+            yield [data for jobid, data in found.items() if jobid not in met]
+
+    async def _of_phase(
+        self, phase: Phase, wanted: Filter, since: float, most: int
+    ) -> AsyncIterator[dict[int, bytes]]:
+        statuses, test = wanted.statuses & _STATUSES_OF[phase], wanted.test
+        where: dict[str, Any] = {} if test else {"limit": most}
+        if wanted.containing:
+            where["containing"] = wanted.containing
+        if phase == Phase.INACTIVE:
+            where |= {"results": statuses >> filters.RESULT_SHIFT, "before": -since}
+        else:
+            where["states"] = statuses
+        query: dict[str, Any] = {"phase": phase.value, "after": None, "where": where}
+        while statuses and (rows := await self._module.rpc("kvs.jobs-page", query)):
+            query["after"] = rows[-1][:2]
+            yield {jobid: data for _, jobid, data in rows if not test or test(loads(data))}
 
     @request("job-list.list-id")
     def _list_id(self, request: Request) -> Any:
@@ -189,7 +211,21 @@ class Listing:
         if not self._waiters[jobid]:
             del self._waiters[jobid]
 
+    def _note_moves(self, batch: Batch) -> None:
+        moved, ended = [], []
+        for job, entry in batch.items():
+            names = [event.name for event in entry.events]
+            if job.stored_state == constants.FLUX_JOB_STATE_INACTIVE:
+                ended.append(job.id)
+            elif "submit" not in names and any(name in _MOVING_UP for name in names):
+                moved.append(job.id)
+        for moved_up in self._moved_up.values():
+            moved_up.update(moved)
+            moved_up.difference_update(ended)
+
     def _on_commit(self, batch: Batch) -> None:
+        if self._moved_up:
+            self._note_moves(batch)
         for job, entry in batch.items() if self._waiters else ():
             for waiter, state in list(self._waiters.get(job.id, {}).items()):
                 if job.stored_state >= state:

@@ -23,5 +23,5 @@ def main(
     """
     filters, user = ["all" if any_state or everything else states], "all" if everything else user
     query = JobList(flux.Flux(), filters=filters, user=user, max_entries=count)
-    for job in query.fetch_jobs().get_jobs():
+    for job in query._each():
         print(json.dumps(job))
