@@ -13,14 +13,11 @@ from typing import Any
 from flux._errors import describe, invalid
 from flux._jobs import fluid
 from flux._jobs.fields import Fields
-from flux._jobs.stored import Phase
 from flux._module import Module, Request, request
-from flux_modules.job_manager.job import INACTIVE
+from flux.util import parse_fsd
 from flux_modules.job_manager.lifecycle import Lifecycle
 
 _PERIOD_SECONDS = 2.0
-# A look reads the index of all the jobs that are kept, so many of them call for fewer looks.
-_SECONDS_PER_JOB_KEPT = 0.0005
 _JOBS_PER_COMMIT = 500
 
 
@@ -29,8 +26,11 @@ def _limits(config: Any) -> tuple[float, float]:
     number = table.get("inactive-num-limit", int, -1)
     if number < 0 and "inactive-num-limit" in table.table:
         raise table.bad("inactive-num-limit", "cannot be negative")
-    age = table.seconds("inactive-age-limit", 0.0)
-    return age or math.inf, math.inf if number < 0 else number
+    text = str(table.table.get("inactive-age-limit", "inf"))
+    try:
+        return parse_fsd(text), math.inf if number < 0 else number
+    except ValueError:
+        raise table.bad("inactive-age-limit", f"is {text!r}, which is not a duration") from None
 
 
 class Purge:
@@ -47,14 +47,11 @@ class Purge:
         number = request.get("num_limit", float, math.inf)
         if not (age >= 0 and number >= 0):
             raise invalid("a limit cannot be negative")
+        doomed, inactive = await self._past_limits(age, number)
         if named := request.get("ids", list, []):
-            doomed = list(dict.fromkeys(named))
-            for jobid in doomed:
+            for jobid in named:
                 await self._check_inactive(jobid)
-            tally = await self._module.rpc("kvs.jobs-tally")
-            inactive = sum(count for _, state, _, count in tally if state == INACTIVE)
-        else:
-            doomed, inactive = await self._past_limits(age, number)
+            doomed = list(dict.fromkeys(named))
         if request.get("force", bool, False):
             await self._delete(doomed)
         return {"count": len(doomed), "inactive": inactive}
@@ -69,16 +66,9 @@ class Purge:
 
     async def _past_limits(self, age: float, number: float) -> tuple[list[int], int]:
         """The jobs to delete, the oldest first, and how many inactive ones there are."""
-        oldest = self._module.now() - age
-        doomed, seen, after = [], 0, None
-        page = {"phase": Phase.INACTIVE.value}
-        while rows := await self._module.rpc("kvs.jobs-page", page | {"after": after}):
-            after = rows[-1][:2]
-            for position, jobid, _ in rows:
-                seen += 1
-                if seen > number or -position < oldest:
-                    doomed.append(jobid)
-        return doomed[::-1], seen
+        limits = {"keep": number, "ended_before": self._module.now() - age}
+        doomed, inactive = await self._module.rpc("kvs.jobs-past-limits", limits)
+        return doomed, inactive
 
     async def _delete(self, ids: list[int]) -> None:
         for start in range(0, len(ids), _JOBS_PER_COMMIT):
@@ -90,15 +80,13 @@ class Purge:
         self._module.spawn(self._obey_settings())
 
     async def _obey_settings(self) -> None:
-        kept = 0
         try:
             limits = _limits(dict(self._module.host.config))
             if min(limits) < math.inf:
-                doomed, inactive = await self._past_limits(*limits)
-                kept = inactive - len(doomed)
+                doomed, _ = await self._past_limits(*limits)
                 await self._delete(doomed)
         except OSError as error:
             if describe(error) != self._complaint:
                 self._complaint = describe(error)
                 self._module.log(syslog.LOG_ERR, f"could not purge jobs: {self._complaint}")
-        self._module.after(_PERIOD_SECONDS + kept * _SECONDS_PER_JOB_KEPT, self._look)
+        self._module.after(_PERIOD_SECONDS, self._look)

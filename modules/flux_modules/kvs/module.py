@@ -189,6 +189,11 @@ class Kvs(Module):
             partial(self._storage.jobs.records, request.get("ids", list))
         )
 
+    @request("kvs.jobs-past-limits")
+    async def _jobs_past_limits(self, request: Request) -> tuple[list[int], int]:
+        limits = request.get("keep", float), request.get("ended_before", float)
+        return await self._storage.read(partial(purge.past_limits, self._storage.database, *limits))
+
     @request("kvs.jobs-purge")
     def _purge_jobs(self, request: Request) -> Any:
         ids, storage = request.get("ids", list), self._storage
