@@ -123,6 +123,14 @@ test_expect_success 'memos show as fields' '
 	flux job memo $held sweep.step=3 owner=me &&
 	prints "3 me |" flux jobs -no "{user.sweep.step} {annotations.user.owner} {user.owner.x}|" $held
 '
+test_expect_success 'no memo can spoil the listing or the eventlog' '
+	refused "100 levels" flux job memo $held $(seq -s. 398)=1 &&
+	refused "plain JSON" flux job memo $held loss=1e999 &&
+	refused "64 KiB" flux job memo $held $(seq -f "%g=1234567890" 5000) &&
+	refused "--volatile is not supported" flux job memo --volatile $held a=1 &&
+	flux job memo $held loss=NaN &&
+	flux jobs --json $held | jq -e ".annotations.user.loss == \"NaN\""
+'
 test_expect_success 'pgrep matches names and ranges of ids' '
 	prints "$busy" flux pgrep "^b" &&
 	prints "$busy

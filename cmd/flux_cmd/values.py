@@ -46,6 +46,6 @@ def parse_setting(text: str) -> tuple[str, Any]:
     """KEY=VALUE, where the value is JSON or else a string, and 1 when it is left out."""
     key, equals, value = text.partition("=")
     try:
-        return key, json.loads(value) if equals else 1
+        return key, json.loads(value, parse_constant=str) if equals else 1
     except (ValueError, RecursionError):
         return key, value

@@ -1,34 +1,31 @@
 """flux update"""
 
 import json
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
 import flux
 from flux.job import JobID
-from flux.util import parse_fsd
+from flux_cmd import cli
 
 _SYSTEM = "attributes.system."
 
 
-def _parse(setting: str) -> tuple[str, Any]:
+def _parse(setting: str) -> tuple[str, str]:
     key, equals, value = setting.partition("=")
     if not equals:
         raise ValueError(f"{setting!r} is not KEY=VALUE")
     if not key.startswith(("attributes.", "tasks.", "resources.")):
         key = _SYSTEM + ("job.name" if key == "name" else key)
-    if key != f"{_SYSTEM}duration" or value.startswith(("+", "-")):
-        return key, value
-    seconds = parse_fsd(value)
-    return key, 0.0 if seconds == float("inf") else seconds
+    return key, value
 
 
 def main(
     jobid: Annotated[str, Argument(metavar="JOBID")],
     settings: Annotated[list[str], Argument(metavar="KEY=VALUE...")],
     dry_run: Annotated[
-        bool, Option("-n", "--dry-run", help="Print the updates, and send nothing.")
+        bool, Option("-n", "--dry-run", help="Print the updates, and change nothing.")
     ] = False,
     verbose: Annotated[bool, Option("-v", "--verbose", help="Print what was updated.")] = False,
     wait: Annotated[
@@ -41,10 +38,10 @@ def main(
 
     Example: flux update $(flux job last) duration=+10m
     """
-    job, updates = JobID(jobid), dict(map(_parse, settings))
+    request = {"id": int(JobID(jobid)), "updates": dict(map(_parse, settings)), "dry_run": dry_run}
+    updates = flux.Flux().rpc("job-manager.update", request).get()["updates"]
     if dry_run:
         print(json.dumps(updates))
-        return
-    flux.Flux().rpc("job-manager.update", {"id": int(job), "updates": updates}).get()
-    for key, value in updates.items() if verbose else ():
-        print(f"{job}: {key} = {value}")
+    elif verbose:
+        for key, value in updates.items():
+            cli.warn(f"updated {key} to {value}", "INFO")

@@ -1,6 +1,6 @@
 """Changes to an active job's jobspec, and notes on it. Each reply comes after the commit.
 
-job-manager.update  {id, updates: {dotted key: value}}
+job-manager.update  {id, updates: {dotted key: value}, dry_run} -> {updates}, with their values
 job-manager.memo    {id, memo}
 
 An update is checked as a submission is, and is made whole or not at all. A duration may be a
@@ -8,12 +8,12 @@ text that starts with a sign, which moves the present one by that much.
 """
 
 import errno
+import json
 from typing import Any
 
 from flux._errors import invalid
 from flux._jobs.allocation import encode_r
-from flux._jobs.eventlog import compact_json
-from flux._jobs.spec import Spec
+from flux._jobs.spec import Spec, load_json
 from flux._kvs_protocol import Change
 from flux._module import Module, Request, event, request
 from flux.util import parse_fsd
@@ -39,22 +39,20 @@ class Update:
 
     @request("job-manager.memo")
     async def _memo(self, request: Request) -> None:
-        memo = request.get("memo", dict)
+        # As a replay of the eventlog will have it, whatever else a message can hold.
+        memo = load_json(_memo_text(request.get("memo", dict)), "a memo")
         job = await self._find(request)
-        try:
-            size = len(compact_json([memo, merged(job.memo or {}, memo)]))
-        except (TypeError, ValueError, RecursionError):
-            raise invalid("a memo must be plain JSON") from None
-        if size > 2 * MAX_MEMO:
-            raise invalid(f"a job's memo is limited to {MAX_MEMO >> 10} KiB")
+        _memo_text(merged(job.memo or {}, memo))
         self._jobs.post(job, "memo", memo)
         await self._jobs.ledger.committed()
 
     @request("job-manager.update")
-    async def _update(self, request: Request) -> None:
+    async def _update(self, request: Request) -> dict[str, Context]:
         job = await self._find(request)
         before = job.spec, job.attempt, job.state >= RUN
         changes = _changes(job, request.get("updates", dict))
+        if request.get("dry_run", bool, False):
+            return {"updates": changes}
         spec = updated(job.spec, changes)
         if job.state < RUN:
             await self._check(spec)
@@ -67,6 +65,7 @@ class Update:
         if job.state == SCHED:
             self._jobs.post(job, "priority", {"priority": priority_of(job.urgency)})
         await self._jobs.ledger.committed()
+        return {"updates": changes}
 
     async def _check(self, spec: Spec) -> None:
         self._queues.check(spec)
@@ -102,6 +101,16 @@ class Update:
         jobs.ledger.write(job, "R", Change.PUT.value, resources.encode())
         jobs.to_exec.put("expire_at", job.id, job.expiration)
         jobs.to_scheduler.put("expires", job.id, job.expiration)
+
+
+def _memo_text(memo: Context) -> str:
+    try:
+        text = json.dumps(memo, separators=(",", ":"), allow_nan=False)
+    except (TypeError, ValueError):
+        raise invalid("a memo must be plain JSON") from None
+    if len(text) > MAX_MEMO:
+        raise invalid(f"a job's memo is limited to {MAX_MEMO >> 10} KiB")
+    return text
 
 
 def _changes(job: Job, updates: dict[Any, Any]) -> Context:

@@ -1,16 +1,13 @@
-import json
 import sys
+from itertools import takewhile
 from typing import Annotated
 
 from typer import Argument, Option
 
 import flux
-from flux._jobs.eventlog import compact_json
-from flux.util import set_treedict
+from flux.job import JobID
+from flux.job.kvslookup import JobInfoLookupRPC
 from flux_cmd.job_records import read_events, read_value
-
-# For the keys that are amended by events: the event, and where its context applies.
-_UPDATES = {"jobspec": ("jobspec-update", ""), "R": ("resource-update", "execution.")}
 
 
 def main(
@@ -29,15 +26,15 @@ def main(
     """
     handle = flux.Flux()
     pieces = read_value(handle, jobid, key)
-    if key not in _UPDATES:
+    if key not in ("jobspec", "R"):
         sys.stdout.buffer.writelines(pieces)
         return
     text = b"".join(pieces).decode()
-    name, prefix = _UPDATES[key]
-    events = () if original or base else read_events(handle, jobid)
-    if updates := [event.context for event in events if event.name == name]:
-        record = json.loads(text)
-        for path, value in (item for update in updates for item in update.items()):
-            set_treedict(record, prefix + path, value)
-        text = compact_json(record)
+    # The jobspec is stored as it was submitted, and R as it is now.
+    if key == "jobspec" and not (original or base):
+        text = JobInfoLookupRPC(handle, JobID(jobid), [key], current=True).get()[key]
+    elif key == "R" and base:
+        names = [event.name for event in read_events(handle, jobid)]
+        if "resource-update" in takewhile(lambda name: name != "alloc", reversed(names)):
+            raise ValueError("--base is not supported once R has been updated")
     print(text)

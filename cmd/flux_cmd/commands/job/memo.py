@@ -12,7 +12,7 @@ from flux_cmd.values import parse_setting
 def main(
     jobid: Annotated[str, Argument(metavar="JOBID")],
     settings: Annotated[list[str], Argument(metavar="KEY=VALUE...")],
-    volatile: Annotated[bool, Option("--volatile", help="Keep it out of the eventlog.")] = False,
+    volatile: Annotated[bool, Option("--volatile", hidden=True)] = False,
 ) -> None:
     """Attach notes to an active job. Listings show them as {user.KEY}.
 
@@ -20,11 +20,13 @@ def main(
 
     Example: flux job memo $(flux job last) sweep.step=3
     """
+    if volatile:
+        raise ValueError("--volatile is not supported: a memo always goes in the eventlog")
     memo: dict[str, Any] = {}
     for setting in settings:
         key, equals, value = setting.partition("=")
         if not (key and equals):
             raise ValueError(f"memo: {setting!r} is not KEY=VALUE")
         set_treedict(memo, *parse_setting(f"{key}={sys.stdin.read() if value == '-' else value}"))
-    request = {"id": int(JobID(jobid)), "memo": memo, "volatile": volatile}
+    request = {"id": int(JobID(jobid)), "memo": memo}
     flux.Flux().rpc("job-manager.memo", request).get()
