@@ -70,6 +70,18 @@ def test_what_cannot_be_read_is_refused_and_left_alone(statedir):
         assert_refused(statedir, sentence)
 
 
+def test_a_large_file_opens_unread_and_its_damage_fails_only_what_meets_it(statedir):
+    put = ("flux", "kvs", "put")
+    assert flux_start(statedir, *put, "sound=1", f"hurt={'x' * 99999}").returncode == 0
+    with (statedir / "kvs.sqlite").open("r+b") as file:
+        file.seek(-40960, os.SEEK_END)
+        file.write(bytes(4096))
+        file.truncate(1 << 30)
+    result = flux_start(statedir, "flux", "kvs", "get", "sound", "hurt")
+    assert (result.returncode, result.stdout) == (1, "1\n")
+    assert "hurt: " in result.stderr and "is damaged" in result.stderr
+
+
 def test_a_file_is_no_state_directory(statedir):
     statedir.touch()
     assert_refused(statedir, "is not a directory")

@@ -24,6 +24,8 @@ _APPLICATION = int.from_bytes(b"Flux", "big")
 _LOG_PAGES = 4000
 _RESERVE_NAME = "reserve"
 _RESERVE_BYTES = 20 << 20
+# The check reads every page. In a larger file, damage is reported by the request that meets it.
+_BYTES_WORTH_CHECKING = 256 << 20
 _PAGES_WORTH_FREEING = 64
 _SHRINK_STEP = 512
 
@@ -110,7 +112,11 @@ class Database:
         self.execute("PRAGMA temp_store = MEMORY")
         if not found:
             self._connection.executescript(_SCHEMA)
-        elif (verdict := self.value("PRAGMA quick_check(1)")) != "ok":
+        elif os.path.getsize(self._path) <= _BYTES_WORTH_CHECKING:
+            self._check_structure()
+
+    def _check_structure(self) -> None:
+        if (verdict := self.value("PRAGMA quick_check(1)")) != "ok":
             raise self.error(sqlite3.DatabaseError(f"malformed: {verdict.splitlines()[-1]}"))
 
     def _check_format(self) -> bool:
