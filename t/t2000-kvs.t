@@ -99,6 +99,8 @@ test_expect_success 'eventlogs are appended to, read and waited on' '
 	prints "{\"timestamp\":1.5,\"name\":\"one\"}" flux kvs eventlog get -wu -c1 log &&
 	refused "timeout on event .three" flux kvs eventlog wait-event -t0.01 log three &&
 	refused "JSON object" flux kvs eventlog append log bad [1] &&
+	flux kvs put "far={\"timestamp\":1e18,\"name\":\"x\"}" &&
+	prints "1000000000000000000.000000 x" flux kvs eventlog get -H far &&
 	refused "improperly formatted" flux kvs eventlog get n
 '
 test_done

@@ -23,7 +23,9 @@ _running = "flux"
 
 def warn(problem: str | BaseException, label: str = "ERROR") -> None:
     """Print one line on standard error, in the name of the running command."""
-    text = describe(problem) if isinstance(problem, BaseException) else problem
+    from flux_cmd.terminal import printable
+
+    text = printable(describe(problem) if isinstance(problem, BaseException) else problem)
     label = f"{label}: " if label and _running in _PYTHON_STYLE else ""
     name = "flux" if _running == "flux" else f"flux-{_running}"
     sys.stdout.flush()

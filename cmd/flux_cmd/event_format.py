@@ -12,6 +12,8 @@ from flux_cmd import terminal
 from flux_cmd.cli import Options
 
 _readable_json = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False).encode
+#: Anyone can write a log, and past this a timestamp is shown as the number that it is.
+LAST_DATE = 1e11
 _BOLD, _RED, _GREEN, _YELLOW, _BLUE, _MAGENTA, _GREY = 1, 31, 32, 33, 34, 35, 37
 
 
@@ -49,7 +51,7 @@ class EventFormatter:
         return " ".join(words)
 
     def _time(self, timestamp: float) -> str:
-        if self._time_format == "raw":
+        if self._time_format == "raw" or not 0 <= timestamp <= LAST_DATE:
             return self._paint(f"{timestamp:.6f}", _GREEN)
         if self._time_format == "iso":
             seconds, micro = divmod(round(timestamp * 1e6), 1_000_000)
@@ -72,7 +74,18 @@ class EventFormatter:
         return "".join(f"\033[{style}m" for style in styles) + text + "\033[0m"
 
 
-class EventOptions(Options):
+class EventStyle(Options):
+    """The options of every command that prints events."""
+
+    human: Annotated[
+        bool, Option("-H", "--human", help="Show the date, and then the seconds since it.")
+    ] = False
+    color: Annotated[
+        str | None, Option("-L", "--color", metavar="[WHEN]", help=terminal.COLOR_HELP)
+    ] = None
+
+
+class EventOptions(EventStyle):
     """The options of the commands that print a job's events."""
 
     format: Annotated[str, Option("-f", "--format", metavar="FORMAT", help="text or json.")] = (
@@ -81,12 +94,6 @@ class EventOptions(Options):
     time_format: Annotated[
         str, Option("-T", "--time-format", metavar="FORMAT", help="raw, iso, offset or human.")
     ] = "raw"
-    human: Annotated[
-        bool, Option("-H", "--human", help="Show the date, and then the seconds since it.")
-    ] = False
-    color: Annotated[
-        str | None, Option("-L", "--color", metavar="[WHEN]", help=terminal.COLOR_HELP)
-    ] = None
 
     def formatter(self) -> EventFormatter:
         form, times = ("text", "human") if self.human else (self.format, self.time_format)

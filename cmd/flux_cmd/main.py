@@ -20,7 +20,7 @@ def main() -> NoReturn:
         code = 128 + signal.SIGPIPE
     except KeyboardInterrupt:
         code = 128 + signal.SIGINT
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, OverflowError) as error:
         code = 1
         _flush_quietly()
         cli.warn(error)

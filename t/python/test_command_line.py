@@ -112,6 +112,11 @@ def test_a_mistake_gets_one_line(line, code, sentence):
     assert sentence in result.stderr and result.stderr.count("\n") == 1
 
 
+def test_an_error_shows_control_characters_as_escapes():
+    result = flux("job", "submit", "two\nlines\x1b[2J")
+    assert result.stderr == "flux-job: two\\nlines\\x1b[2J: No such file or directory\n"
+
+
 def test_the_overview_lists_every_command():
     listed = re.findall(r"(?m)^  ([A-Za-z][\w-]*)  ", flux("--help").stdout)
     assert sorted(listed) == sorted(dispatch.names(dispatch.ALL))

@@ -18,23 +18,16 @@ from flux.kvs._changes import ChangeDecoder
 from flux.kvs._requests import ChangeStream, CommitFuture, Operation
 from flux.util import parse_fsd
 from flux_cmd import terminal
-from flux_cmd.cli import Options
 from flux_cmd.commands.kvs._shared import Namespace, Waitcreate, about
-from flux_cmd.event_format import EventFormatter
+from flux_cmd.event_format import LAST_DATE, EventFormatter, EventStyle
 
 _Key = Annotated[str, Argument(metavar="KEY")]
 
 
-class ReadOptions(Options):
+class ReadOptions(EventStyle):
     namespace: Namespace = None
     waitcreate: Waitcreate = False
     unformatted: Annotated[bool, Option("-u", "--unformatted", help="Print JSON.")] = False
-    human: Annotated[
-        bool, Option("-H", "--human", help="Show the date, and then the seconds since it.")
-    ] = False
-    color: Annotated[
-        str | None, Option("-L", "--color", metavar="[WHEN]", help=terminal.COLOR_HELP)
-    ] = None
 
     def formatter(self) -> EventFormatter:
         return EventFormatter(
@@ -124,7 +117,9 @@ def append(
     namespace: Namespace = None,
     timestamp: Annotated[
         float | None,
-        Option("-t", "--timestamp", metavar="SECONDS", min=0, max=1e11, help="By default, now."),
+        Option(
+            "-t", "--timestamp", metavar="SECONDS", min=0, max=LAST_DATE, help="By default, now."
+        ),
     ] = None,
 ) -> None:
     """Add an event to an eventlog. Its context is a JSON object.
