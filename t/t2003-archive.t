@@ -42,4 +42,9 @@ test_expect_success 'remove leaves nothing' '
 	refused "not created within" flux archive extract --waitcreate=0.01s &&
 	refused "--mmap is not supported" flux archive create --mmap in
 '
+test_expect_success 'a name may have a dot' '
+	echo 1 >first && echo 2 >second &&
+	flux archive create -n data first && flux archive create -n data.v2 second &&
+	prints first flux archive list -n data && prints second flux archive list -n data.v2
+'
 test_done

@@ -68,9 +68,10 @@ class _Contents:
 
 class Archive:
     def __init__(self, handle: Flux, name: str, namespace: str) -> None:
-        if not name or "." in name or name.endswith("_blobs"):
-            raise invalid(f"{name!r} is not a name: it is empty, has a dot, or ends in _blobs")
-        self.key = f"archive.{name}"
+        if not name or name.endswith("_blobs"):
+            raise invalid(f"{name!r} is not a name: it is empty, or ends in _blobs")
+        # With a dot in its key, the archive data.v2 would take the place of the archive data.
+        self.key = "archive." + name.replace("%", "%25").replace(".", "%2E")
         self._blobs = f"{self.key}_blobs"
         self._handle = handle
         self._namespace = namespace
