@@ -1,4 +1,3 @@
-import json
 import os
 from typing import Annotated
 
@@ -96,17 +95,10 @@ def _targets(handle: Flux, jobid: str | None, wanted: str, excluded: str) -> lis
 
 
 def _ranks_of_job(handle: Flux, text: str) -> list[int]:
-    from flux.job import JobID
-    from flux.kvs._requests import read_value
+    from flux.job import JobID, get_job
 
-    directory = JobID(text).kvs
-    try:
-        log = read_value(handle, f"{directory}.eventlog", "primary")
-    except FileNotFoundError:
-        raise ValueError(f"job {text} not found") from None
-    turns = [json.loads(line)["name"] for line in log.splitlines()]
-    turns = [name for name in turns if name in ("alloc", "retry", "finish", "clean")]
-    if turns[-1:] != ["alloc"]:
+    if (job := get_job(handle, JobID(text))) is None:
+        raise ValueError(f"job {text} not found")
+    if job["state"] != "RUN":
         raise ValueError(f"job {text} is not currently running")
-    entries = json.loads(read_value(handle, f"{directory}.R", "primary"))["execution"]["R_lite"]
-    return sorted(rank for entry in entries for rank in IDset(entry["rank"]))
+    return list(IDset(job["ranks"]))

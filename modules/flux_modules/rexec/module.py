@@ -16,6 +16,8 @@ The caller chooses the token, and names the command by it while its stream is op
 
 import asyncio
 import errno
+import json
+import os
 import signal
 import syslog
 from collections import deque
@@ -105,6 +107,8 @@ class Rexec(Module):
                     command.inputs.popleft().reply()
                 case "relay", [which, data]:
                     self._on_output(command, which, data)
+                case "output", [lines]:
+                    self._on_remarks(command, lines)
                 case "exited", [_, _, _, status, *_]:
                     command.status = status
                 case "exception", [note, exit_code, *_]:
@@ -127,6 +131,12 @@ class Rexec(Module):
             command.unsent.put_nowait({"stream": which, "data": data})
         else:
             self._give_credit(command, len(data))
+
+    def _on_remarks(self, command: _Command, lines: bytes) -> None:
+        """What the launcher logs for a job, such as a missing directory, is standard error here."""
+        for event in map(json.loads, lines.splitlines()):
+            if event["name"] == "log":
+                self._on_output(command, "stderr", os.fsencode(event["context"]["message"] + "\n"))
 
     def _give_credit(self, command: _Command, size: int) -> None:
         command.owed += size
