@@ -69,3 +69,15 @@ def test_a_jobspec_past_a_limit_is_refused_by_name(handle, user, reason):
         flux.job.submit(handle, jobspec.dumps().replace('"HERE"', user))
     assert caught.value.errno == errno.EINVAL
     assert flux.job.result(handle, flux.job.submit(handle, jobspec)).returncode == 0
+
+
+@pytest.mark.parametrize("value", STRANGE[:10] + STRANGE[12:20], ids=ascii)
+@pytest.mark.parametrize("field", ["specs", "environments", "jobs"])
+def test_a_malformed_submission_is_answered(handle, field, value):
+    good = flux.job.JobspecV1.from_command(["true"]).dumps()
+    request = {"specs": [good], "environments": ['{"A":"b"}'], "jobs": [[0, 0, {}, 0, 0]]}
+    try:
+        (answer,) = handle.rpc("job-manager.submit", request | {field: [value]}).get()["ids"]
+    except OSError as error:
+        answer = [error.errno]
+    assert answer[0] in (errno.EPROTO, errno.EINVAL)

@@ -133,10 +133,12 @@ class Ingest:
                 admit()
 
         async def check_parents(dependent: list[_Candidate]) -> None:
-            refusals = await self._dependencies.refusals([c.spec for c in dependent])
-            for candidate, refusal in zip(dependent, refusals, strict=True):
-                candidate.refusal = refusal
-            admit()
+            try:
+                refusals = await self._dependencies.refusals([c.spec for c in dependent])
+                for candidate, refusal in zip(dependent, refusals, strict=True):
+                    candidate.refusal = refusal
+            finally:
+                admit()
 
         def admit() -> None:
             self._checking = False
@@ -241,7 +243,7 @@ def _candidates(request: Request) -> list[_Candidate | OSError]:
             candidates.append(_candidate(entry, specs, environments))
         except OSError as error:
             candidates.append(error)
-        except (IndexError, TypeError, ValueError) as error:
+        except (AttributeError, IndexError, TypeError, ValueError) as error:
             raise OSError(errno.EPROTO, f"the submission is malformed: {error}") from None
     return candidates
 
