@@ -36,7 +36,7 @@ bench:
 ifndef FLUX
 	$(PYTHON) -m venv .venv-bench
 	rm -rf build
-	.venv-bench/bin/pip install -q .
+	.venv-bench/bin/pip install -q . hyperqueue
 endif
 	$(PYTHON) bench/run.py $(or $(FLUX),.venv-bench/bin/flux) $(ONLY)
 

@@ -2,6 +2,8 @@
 
 import statistics
 import sys
+from importlib.util import find_spec
+from pathlib import Path
 
 from harness import inside, is_inside, output, report, seconds
 
@@ -15,16 +17,28 @@ def jobs_per_second(count, *options):
     return count / seconds(*submit)
 
 
+def hyperqueue(cores):
+    if not find_spec("hyperqueue"):
+        return None
+    script = Path(__file__).with_name("hyperqueue_jobs.py")
+    return 5000 / float(output(sys.executable, script, "5000", "4", str(cores // 4)).split()[-1])
+
+
 def throughput():
     cores = output("flux", "resource", "list", "-s", "up", "-no", "{ncores}").strip()
     # A slower Flux gets fewer jobs, or the benchmark would take an hour.
     count = min(5000, int(jobs_per_second(200) * SECONDS_PER_RUN))
     bare = f"seq 5000 | xargs -P {cores} -n1 /bin/true"
-    pairs = [(5000 / seconds("sh", "-c", bare), jobs_per_second(count)) for _ in range(RUNS)]
-    limit, rate = sorted(pairs, key=lambda pair: pair[1] / pair[0])[RUNS // 2]
+    runs = [
+        (5000 / seconds("sh", "-c", bare), jobs_per_second(count), hyperqueue(int(cores)))
+        for _ in range(RUNS)
+    ]
+    limit, rate, rival = sorted(runs, key=lambda run: run[1] / run[0])[RUNS // 2]
     report(f"xargs -P{cores} /bin/true", limit, "/s")
     report(f"{count:,} jobs of /bin/true", rate, "jobs/s")
     report("  as a share of xargs", rate / limit, "")
+    if rival:
+        report("5,000 tasks of /bin/true through HyperQueue", rival, "/s")
     simulate = "--setattr=exec.test.run_duration=0.001s"
     rates = [jobs_per_second(count, simulate) for _ in range(RUNS)]
     report(f"{count:,} simulated jobs", statistics.median(rates), "jobs/s")
