@@ -40,6 +40,15 @@ class Future:
     def get_flux(self) -> "Flux":
         return self._handle
 
+    def get_reactor(self) -> object:
+        return self._handle.get_reactor()
+
+    def __enter__(self: F) -> F:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """There is nothing to free."""
+
     def is_ready(self) -> bool:
         """Whether ``get`` would not have to wait."""
         if not self._results:
@@ -167,15 +176,19 @@ class WaitAllFuture(Future):
             self.push(child)
 
     def push(self, child: Future, name: str | None = None) -> None:
+        if self.children and child._handle is not self._handle:
+            raise ValueError("the children of a WaitAllFuture must share one handle")
         self._handle = child._handle
         self.children.append(child)
         if not child._results:
-            self._results.clear()
             self._waiting.add(child)
-            child._on_results = partial(self._child_ready, child)
+            child._on_results = partial(self._child_ready, child, child._on_results)
+            self.reset()
 
-    def _child_ready(self, child: Future) -> None:
-        child._on_results = None
+    def _child_ready(self, child: Future, told_before: Callable[[], None] | None) -> None:
+        child._on_results = told_before
+        if told_before:
+            told_before()
         self._waiting.discard(child)
-        if not self._waiting:
+        if not (self._waiting or self._results):
             self._fulfill(None)

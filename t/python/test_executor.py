@@ -158,3 +158,14 @@ def test_no_broker():
     with pytest.raises(OSError) as caught:
         FluxExecutor(handle_args=["local:///no/such/socket"])
     assert caught.value.errno == errno.ENOENT
+
+
+def test_a_forked_child_is_told_that_it_has_no_executor(instance):
+    program = """if True:
+        import os, flux.job
+        executor = flux.job.FluxExecutor()
+        if not os.fork():
+            executor.submit(flux.job.JobspecV1.from_command(["true"])).result(10)
+        os.wait()
+    """
+    assert "does not survive fork" in instance.run(sys.executable, "-c", program).stderr

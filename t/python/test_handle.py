@@ -5,6 +5,7 @@ import gc
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 
@@ -229,3 +230,25 @@ def test_a_service_learns_that_a_stream_was_canceled(handle, silent):
     silent.get_rank()
     assert request.streaming and request.canceled
     assert list(stream._stream()) == [{"n": 1}]
+
+
+def test_a_default_socket_timeout_does_not_end_the_connection(instance, silent):
+    socket.setdefaulttimeout(0.01)
+    try:
+        handle = instance.connect()
+    finally:
+        socket.setdefaulttimeout(None)
+    assert not handle.rpc("silent.x").is_ready()
+    assert handle.get_rank() == 0
+
+
+def test_a_future_may_be_a_child_of_several_that_wait_for_all(instance, handle):
+    child, called = handle.rpc("broker.ping"), []
+    parents = [WaitAllFuture([child]), WaitAllFuture([child, child])]
+    for parent in parents:
+        parent.then(called.append)
+    assert all(parent.wait_for(60) for parent in parents)
+    handle.reactor_run()
+    assert called == parents
+    with pytest.raises(ValueError, match="one handle"):
+        parents[0].push(instance.connect().rpc("broker.ping"))

@@ -176,3 +176,11 @@ def test_the_journal_gives_the_past_in_order_and_resumes_from_a_timestamp(start)
     later = JournalConsumer(handle, since=events[24].timestamp).set_callback(on_event).start()
     handle.reactor_run()
     assert resumed == [*events[25:], None]
+
+
+def test_get_moves_on_through_the_events_of_a_watch(handle):
+    jobid = flux.job.submit(handle, flux.job.JobspecV1.from_command(["true"]))
+    with flux.job.event_watch_async(handle, jobid) as watch:
+        assert watch.get(autoreset=False).name == watch.get().name == "submit"
+        assert watch.get().name == "validate"
+        assert list(iter(watch.get, None))[-1].name == "clean"

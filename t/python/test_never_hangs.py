@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import itertools
 import os
 import random
 import signal
@@ -118,6 +119,55 @@ def test_ctrl_c_at_any_moment_loses_no_response(handle, ctrl_c):
                 futures += [handle.rpc("broker.ping", {"pad": "x" * 3000}) for _ in range(10)]
                 futures[-1].get()
     assert all(future.wait_for(60).get()["rank"] == 0 for future in futures)
+
+
+def test_ctrl_c_at_any_line_of_the_reactor_loses_no_callback(handle):
+    """A tracer stands in for the keyboard: it calls the SIGINT handler before the nth line."""
+    handle.event_subscribe("interrupted")
+    called, lines_left = [], 0
+
+    def trace(frame, event, _):
+        nonlocal lines_left
+        if not frame.f_globals["__name__"].startswith("flux."):
+            return None
+        if event == "line" and (lines_left := lines_left - 1) == 0:
+            signal.getsignal(signal.SIGINT)(signal.SIGINT, frame)
+        return trace
+
+    def on_event(_, watcher, *__):
+        called.append("event")
+        watcher.stop()
+
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    for line in itertools.count(1):
+        called.clear()
+        handle.timer_watcher_create(0, lambda *_: called.append("timer")).start()
+        handle.msg_watcher_create(on_event, topic_glob="interrupted").start()
+        handle.event_send("interrupted")
+        handle.rpc("broker.ping").then(lambda _: called.append("future"))
+        lines_left, interrupted = line, False
+        sys.settrace(trace)
+        try:
+            handle.reactor_run()
+        except KeyboardInterrupt:
+            interrupted = True
+        finally:
+            sys.settrace(None)
+        assert interrupted == (lines_left <= 0)
+        with handle.timer_watcher_create(20, lambda *_: handle.reactor_stop()).unref():
+            handle.reactor_run()
+        assert sorted(called) == ["event", "future", "timer"], line
+        if not interrupted:
+            break
+    signal.signal(signal.SIGINT, previous)
+    assert line > 100
+
+
+def test_ctrl_c_interrupts_a_callback(handle, ctrl_c):
+    handle.rpc("broker.ping").then(lambda _: ctrl_c(0.01) or threading.Event().wait())
+    with pytest.raises(KeyboardInterrupt):
+        handle.reactor_run()
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,6 @@ session never blocks, and is shielded from Ctrl-C and from other threads, so a h
 interrupted has lost nothing and can still be used.
 """
 
-import _signal  # type: ignore[import-not-found]  # `signal` converts to enums, at ten times the cost.
 import errno
 import select
 import socket
@@ -16,18 +15,14 @@ from collections.abc import Callable
 
 from flux._session import Receiver, Session
 from flux._uri import open_socket
+from flux.core import _interrupts
 
-_READ_SIZE = 1 << 18
-_LONGEST_POLL = 86400.0
+# With more, the allocator would map and unmap memory for every read.
+_READ_SIZE = 120 << 10
 # A program that only sends must not leave the answers to pile up in its broker.
 _WRITES_PER_READ = 256
 # Threads should not share a handle. If they do, one may read the answer that another polls for.
 _LOOK_AGAIN_SECONDS = 1.0
-
-
-def milliseconds(seconds: float) -> float:
-    """A timeout for ``poll``."""
-    return min(max(seconds, 0), _LONGEST_POLL) * 1000
 
 
 class Connection:
@@ -38,7 +33,7 @@ class Connection:
         self.unsent: deque[memoryview] = deque()
         self._socket = open_socket(url)
         self._writes = 0
-        self._exchanging = self._interrupted = False
+        self._exchanging = False
         self._lock = threading.RLock()
 
     def fileno(self) -> int:
@@ -60,24 +55,13 @@ class Connection:
         with self._lock:
             if self._exchanging:
                 return  # A receiver has written something, which goes out below.
-            shield = (
-                _signal.getsignal(_signal.SIGINT) is _signal.default_int_handler
-                and threading.current_thread() is threading.main_thread()
-            )
+            guarded = _interrupts.guard()
             try:
-                if shield:
-                    _signal.signal(_signal.SIGINT, self._note_interrupt)
-                self._exchanging = True
-                if read:
-                    self._receive()
-                self._send()
+                self._exchange(read)
             finally:
-                self._exchanging = False
-                if shield:
-                    _signal.signal(_signal.SIGINT, _signal.default_int_handler)
-            if self._interrupted:
-                self._interrupted = False
-                raise KeyboardInterrupt
+                if guarded:
+                    _interrupts.unguard()
+        _interrupts.check()
 
     def events(self) -> int:
         """What to poll for."""
@@ -87,8 +71,16 @@ class Connection:
         self.session.fail(OSError(errno.ENOTCONN, "the Flux handle is closed"))
         self._socket.close()
 
-    def _note_interrupt(self, *_: object) -> None:
-        self._interrupted = True
+    @_interrupts.atomic
+    def _exchange(self, read: bool) -> None:
+        self._exchanging = True
+        try:
+            if read:
+                self._receive()
+            if self.unsent:
+                self._send()
+        finally:
+            self._exchanging = False
 
     def _receive(self) -> bool:
         if self.session.error:
@@ -133,4 +125,4 @@ class Connection:
     def _poll(self, seconds: float) -> bool:
         poller = select.poll()
         poller.register(self._socket, self.events())
-        return bool(poller.poll(milliseconds(seconds)))
+        return bool(_interrupts.poll(poller, seconds))

@@ -10,7 +10,8 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from flux.core._connection import Connection, milliseconds
+from flux.core import _interrupts
+from flux.core._connection import Connection
 
 Callback = Callable[[], None]
 
@@ -79,14 +80,18 @@ class Reactor:
     def run(self, once: bool = False, block: bool = True) -> None:
         """An exception from a callback ends the run. What was due stays due for the next."""
         self._stopped = False
-        was_running, self.running = self.running, True
+        was_running, guarded = self.running, _interrupts.guard()
         try:
+            self.running = True
             while self.active and not self._stopped:
                 self._round(block)
                 if once:
                     break
         finally:
             self.running = was_running
+            if guarded:
+                _interrupts.unguard()
+            _interrupts.check()
 
     def _round(self, block: bool) -> None:
         self._call_all(self.before_wait)
@@ -97,6 +102,7 @@ class Reactor:
         for _ in range(len(self._ready)):
             if self._ready and not self._stopped:
                 self._ready.popleft()()
+                _interrupts.check()
 
     def _call_all(self, callbacks: dict[object, Callback]) -> None:
         for owner in list(callbacks):
@@ -116,7 +122,7 @@ class Reactor:
         while timers and not timers[0][2]:
             heapq.heappop(timers)
         seconds = timers[0][0] - time.monotonic() if timers else float("inf")
-        came = dict(poller.poll(milliseconds(seconds) if block and self.active else 0))
+        came = dict(_interrupts.poll(poller, seconds if block and self.active else 0))
         if connection.fileno() in came:
             connection.exchange()
         for owner, (descriptor, events, callback) in list(self.descriptors.items()):

@@ -202,6 +202,11 @@ class CheckWatcher(_RoundWatcher):
 class IdleWatcher(_RoundWatcher):
     """Keeps the reactor from waiting, and calls back when it has nothing else to do."""
 
+    def __init__(
+        self, flux_handle: "Flux", callback: Callback | None = None, args: Any = None
+    ) -> None:
+        super().__init__(flux_handle, callback, args)
+
     def _group(self) -> dict[object, Callable[[], None]]:
         return self._reactor.idlers
 

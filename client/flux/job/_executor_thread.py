@@ -48,6 +48,8 @@ class ExecutorThread(threading.Thread):
                 raise BrokenExecutor(f"the executor has failed: {self._broken}") from self._broken
             if self._closing:
                 raise RuntimeError("cannot schedule new futures after shutdown")
+            if not self.is_alive():
+                raise BrokenExecutor("an executor does not survive fork: make one in this process")
             if isinstance(work, Exception):
                 future.set_exception(work)
             else:

@@ -98,6 +98,10 @@ class JobEventWatchFuture(RPC):
         event: EventLogEvent | None = self._next(autoreset)
         return event
 
+    def get(self, autoreset: bool = True) -> EventLogEvent | None:
+        """As ``get_event``: unlike other futures, this one moves on by itself."""
+        return self.get_event(autoreset)
+
 
 def event_watch_async(
     flux_handle: Flux, jobid: int, eventlog: str = "eventlog"
