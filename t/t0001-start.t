@@ -69,6 +69,16 @@ test_expect_success 'nor killing flux start itself' '
 	prints 137 cat code &&
 	test -z "$(ls -A "$TMPDIR")"
 '
+test_expect_success 'the program of a killed rank 0 is hung up' '
+	cat >orphan <<-\EOT &&
+		trap "echo hung up; exit" HUP
+		kill -9 $(flux getattr broker.pid)
+		sleep 300 & wait
+	EOT
+	mkdir "$TMPDIR/orphan" &&
+	start -s2 --rundir="$TMPDIR/orphan" sh orphan | timeout 120 cat >out &&
+	rm -r "$TMPDIR/orphan" && grep "hung up" out
+'
 test_expect_success 'a program that traps a signal can still run jobs' '
 	cat >trapper <<-\EOT &&
 		trap "flux run -N2 echo tidy; exit 5" TERM

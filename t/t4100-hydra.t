@@ -7,6 +7,16 @@ test_in_private_network
 
 here() { timeout -k 30 120 mpiexec.hydra "$@"; }
 
+# unreachable OPTIONS: starts two brokers that meet in PMI, but cannot connect. One time limit is
+# for both, so it is raised until it covers the first.
+unreachable() {
+	for limit in 1 4 16 48; do
+		test_must_fail across_hosts 2 flux start "$@" -Sbroker.quorum-timeout=${limit}s true 2>err ||
+			return
+		grep -q "in PMI" err || return 0
+	done
+}
+
 test_expect_success 'eight hosts make one instance over TCP' '
 	add_hosts 8 &&
 	keep_instance eight across_hosts 8 flux start -Stbon.topo=kary:2 &&
@@ -55,13 +65,18 @@ test_expect_success 'a failure of rank 0 alone ends the other copies, without th
 	refused "not a tty" mpiexec.hydra -n 3 flux start &&
 	refused "hostfile" mpiexec.hydra -n 3 flux start -Stbon.topo=kary:1 -Sstatedir=hostfile/x true
 '
+test_expect_success 'so does a copy that cannot read its configuration, or make its rundir' '
+	patient="flux start -Sbroker.quorum-timeout=inf -Stbon.topo=kary:1" &&
+	refused absent.toml mpiexec.hydra -n 1 $patient -c absent.toml true : -n 2 $patient true &&
+	refused hostfile/x mpiexec.hydra -n 1 $patient true : -n 1 $patient --rundir=hostfile/x true \
+		: -n 1 $patient true
+'
 test_expect_success 'the interface hint chooses the network; a wrong one is explained' '
 	on_host host0 sh -c "ip link add name ib0 up type veth && ip address add 10.88.0.1/24 dev ib0 &&
 		ip link set dev veth0 up" &&
 	across_hosts 2 flux start -Stbon.interface-hint=10.77.0.0/16 flux getattr tbon.endpoint >out &&
 	grep "^tcp://10.77.0.1:" out &&
-	test_must_fail across_hosts 2 flux start -Stbon.interface-hint=ib0 -Sbroker.quorum-timeout=5s \
-		true 2>err &&
+	unreachable -Stbon.interface-hint=ib0 &&
 	grep "rank 1 (host1) did not join at tcp://10.88.0.1:" err &&
 	test_must_fail across_hosts 2 flux start -Stbon.interface-hint=lo true 2>err &&
 	grep "other hosts cannot reach host0 at 127.0.0.1" err &&
@@ -70,7 +85,7 @@ test_expect_success 'the interface hint chooses the network; a wrong one is expl
 '
 test_expect_success 'the default route comes first, and a name that means loopback is passed over' '
 	on_host host0 ip route add default via 10.88.0.2 &&
-	across_hosts 2 sh -c "timeout 60 flux start -v -Sbroker.quorum=1 -Sbroker.quorum-timeout=4s true; :" 2>err &&
+	unreachable -v &&
 	grep "listening at tcp://10.88.0.1:" err &&
 	on_host host0 ip link delete dev ib0 &&
 	echo "127.0.1.1 host0" >loopback-name && cat /etc/hosts | grep -v host0 >>loopback-name &&

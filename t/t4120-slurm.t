@@ -34,6 +34,12 @@ test_expect_success 'without PMI, several copies are an error that names the fix
 	prints "1
 1" srun -N2 flux start -Sbroker.boot-method=single flux getattr size
 '
+test_expect_success 'a file that one host lacks ends the start on all' '
+	: >site.toml && on_host host0 cp "$PWD/site.toml" "$TMPDIR" &&
+	test_expect_code 1 srun -N2 --mpi=pmi2 flux start -Sbroker.quorum-timeout=inf \
+		-c "$TMPDIR/site.toml" true 2>err &&
+	prints 1 grep -c site.toml err && on_host host0 rm "$TMPDIR/site.toml"
+'
 test_expect_success 'a script in an allocation of several tasks is one copy' '
 	prints 3 timeout 120 salloc -N2 -n4 flux start -s3 flux getattr size
 '

@@ -104,6 +104,19 @@ def from_launcher(
     return Place(rank, topology, ancestors, [] if rank else [peer.host for peer in (me, *below)])
 
 
+def decline(exchange: Exchange) -> None:
+    """Go through the rounds as a broker with no key, which needs no knowledge of the tree."""
+    exchange.begin()
+    for key, value in (
+        ("flux.peer", _encode(*_Peer("", "", "", ""))),
+        ("flux.card", _encode("", "", "")),
+        ("flux.verdict", "stop"),
+    ):
+        exchange.put(key, value)
+        exchange.barrier()
+    exchange.finalize()
+
+
 def _listen(
     rank: int, me: _Peer, below: list[_Peer], attrs: dict[str, str], transport: ZmqTransport
 ) -> Card:

@@ -2,12 +2,16 @@
 
 import os
 import socket
+import threading
+from contextlib import suppress
 from typing import Protocol
 
 from flux._errors import describe, invalid
 from flux_broker.pmi_client import PmiClient
 
 _ALONE = "-Sbroker.boot-method=single makes each copy an instance of its own"
+# How long a copy that has failed waits to tell the others, before it reports its error.
+_CALL_OFF_SECONDS = 15.0
 
 #: The variable in which each launcher gives its number of copies, and how to make it offer PMI.
 #: A Slurm batch script has SLURM_NTASKS too, but only the tasks of a step are copies.
@@ -79,6 +83,19 @@ def find() -> Exchange | None:
     exchange.begin()
     exchange.finalize()
     return None
+
+
+def call_off(exchange: Exchange) -> None:
+    """Tell the other copies that this one cannot start. Launchers would let them wait for it."""
+    from flux_broker import bootstrap
+
+    def tell() -> None:
+        with suppress(OSError):
+            bootstrap.decline(exchange)
+
+    thread = threading.Thread(target=tell, name="call-off", daemon=True)
+    thread.start()
+    thread.join(_CALL_OFF_SECONDS)
 
 
 def forget() -> None:

@@ -59,7 +59,7 @@ class _Process:
         self._cleanup = cleanup
         self._loop = loop = cleanup.enter_context(closing(asyncio.new_event_loop()))
         self._program = program.InitialProgram(
-            loop, launch.command, "flux-start", "broker.rc2_pgrp" in attrs
+            loop, launch.command, "flux-start", "broker.rc2_pgrp" in attrs, ends_with_us=True
         )
         self._broker: Broker | None = None
         self._transport: Transport | None = None
@@ -70,7 +70,12 @@ class _Process:
     def run(self, exchange: launchers.Exchange | None) -> int:
         launch, attrs, loop, cleanup = self._launch, self._attrs, self._loop, self._cleanup
         directory = rundir(attrs.get("rundir"), attrs.get("rundir-cleanup"))
-        attrs["rundir"], _ = cleanup.enter_context(directory)
+        try:
+            attrs["rundir"], _ = cleanup.enter_context(directory)
+        except OSError:
+            if exchange:
+                launchers.call_off(exchange)
+            raise
         signals.watch(partial(call_from_thread, loop, self._on_signal))
         place = self._bootstrap(exchange)
         if launch.verbose:

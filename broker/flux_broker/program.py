@@ -9,11 +9,14 @@ import threading
 from contextlib import suppress
 
 from flux._errors import describe, invalid
-from flux_broker import nesting, signals
+from flux_broker import signals
+from flux_broker.dead_mans_switch import DeadMansSwitch
 from flux_broker.machine import call_from_thread
 
 # How long the program may take to end after it was told to, before it is killed.
 _GRACE_SECONDS = 20.0
+# A program that has lost its broker first gets the time to find that out, and to say so.
+_WHEN_ORPHANED = [(3.0, "HUP"), (0.0, "CONT"), (_GRACE_SECONDS, "KILL")]
 
 
 def check(command: list[str]) -> None:
@@ -44,6 +47,7 @@ class InitialProgram:
         command: list[str],
         runner: str,
         own_group: bool = False,
+        ends_with_us: bool = False,
     ) -> None:
         shell = os.environ.get("SHELL") or "/bin/sh"
         self.started = False
@@ -56,6 +60,8 @@ class InitialProgram:
             command if len(command) > 1 else [shell, *(["-c", *command] if command else [])]
         )
         self._own_group = own_group
+        self._ends_with_us = ends_with_us
+        self._switch: DeadMansSwitch | None = None
         self._pid = 0
         self._early_signals: list[int] = []
         self._exit_code: asyncio.Future[int] = loop.create_future()
@@ -125,11 +131,17 @@ class InitialProgram:
 
     def _spawned(self, pid: int) -> None:
         self._pid = pid
-        if self.is_nested and self._own_group:
-            nesting.end_with_us(pid)
         for number in self._early_signals:
             self._send(number)
+        if self.is_nested and self._own_group:
+            # The parent kills only our own group, and then gives our cores to its next job. So
+            # this one stays armed, for what the program leaves behind.
+            DeadMansSwitch(-pid, [(0, "KILL")])
+        elif self._ends_with_us:
+            self._switch = DeadMansSwitch(-pid if self._own_group else pid, _WHEN_ORPHANED)
 
     def _reap(self) -> None:
+        if self._switch:
+            self._switch.disarm()
         code = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
         self._exit_code.set_result(code if code >= 0 else 128 - code)

@@ -1,10 +1,12 @@
 import os
+from contextlib import suppress
 from typing import Annotated, Literal
 
 from typer import Argument, Option
 
 from flux.hostlist import Hostlist
 from flux.util import parse_fsd
+from flux_broker import launchers
 from flux_broker.process import Launch, run_broker
 from flux_broker.supervisor import LocalInstance, run_instance
 from flux_broker.topology import Topology
@@ -85,8 +87,15 @@ def main(
         raise ValueError(f"{stray[0]} needs --test-size")
     for text in broker_options or []:
         options.add(text)
-    launch = prepare(options, command or [], _implied_attributes(test, rundir))
-    plan = _plan(test, test.size, launch) if test.size else None
+    try:
+        launch = prepare(options, command or [], _implied_attributes(test, rundir))
+        plan = _plan(test, test.size, launch) if test.size else None
+    except (OSError, ValueError):
+        # A file may be missing on this host alone.
+        with suppress(OSError):
+            if not noexec and (others := launchers.find()):
+                launchers.call_off(others)
+        raise
     if noexec:
         return 0
     exchange = find_other_copies(launch)
