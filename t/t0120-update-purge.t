@@ -8,7 +8,7 @@ duration() { flux jobs -no '{duration}' "$1"; }
 test_expect_success 'the time limit of a pending job is set and moved' '
 	job=$(flux submit --urgency=hold true) &&
 	refused "no time limit" flux update $job duration=+1m &&
-	flux update $job duration=1m &&
+	flux queue disable -m closed && flux update $job duration=1m && flux queue enable &&
 	prints "{\"attributes.system.duration\": 120.0}" flux update -n $job duration=+1m &&
 	flux update -v $job duration=+2m 2>err &&
 	prints "flux-update: INFO: updated attributes.system.duration to 180.0" cat err &&

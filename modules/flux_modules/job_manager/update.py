@@ -55,7 +55,7 @@ class Update:
             return {"updates": changes}
         spec = updated(job.spec, changes)
         if job.state < RUN:
-            await self._check(spec)
+            await self._check(spec, entering=spec.demand.queue != job.spec.demand.queue)
         if job.state > RUN or before != (job.spec, job.attempt, job.state >= RUN):
             raise OSError(errno.EAGAIN, "the job changed its state meanwhile")
         if job.state == RUN:
@@ -67,8 +67,8 @@ class Update:
         await self._jobs.ledger.committed()
         return {"updates": changes}
 
-    async def _check(self, spec: Spec) -> None:
-        self._queues.check(spec)
+    async def _check(self, spec: Spec, entering: bool) -> None:
+        self._queues.check(spec, entering)
         try:
             (reason,) = await self._module.rpc("sched.check", {"demands": [spec.demand]})
         except OSError:
