@@ -87,4 +87,11 @@ test_expect_success 'a bad configuration is refused whole' '
 	refused "queues.a.requires must be a list" flux config load bad.toml &&
 	prints 28800 flux exec -r 2 flux config get -t fsd-integer policy.limits.duration
 '
+test_expect_success 'a change to any table is checked, and a misspelt table is pointed out once' '
+	refused "exec.kill-timeout is .soon." flux config set --type=string exec.kill-timeout soon &&
+	test_must_fail flux config get exec.kill-timeout &&
+	flux config set --type=string polcy.limits.duration 1h 2>warning &&
+	grep "did you mean .policy." warning &&
+	flux config set polcy.limits.duration 2h 2>warning && test_must_be_empty warning
+'
 test_done

@@ -3,10 +3,9 @@
 import errno
 from typing import Any
 
-from flux._jobs.queues import parse_queues
 from flux._module import Request, event, request, stream
-from flux.resource._config import parse_resource_config
 from flux_broker import attributes
+from flux_broker.config_check import check_config, config_warnings
 from flux_broker.overlay import Overlay
 
 
@@ -37,15 +36,16 @@ class Services:
         return self._config
 
     @request("config.load")
-    def _load_config(self, request: Request) -> None:
+    def _load_config(self, request: Request) -> dict[str, list[str]]:
         """Replace the configuration on every rank, or refuse it whole."""
         self._require_leader()
         if not isinstance(request.payload, dict):
             raise OSError(errno.EPROTO, "the configuration must be a table")
-        parse_queues(request.payload)
-        parse_resource_config(request.payload)
+        check_config(request.payload)
+        known = set(config_warnings(self._config))
         self._replace_config(request.payload)
         self._overlay.events.publish("config.changed", request.payload)
+        return {"warnings": [text for text in config_warnings(self._config) if text not in known]}
 
     @event("config.changed")
     def _follow_config(self, config: Any) -> None:

@@ -10,6 +10,7 @@ from typer import Argument, Option
 import flux
 from flux import _config
 from flux.util import get_treedict, parse_fsd, set_treedict
+from flux_cmd.cli import warn
 
 _TYPES: dict[str, type] = {
     "string": str,
@@ -35,7 +36,9 @@ def _present(handle: flux.Flux) -> _config.Table:
 
 def _replace(handle: flux.Flux, table: _config.Table) -> None:
     # TOML has dates and times, which JSON lacks.
-    handle.rpc("config.load", json.loads(json.dumps(table, default=str)), 0).get()
+    answer = handle.rpc("config.load", json.loads(json.dumps(table, default=str)), 0).get()
+    for warning in answer["warnings"]:
+        warn(warning, "WARNING")
 
 
 def _check_type(name: str, value: Any, kind: str) -> None:

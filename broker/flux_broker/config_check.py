@@ -1,0 +1,35 @@
+"""One check of the whole configuration, for a start and for every change."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from flux._jobs.fields import Fields
+from flux._jobs.queues import parse_queues
+from flux._jobs.settings import kill_timeouts, purge_limits
+from flux.resource._config import parse_resource_config
+from flux_broker import attributes
+
+_OURS = ("bootstrap", "exec", "job-manager", "policy", "queues", "resource", "tbon")
+_FLUX_CORES = (
+    *("access", "fake-resources", "heartbeat", "ingest", "kvs", "sdexec", "systemd"),
+    *("sched-fluxion-qmanager", "sched-fluxion-resource"),
+)
+
+
+def check_config(config: dict[str, Any]) -> None:
+    """Refuse a key of our own tables that is unknown, or has a bad value."""
+    for parse in (parse_queues, parse_resource_config, kill_timeouts, purge_limits):
+        parse(config)
+    tbon = Fields(config, "").within("tbon").table
+    attributes.initial({f"tbon.{key}": str(value) for key, value in tbon.items()}, {})
+
+
+def config_warnings(config: dict[str, Any]) -> Iterator[str]:
+    """Other tables are kept for users' modules, but some of them were plainly meant for us."""
+    for name in (name for name in config if name not in _OURS):
+        from difflib import get_close_matches
+
+        if name in _FLUX_CORES:
+            yield f"the configuration table [{name}] is not supported, and has no effect"
+        elif meant := get_close_matches(name.lower(), _OURS, 1, 0.8):
+            yield f"the configuration table [{name}] has no effect: did you mean [{meant[0]}]?"

@@ -1,0 +1,40 @@
+"""The ``exec`` and ``job-manager`` tables of the configuration."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from flux._jobs.fields import Fields
+from flux.util import parse_fsd
+
+
+class KillTimeouts(NamedTuple):
+    #: Seconds from the first signal to SIGKILL.
+    kill: float
+    #: Seconds from SIGKILL until a task that is still there is given up.
+    give_up: float
+
+
+def kill_timeouts(config: Mapping[str, Any]) -> KillTimeouts:
+    table = Fields(dict(config), "").within("exec")
+    table.only("kill-timeout", "max-kill-timeout")
+
+    def seconds(key: str, default: str) -> float:
+        value = table.table.get(key, default)
+        try:
+            return parse_fsd(str(value))
+        except ValueError:
+            raise table.bad(key, f"is {value!r}, which is not a duration") from None
+
+    return KillTimeouts(seconds("kill-timeout", "5s"), seconds("max-kill-timeout", "2m"))
+
+
+def purge_limits(config: Mapping[str, Any]) -> tuple[float, float]:
+    """The greatest age, and the greatest number, of the inactive jobs that are kept."""
+    table = Fields(dict(config), "").within("job-manager")
+    table.only("inactive-age-limit", "inactive-num-limit")
+    number = table.get("inactive-num-limit", int, -1)
+    if number < 0 and "inactive-num-limit" in table.table:
+        raise table.bad("inactive-num-limit", "cannot be negative")
+    age = table.seconds("inactive-age-limit", 0.0)
+    return age or math.inf, math.inf if number < 0 else number
