@@ -92,7 +92,7 @@ test_expect_success 'flux watch shows finished and future output, and gives the 
 test_expect_success 'flux watch selects jobs, up to a count' '
 	prints old flux watch --filter=completed --count=1 &&
 	flux cancel --all && flux queue idle && flux watch --active >out && test_must_be_empty out &&
-	test_expect_code 143 flux watch -v --all --count=0 >out 2>error &&
+	test_expect_code 143 flux watch -v --all >out 2>error &&
 	test $(grep -c ": complete: " error) -gt 1500 && grep -x out40 out &&
 	refused "selection option" flux watch
 '

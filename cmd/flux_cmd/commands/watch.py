@@ -14,7 +14,6 @@ from flux_cmd import cli
 from flux_cmd.submission.following import Follower, progress_bar
 from flux_cmd.submission.outlets import Outlets, Pair
 
-_USUAL_COUNT = 1000
 _JOBS_AT_ONCE = 2048
 
 
@@ -23,9 +22,8 @@ def main(
     active: Annotated[bool, Option("-a", "--active", help="Watch all active jobs.")] = False,
     everything: Annotated[bool, Option("-A", "--all", help="Watch finished jobs too.")] = False,
     count: Annotated[
-        int | None,
-        Option("-c", "--count", min=0, metavar="N", help="Watch N jobs, not 1000. 0 is no limit."),
-    ] = None,
+        int, Option("-c", "--count", min=0, metavar="N", help="Watch at most N jobs.")
+    ] = 0,
     filters: Annotated[
         list[str] | None,
         Option("-f", "--filter", metavar="STATES", help="Watch jobs in these states or results."),
@@ -56,21 +54,16 @@ def main(
     if start > time.time():
         raise ValueError(f"--since={since} appears to be in the future")
     handle = flux.Flux()
-    limit = _USUAL_COUNT if count is None else count
     ids = list(dict.fromkeys(map(JobID, jobids or ())))
     query = JobList(
         *(handle, ["t_submit"], wanted or ["active,inactive"], ids, os.getuid()),
-        max_entries=limit and limit + 1,
+        max_entries=count,
         since=start,
     )
     listing = query.fetch_jobs()
     jobs = listing.get_jobs()
     for error in listing.errors:
         cli.warn(error)
-    if limit and not ids and len(jobs) > limit:
-        del jobs[limit:]
-        if count is None:
-            cli.warn(f"only {limit} jobs are watched; use --count=0 for all", "WARNING")
     if not jobs:
         cli.warn("No matching jobs", "INFO")
         return 0
