@@ -55,6 +55,11 @@ test_expect_success 'a child has the GPUs and properties of its job, numbered fr
 	prints "[[{\"children\":{\"core\":\"0-2\",\"gpu\":\"0-1\"},\"rank\":\"0-1\"}],{\"fast\":\"1\"}]" \
 		jq -cS ".execution | [.R_lite, .properties]" R
 '
+test_expect_success 'a child verifies its nodes when it is told to' '
+	flux start -s3 --test-hosts=n[0-2] -c site.toml \
+		flux alloc -n1 --conf=resource.verify=true flux resource drain -no {reason} >reason &&
+	grep "expected .n0." reason
+'
 test_expect_success 'a job in a child is given the real names of its devices' '
 	prints 1,2 flux start -s3 --test-hosts=n[0-2] -c site.toml sh -c "
 		flux submit --requires=rank:0 -g1 --wait-event=start sleep 300 >/dev/null &&
@@ -62,6 +67,16 @@ test_expect_success 'a job in a child is given the real names of its devices' '
 '
 test_expect_success 'a child hands out only the memory that its job reserved' '
 	flux alloc -n1 --mem=100M sh -c "flux run --mem=100M true && ! flux run --mem=101M true"
+'
+test_expect_success '--mem is for each slot, in the parent as in the child' '
+	cat >memory.toml <<-END &&
+	resource.noverify = true
+	resource.config = [{hosts = "$(hostname)", cores = "0-7", memory = "1G"}]
+	END
+	refused "needs 1.172G of memory" flux start -c memory.toml flux alloc -N1 -n4 --mem=300M true &&
+	test_must_fail flux start -c memory.toml \
+		flux alloc -N1 -n4 --mem=100M flux run --mem=401M true 2>error &&
+	grep "at most 400M" error
 '
 test_expect_success 'three levels deep, all have the time limit of the first' '
 	flux alloc -N2 -t 10m flux alloc -N2 flux alloc -n1 sh -c "

@@ -27,7 +27,6 @@ from flux._jobs.allocation import decode_r, encode_r
 from flux.constants import FLUX_RPC_STREAMING
 from flux.idset import IDset
 from flux.job import JobID
-from flux.util import get_treedict
 
 _OUTER_JOB_VARIABLES = (
     *("FLUX_JOB_ID", "FLUX_JOB_SIZE", "FLUX_JOB_NNODES", "FLUX_TASK_RANK", "FLUX_TASK_LOCAL_ID"),
@@ -123,6 +122,9 @@ def _read(handle: flux.Flux, key: str) -> bytes:
 
 
 def _inheritance(parent: flux.Flux, jobid: JobID, size: int) -> dict[str, str]:
+    from flux._jobs.spec import parse_spec
+    from flux.job._submission import split
+
     allocation = _read(parent, f"{jobid.kvs}.R")
     execution, inherited = json.loads(allocation)["execution"], {}
     if expiration := execution.get("expiration"):
@@ -142,14 +144,10 @@ def _inheritance(parent: flux.Flux, jobid: JobID, size: int) -> dict[str, str]:
             for name, ranks in properties.items()
         }
     inherited["resource.inherited"] = json.dumps(whole)
-    jobspec = json.loads(_read(parent, f"{jobid.kvs}.jobspec"))
-    if per_slot := get_treedict(jobspec, "attributes.system.memory"):
-        top = jobspec["resources"][0]
-        if not top.get("exclusive"):
-            slot = top["with"][0] if top["type"] == "node" else top
-            cores = next(part["count"] for part in slot["with"] if part["type"] == "core")
-            memory = [share.cores.bit_count() // cores * per_slot for share in shares]
-            inherited["resource.memory"] = json.dumps(memory)
+    demand = parse_spec(split(_read(parent, f"{jobid.kvs}.jobspec"))[0]).demand
+    if demand.memory and not demand.exclusive:
+        memory = [share.cores.bit_count() // demand.cores * demand.memory for share in shares]
+        inherited["resource.memory"] = json.dumps(memory)
     return inherited
 
 

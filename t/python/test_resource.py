@@ -10,6 +10,7 @@ from flux._jobs.constraints import parse_constraint
 from flux._jobs.queues import parse_queues
 from flux.resource import ResourceSet
 from flux.resource._config import parse_resource_config
+from flux_modules.resource.inventory import discrepancy
 
 
 def resources(ranks, hosts, properties=None, **children):
@@ -109,3 +110,26 @@ def test_listing_and_status_follow_jobs_and_drains(instance, handle):
     assert [str(status[state]) for state in ("avail", "draining", "drained")] == ["0,3", "1", "2"]
     assert status.get_drain_info(2).reason == "repair"
     instance.flux("cancel", job)
+
+
+@pytest.mark.parametrize(
+    ("verify", "found", "reason"),
+    [
+        (None, {"cores": 5, "gpus": 0}, ""),
+        (None, {"cores": 2}, "missing resources: core[2-3]"),
+        (None, {"host": "other"}, "got hostname 'other', expected 'n0'"),
+        (False, {"host": "other", "cores": 1}, ""),
+        (True, {}, ""),
+        (True, {"cores": 5, "gpus": 3}, "extra resources: core4,gpu2"),
+        ({"default": "allow-missing"}, {"cores": 1, "gpus": 0}, ""),
+        ({"default": "allow-missing"}, {"gpus": 3}, "extra resources: gpu2"),
+        ({"default": "ignore", "gpu": "allow-extra"}, {"host": "x", "cores": 1, "gpus": 9}, ""),
+        ({"default": "ignore", "gpu": "allow-extra"}, {"gpus": 1}, "missing resources: gpu1"),
+        ({"hostname": "ignore"}, {"host": "other", "gpus": 0}, "missing resources: gpu[0-1]"),
+    ],
+)
+def test_verification_modes(verify, found, reason):
+    modes = parse_resource_config({"resource": {"verify": verify}}).verify
+    report = {"host": "n0", "cores": 4, "gpus": 2} | found
+    text = discrepancy(allocation.Share(0, "n0", 0b1111, 0b11), report, modes)
+    assert text.endswith(reason) and bool(text) == bool(reason)

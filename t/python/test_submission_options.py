@@ -117,6 +117,7 @@ def test_sizes(dry, words, nodes, slots, inside, count):
         ("alloc x", "Number of slots"),
         ("batch -n1 /dev/zero", "over the limit"),
         ("batch -n1 --conf=nonesuch --wrap x", "no named configuration"),
+        ("batch -n1 --conf=resource.exclud=n0 --wrap x", "resource.exclud is not supported"),
         ("bulksubmit --cc=1-1000000 x ::: a b", "2000000 jobs"),
         ("bulksubmit x :::", "no jobs"),
         ("bulksubmit x {1} ::: a", "needs input list 1"),

@@ -246,7 +246,7 @@ def eventlog(
     ] = "inf",
     include: _Include = None,
 ) -> None:
-    """Show nodes going online and offline, and being drained, since the instance started.
+    """Show nodes going online and offline, and being drained, since the module was loaded.
 
     Example: flux resource eventlog --wait=offline --timeout=1m
     """

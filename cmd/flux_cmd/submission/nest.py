@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import stat
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -52,14 +51,19 @@ class NestOptions(JobOptions, NodeOptions):
             cores_per_slot=cores or 1,
             gpus_per_slot=parse_count("--gpus-per-slot", self.gpus_per_slot),
             num_nodes=nodes,
-            broker_opts=options + (["-c{{tmpdir}}/conf.json"] if self.conf else []),
+            broker_opts=options,
+            conf=_configuration(self.conf) if self.conf else None,
             exclusive=self.exclusive or slots is None,
             environment={},
         )
-        if self.conf:
-            entry = {"mode": stat.S_IFREG | 0o600, "data": _configuration(self.conf)}
-            jobspec.setattr("files", {"conf.json": entry})
         return jobspec
+
+    def apply_placement(self, jobspec: JobspecV1) -> None:
+        super().apply_placement(jobspec)
+        top = jobspec.resources[0]
+        if self.mem is not None and top["type"] == "node":
+            # --mem is for each slot, and the jobspec's is for the one broker on a node.
+            jobspec.attributes["system"]["memory"] *= top["with"][0]["count"]
 
     def submission(self, jobspec: JobspecV1) -> Submission:
         submission = super().submission(jobspec)
@@ -73,6 +77,7 @@ class NestOptions(JobOptions, NodeOptions):
 
 def _configuration(values: list[str]) -> dict[str, Any]:
     from flux import _config
+    from flux_broker.config_check import check_config
 
     table: dict[str, Any] = {}
     for value in values:
@@ -84,6 +89,7 @@ def _configuration(values: list[str]) -> dict[str, Any]:
         json.dumps(table)
     except TypeError:
         raise ValueError("--conf: write dates and times as strings") from None
+    check_config(table)  # Now, and not when the job has waited its turn.
     return table
 
 

@@ -1,10 +1,10 @@
 """What ``--requires`` may say of a node."""
 
+from flux._errors import describe
+from flux._jobs.constraints import check_property
 from flux.hostlist import Hostlist
 from flux.idset import IDset
 from flux_cmd.query import Constraint, joined, parse_query
-
-_NOT_IN_PROPERTIES = set("!&'\"^`|()")
 
 
 def parse_requirements(queries: list[str]) -> Constraint:
@@ -14,7 +14,7 @@ def parse_requirements(queries: list[str]) -> Constraint:
         try:
             parts.append(parse_query(query, _term))
         except (ValueError, OSError) as error:
-            raise ValueError(f"--requires={query!r}: {error}") from None
+            raise ValueError(f"--requires={query!r}: {describe(error)}") from None
     return _merged(joined("and", parts))
 
 
@@ -27,9 +27,8 @@ def _term(operator: str, operand: str) -> Constraint:
         return {"ranks": [operand]}
     if operator not in ("", "properties"):
         raise ValueError(f"{operator}: is none of properties:, host: and rank:")
-    for name in (name.removeprefix("^") for name in operand.split(",")):
-        if not name or _NOT_IN_PROPERTIES.intersection(name):
-            raise ValueError(f"{name!r} cannot be the name of a property")
+    for name in operand.split(","):
+        check_property(name.removeprefix("^"))
     return {"properties": operand.split(",")}
 
 

@@ -52,7 +52,9 @@ class Resource(Module):
             "restart", ranks=everyone, online="", nodelist=self.host.attrs["hostlist"]
         )
         method, defined = await self._definition(config)
-        self._verifies = method == "configuration" and "noverify" not in args
+        # The parent has verified a job's nodes already.
+        is_asked = "verify" in self.host.config.get("resource", {})
+        self._verifies = "noverify" not in args and (method == "configuration" or is_asked)
         self._define(method, defined)
         if missing := self._layout.excluded_but_absent:
             self.log(syslog.LOG_WARNING, f"resource.exclude: there is no {','.join(missing[:8])}")
