@@ -1,6 +1,7 @@
 """Watching a job's eventlogs. A watcher sees the whole log, whenever it joins."""
 
 import errno
+import io
 import json
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -75,7 +76,8 @@ class _EventLines:
 
     def feed(self, payload: dict[str, Any]) -> list[EventLogEvent]:
         data = b"".join([self._partial, *(change[2] for change in payload["changes"])])
-        *lines, self._partial = data.split(b"\n")
+        lines = io.BytesIO(data).readlines()  # Several times as fast as split, on long lines.
+        self._partial = lines.pop() if lines and not data.endswith(b"\n") else b""
         try:
             events = [EventLogEvent(line) for line in lines]
             if all("name" in event and event.timestamp for event in events):
