@@ -101,6 +101,8 @@ class Flux:
         self._connection = connection = handle._connection
         self._descriptor = connection.fileno()
         self._subscriptions: list[Subscription] = []
+        #: Calls of ``wait`` that were cancelled. Each may have been given a result all the same.
+        self._given_up: list[job.JobWaitFuture] = []
         connection.session.on_message = self._on_message
         connection.session.on_failure = self._on_failure
         connection.on_full = lambda: self._loop.add_writer(self._descriptor, self._on_writable)
@@ -178,7 +180,20 @@ class Flux:
 
     async def wait(self, jobid: int = FLUX_JOBID_ANY) -> job.JobWaitResult:
         """As ``flux.job.wait``: collect a waitable job, or any."""
-        return (await _ready(job.wait_async(self._handle, jobid))).get_status()
+        wanted = job.JobID(jobid)
+        while not all(future._results for future in self._given_up):
+            await self.rpc("job-manager.ping")  # What it answered before has then come too.
+        self._given_up = [future for future in self._given_up if not future.error_string()]
+        for future in self._given_up:
+            if wanted in (FLUX_JOBID_ANY, future.get_status().jobid):
+                self._given_up.remove(future)
+                return future.get_status()
+        future = job.wait_async(self._handle, wanted)
+        try:
+            return (await _ready(future)).get_status()
+        except asyncio.CancelledError:
+            self._given_up.append(future)
+            raise
 
     async def cancel(self, jobid: int, reason: str | None = None) -> None:
         await self._done(job.cancel_async(self._handle, jobid, reason))

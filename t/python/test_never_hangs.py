@@ -98,6 +98,34 @@ def test_ctrl_c_interrupts_a_wait_and_the_handle_still_works(handle, ctrl_c, nam
     assert flux.job.result(handle, held).result == "CANCELED"
 
 
+def test_an_interrupted_wait_leaves_the_result_for_the_next(handle, ctrl_c):
+    held = flux.job.submit(handle, TRUE, urgency=0, waitable=True)
+    with pytest.raises(KeyboardInterrupt):
+        ctrl_c(0.05)
+        flux.job.wait(handle, held)
+    flux.job.cancel(handle, held)
+    assert flux.job.wait(handle, held).jobid == held
+
+
+def test_a_cancelled_wait_leaves_the_result_for_the_next(instance):
+    async def main():
+        async with flux.aio.connect(instance.uri()) as handle:
+            for urgency in (16, 0):  # The result is on its way when it is cancelled, or is not.
+                jobid = await handle.submit(TRUE, urgency, waitable=True)
+                if urgency:
+                    await handle.result(jobid)
+                waiting = asyncio.create_task(handle.wait(jobid))
+                await asyncio.sleep(0)
+                waiting.cancel()
+                with pytest.raises(asyncio.CancelledError):
+                    await waiting
+                if not urgency:
+                    await handle.cancel(jobid)
+                assert (await handle.wait(jobid)).jobid == jobid
+
+    asyncio.run(main())
+
+
 def test_ctrl_c_interrupts_a_write_to_a_stopped_broker(instance, handle, ctrl_c):
     broker = instance.broker_pid(0)
     os.kill(broker, signal.SIGSTOP)

@@ -42,7 +42,11 @@ def wait_get_status(future: JobWaitFuture) -> JobWaitResult:
 
 def wait(flux_handle: Flux, jobid: int = FLUX_JOBID_ANY) -> JobWaitResult:
     """Wait for a job that was submitted as waitable, or for any. Each result is given once."""
-    return wait_async(flux_handle, jobid).get_status()
+    future = wait_async(flux_handle, jobid)
+    try:
+        return future.get_status()
+    finally:
+        future.cancel()  # After Ctrl-C, it would take the result that the next call waits for.
 
 
 class JobResultFuture(RPC):
