@@ -173,4 +173,6 @@ class Faults:
             size = world.random.choice([old.shape.size, world.random.randint(1, 8)])
             self.victims = set()
             await self._scenario.boot(replace(old.shape, size=size))
-            self._scenario.users.subscribe()
+            # Another restart may have overtaken this one.
+            if self._allocation.started and self._allocation.processes[0].alive:
+                self._scenario.users.subscribe()
