@@ -6,13 +6,12 @@ It gets its best case: one job of many tasks, whose output is thrown away, and n
 import sys
 import tempfile
 import time
-from pathlib import Path
 
 from hyperqueue import Job, LocalCluster
 from hyperqueue.cluster import WorkerConfig
 
 count, workers, cores = map(int, sys.argv[1:])
-with tempfile.TemporaryDirectory() as folder, LocalCluster(Path(folder)) as cluster:
+with tempfile.TemporaryDirectory() as folder, LocalCluster(folder) as cluster:
     for _ in range(workers):
         cluster.start_worker(WorkerConfig(cores=cores))
     client = cluster.client()
