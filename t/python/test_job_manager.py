@@ -5,7 +5,9 @@ import collections
 import pytest
 
 import flux.job
+from flux._wire import STREAM_WINDOW
 from flux.constants import FLUX_RPC_STREAMING
+from flux.job._submission import prepare, requests
 from flux_modules.job_manager.journal import MAX_BUFFERED_EVENTS
 
 LIFE = "submit validate depend priority alloc start finish release free clean".split()  # noqa: SIM905
@@ -79,3 +81,19 @@ def test_a_journal_that_falls_behind_has_every_event_once(start, full):
         while ended < count:
             ended += sum(job["events"][-1][1] == "clean" for job in read()["jobs"])
     assert list(seen.values()) == [LIFE] * count
+
+
+def test_the_events_of_submitted_jobs_wait_for_a_slow_reader(handle):
+    (payload,) = requests([prepare(flux.job.JobspecV1.from_command(["true"]), urgency=0)])
+    payload["events"] = ["exception", "clean"]
+    stream = handle.rpc("job-manager.submit-follow", payload, flags=FLUX_RPC_STREAMING)
+    (jobid,) = stream.get()["ids"]
+    notes = [str(number) for number in range(3 * STREAM_WINDOW)]
+    for note in notes:
+        flux.job.job_raise(handle, jobid, "remark", 1, note)
+    flux.job.cancel(handle, jobid, "last")
+    flux.job.result(handle, jobid)
+    assert len(stream._results) == STREAM_WINDOW
+    stream.reset()
+    *raised, clean = (event for item in stream._stream() for event in item["events"])
+    assert [context["note"] for *_, context in raised] == [*notes, "last"] and clean[2] == "clean"

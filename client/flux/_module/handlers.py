@@ -113,6 +113,11 @@ class Request:
         """End a stream well."""
         self.fail(OSError(errno.ENODATA, os.strerror(errno.ENODATA)))
 
+    @property
+    def out_of_credit(self) -> bool:
+        """Whether the next item should wait. None need wait for a caller that has gone."""
+        return self._credit <= 0 and self._tag in self._open
+
     async def wait_for_credit(self) -> None:
         while self._credit <= 0:
             self._resume = asyncio.get_running_loop().create_future()

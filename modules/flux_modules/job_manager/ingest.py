@@ -8,7 +8,8 @@ each job, or ``[errnum, sentence]`` where it was refused.
 ``job-manager.submit-follow`` is the same as a stream. After the ids come lists of ``[id,
 timestamp, name, context]``: the jobs' events, or only those named in ``events``, where
 ``failure`` stands for a ``finish`` with a status above zero. It ends when all the jobs have.
-Nothing can be missed, because the stream is there before the jobs are.
+Nothing can be missed, because the stream is there before the jobs are. Events wait here
+for a caller that has no credit, so one that is slow is never dropped for its backlog.
 """
 
 import errno
@@ -68,7 +69,9 @@ class _Follower:
     request: Request
     names: frozenset[str] | None
     unfinished: int = 0
-    unsent: list[tuple[Any, ...]] = field(default_factory=list)
+    #: A list of events for each commit.
+    unsent: deque[list[tuple[Any, ...]]] = field(default_factory=deque)
+    paused: bool = False
 
     def wants(self, event: Event) -> bool:
         if self.names is None or event.name in self.names:
@@ -213,23 +216,36 @@ class Ingest:
         request.fail(error)
 
     def _on_commit(self, batch: Batch) -> None:
-        touched: dict[_Follower, None] = {}
+        touched: dict[_Follower, list[tuple[Any, ...]]] = {}
         for job, entry in batch.items():
             if not (follower := self._followers.get(job)):
                 continue
+            news = touched.setdefault(follower, [])
             for event in entry.events:
                 if follower.wants(event):
-                    follower.unsent.append((job.id, *event))
+                    news.append((job.id, *event))
             if job.stored_state == INACTIVE:
                 del self._followers[job]
                 follower.unfinished -= 1
-            touched[follower] = None
-        for follower in touched:
-            if follower.unsent:
-                follower.request.reply({"events": follower.unsent})
-                follower.unsent = []
-            if not follower.unfinished:
-                follower.request.end()
+        for follower, news in touched.items():
+            if news:
+                follower.unsent.append(news)
+            if not follower.paused:
+                self._report(follower)
+
+    def _report(self, follower: _Follower) -> None:
+        request, unsent = follower.request, follower.unsent
+        while unsent and not request.out_of_credit:
+            request.reply({"events": unsent.popleft()})
+        follower.paused = bool(unsent)
+        if follower.paused:
+            request.on_cancel = self._module.spawn(self._report_later(follower)).cancel
+        elif not follower.unfinished:
+            request.end()
+
+    async def _report_later(self, follower: _Follower) -> None:
+        await follower.request.wait_for_credit()
+        self._report(follower)
 
 
 def _candidates(request: Request) -> list[_Candidate | OSError]:
