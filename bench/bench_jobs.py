@@ -21,7 +21,8 @@ def hyperqueue(cores):
     if not find_spec("hyperqueue"):
         return None
     script = Path(__file__).with_name("hyperqueue_jobs.py")
-    return 5000 / float(output(sys.executable, script, "5000", "4", str(cores // 4)).split()[-1])
+    command = ("env", "TQDM_DISABLE=1", sys.executable, script, "5000", "4", str(cores // 4))
+    return 5000 / float(output(*command))
 
 
 def throughput():
