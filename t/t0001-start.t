@@ -40,6 +40,15 @@ test_expect_success 'a script may lack #!, and our parent may ignore SIGCHLD' '
 	echo "exit \$1" >bare && chmod +x bare &&
 	test_expect_code 4 timeout -k 30 120 env --ignore-signal=CHLD flux start ./bare 4
 '
+test_expect_success 'the path of a program goes through no shell' '
+	printf "#!/bin/sh\necho fine\n" >"a b;c" && printf "#!/no/such\n" >lost && chmod +x "a b;c" lost &&
+	prints fine env SHELL=/bin/false timeout 120 flux start "./a b;c" &&
+	test_expect_code 127 start ./lost 2>err && grep "lost: its #! line names an interpreter" err
+'
+test_expect_success 'the configuration is checked, once' '
+	refused "exec.imp is not supported" flux start --conf=exec.imp=/x true &&
+	start -s2 --conf=resorce.exclude=0 true 2>err && prints 1 grep -c "did you mean" err
+'
 test_expect_success 'a shell needs a terminal' '
 	refused "not a tty" flux start -s2
 '

@@ -40,6 +40,12 @@ test_expect_success 'inside a job of another instance, it is mpirun that counts'
 	prints 2 timeout -k 30 120 flux start flux run \
 		mpirun.openmpi --oversubscribe --mca pmix ^flux -n 2 flux start flux getattr size
 '
+test_expect_success 'a copy that cannot start ends the others' '
+	patient="flux start -Sbroker.quorum-timeout=inf" &&
+	test_expect_code 1 here -n 1 $patient true \
+		: -n 1 $patient -c absent.toml true 2>err &&
+	grep "absent.toml: No such file" err
+'
 test_expect_success 'a missing library is named, with the fix' '
 	test_must_fail here -n 2 -x FLUX_PMIX_LIBRARY=/nowhere.so flux start true 2>err &&
 	grep "offers only PMIx, and /nowhere.so.*set FLUX_PMIX_LIBRARY" err

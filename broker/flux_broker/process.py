@@ -18,6 +18,7 @@ from flux._module import Turn
 from flux.util import parse_fsd
 from flux_broker import launchers, nesting, program, signals
 from flux_broker.broker import Broker
+from flux_broker.config_check import config_warnings
 from flux_broker.host_table import HostTable
 from flux_broker.local import Listener
 from flux_broker.machine import RealMachine, Thread, call_from_thread
@@ -115,6 +116,8 @@ class _Process:
     def _prepare(self, rank: int) -> None:
         """What may fail on one rank alone is done while the others can still be told."""
         make_room_for_socket(self._socket_path(rank))
+        for warning in config_warnings(self._launch.config) if rank == 0 else ():
+            _show([sys.stderr], f"flux-start: WARNING: {warning}")
         if rank == 0 and self._launch.has_program:
             program.check(self._launch.command)
         if rank == 0 and (path := self._attrs.get("log-filename")):

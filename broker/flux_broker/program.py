@@ -3,6 +3,8 @@
 import asyncio
 import errno
 import os
+import shlex
+import shutil
 import signal
 import sys
 import threading
@@ -35,7 +37,7 @@ def in_foreground() -> bool:
 
 
 class InitialProgram:
-    """No words make an interactive shell, and one word is a line for the shell.
+    """No words make an interactive shell, and one word is a line for it, or a program's path.
 
     In the foreground of a terminal the program stays in our process group, so that it can read
     and gets Ctrl-C and Ctrl-Z with us. Elsewhere it has its own, and gets signals through us, once.
@@ -49,16 +51,13 @@ class InitialProgram:
         own_group: bool = False,
         ends_with_us: bool = False,
     ) -> None:
-        shell = os.environ.get("SHELL") or "/bin/sh"
         self.started = False
         #: Whether the instance is a job. Its parent then decides how long the program may take.
         self.is_nested = False
         self._loop = loop
         self._runner = runner
         self._interactive = not command
-        self._argv = (
-            command if len(command) > 1 else [shell, *(["-c", *command] if command else [])]
-        )
+        self._command = command
         self._own_group = own_group
         self._ends_with_us = ends_with_us
         self._switch: DeadMansSwitch | None = None
@@ -104,7 +103,7 @@ class InitialProgram:
 
     def _spawn_and_wait(self) -> None:
         try:
-            pid = self._spawn(self._argv)
+            pid = self._start()
         except (OSError, ValueError) as error:
             print(f"{self._runner}: {describe(error)}", file=sys.stderr)
             code = 126 if isinstance(error, PermissionError) else 127
@@ -114,20 +113,33 @@ class InitialProgram:
         os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
         call_from_thread(self._loop, self._reap)
 
-    def _spawn(self, argv: list[str]) -> int:
+    def _start(self) -> int:
+        words, shell = self._command, os.environ.get("SHELL") or "/bin/sh"
+        if not words:
+            return self._spawn([shell])
+        if len(words) == 1 and not ("/" in words[0] and shutil.which(words[0])):
+            return self._spawn([shell, "-c", *words])
         try:
-            return os.posix_spawnp(
-                argv[0],
-                argv,
-                os.environ,
-                setsigmask=(),
-                setsigdef=(signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT, signal.SIGQUIT),
-                setpgroup=0 if self._own_group else os.getpgrp(),
-            )
+            return self._spawn(words)
         except OSError as error:
-            if error.errno != errno.ENOEXEC or argv is not self._argv:
+            if error.errno == errno.ENOENT and shutil.which(words[0]):
+                problem = "its #! line names an interpreter that does not exist"
+                raise OSError(errno.ENOENT, f"{words[0]}: {problem}") from None
+            if error.errno != errno.ENOEXEC:
                 raise
-        return self._spawn(["/bin/sh", "-c", 'exec "$0" "$@"', *argv])  # A script without #!.
+        # A script without #!.
+        line = f"exec {shlex.join(words)}"
+        return self._spawn([shell if len(words) == 1 else "/bin/sh", "-c", line])
+
+    def _spawn(self, argv: list[str]) -> int:
+        return os.posix_spawnp(
+            argv[0],
+            argv,
+            os.environ,
+            setsigmask=(),
+            setsigdef=(signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT, signal.SIGQUIT),
+            setpgroup=0 if self._own_group else os.getpgrp(),
+        )
 
     def _spawned(self, pid: int) -> None:
         self._pid = pid

@@ -9,6 +9,7 @@ from typer import Option
 
 from flux import _config
 from flux_broker import attributes, launchers, signals
+from flux_broker.config_check import check_config
 from flux_broker.host_table import HostTable
 from flux_broker.process import Launch
 from flux_cmd.cli import Options
@@ -66,11 +67,9 @@ def prepare(options: BrokerOptions, command: list[str], implied: dict[str, str])
     config: dict[str, Any] = _config.load(path) if path else {}
     for value in options.conf or []:
         _config.merge(config, _config.from_option(value))
+    check_config(config)
     table = _host_table(given.get("broker.boot-method"), config)
-    if not isinstance(tbon := config.get("tbon", {}), dict):
-        raise ValueError("tbon must be a table")
-    # As attributes, so that a key which we lack is refused.
-    configured = {f"tbon.{key}": str(value) for key, value in tbon.items()}
+    configured = {f"tbon.{key}": str(value) for key, value in config.get("tbon", {}).items()}
     shape = {"tbon.topo": "custom" if table else "kary:32"}
     attrs = attributes.initial(shape | configured | given, config)
     if path:
