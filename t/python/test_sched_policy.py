@@ -186,7 +186,7 @@ def test_backfill_catches_up_after_a_rest():
     machine.backfills = False
     assert machine.finish(1, 2) == [] and machine.waste < 5
     machine.backfills = True
-    assert machine.decide() == [1002] and machine.waste > 200
+    assert machine.decide() == [1002] and machine.waste > 100
 
 
 def test_a_constraint_follows_the_inventory():

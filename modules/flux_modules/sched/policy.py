@@ -25,8 +25,6 @@ from flux_modules.sched.rooms import total_units, units_in, units_of
 from flux_modules.sched.waiting import Line, Watch
 
 _WORK_PER_PASS = 1000
-# Going through this many running jobs for a reservation takes as long as trying one job.
-_GRANTS_PER_TRY = 4
 
 
 @dataclass(slots=True)
@@ -288,7 +286,7 @@ class Policy:
     def _reservation(self, head: _Head, now: float) -> Reservation:
         if head.reservation is None:
             head.reservation = reserve(self.pool, head.demand, head.group.ranks, now)
-            self._waste += len(self.pool.grants) // _GRANTS_PER_TRY
+            self._waste += head.reservation.effort
         return head.reservation
 
     def _serve(self, group: Group, key: Key, now: float, decisions: Decisions) -> None:

@@ -11,7 +11,10 @@ whichever job ends first.
 
 import math
 from dataclasses import dataclass
+from functools import cache
+from operator import attrgetter
 
+from flux import _bits
 from flux._jobs.allocation import Shares
 from flux._jobs.spec import Demand
 from flux_modules.sched.pool import Grant, Pool, memory_of
@@ -27,12 +30,18 @@ from flux_modules.sched.rooms import (
     units_of,
 )
 
+# Ending so many shares, or sorting so many running jobs, takes as long as trying one job.
+_SHARES_PER_TRY = 8
+_GRANTS_PER_TRY = 64
+
 
 @dataclass(slots=True)
 class Reservation:
     start: float
     #: For every node. It can be more than is free now.
     spare: Rooms
+    #: What it took to work out, in tries of a job.
+    effort: int
 
     def binds(self, end: float) -> bool:
         """Whether a job that ends then must keep to what is spare."""
@@ -54,39 +63,61 @@ class Reservation:
         return changed
 
 
+class _Endings:
+    """What the ends of running jobs would bring to a demand, on the ranks that it can use."""
+
+    def __init__(self, pool: Pool, demand: Demand, ranks: int) -> None:
+        self._pool = pool
+        self._usable = set(_bits.members(ranks))
+        self._units = cache(lambda room: units_in(room, demand))
+        self.shares_seen = 0
+
+    def release(self, grant: Grant, future: dict[int, Room]) -> int | None:
+        """End a job in ``future``. Returns the units gained, or None if it runs elsewhere."""
+        gain = None
+        self.shares_seen += len(grant.shares)
+        for share in grant.shares:
+            if share.rank in self._usable:
+                node = self._pool.nodes[share.rank]
+                before = future.get(share.rank, node.room)
+                cores = before[0] + (share.cores & node.whole.cores).bit_count()
+                gpus = before[1] + (share.gpus & node.whole.gpus).bit_count()
+                memory = before[2] + memory_of(share, grant.demand)
+                after = future[share.rank] = (cores, gpus, memory, cores == node.capacity[0])
+                gain = (gain or 0) + self._units(after) - self._units(before)
+        return gain
+
+    def least_gain(self, floor: int) -> int:
+        """The fewest units that the end of any one job would bring, but at least ``floor``."""
+        gains = []
+        for grant in self._pool.grants.values():
+            if (gain := self.release(grant, {})) is not None:
+                if gain <= floor:
+                    return floor
+                gains.append(gain)
+        return min(gains, default=floor)
+
+
 def reserve(pool: Pool, demand: Demand, ranks: int, now: float) -> Reservation:
     """For a demand that would fit on those of ``ranks`` that are up, if they were empty."""
     ranks &= pool.up
     short = units_of(demand) - total_units(pool.free, ranks, demand)
     start, still_short = now, short
     future: dict[int, Room] = {}
-    usable = set(lowest_ranks(ranks, ranks.bit_count()))
-    limited = (grant for grant in pool.grants.values() if grant.end < math.inf)
-    for grant in sorted(limited, key=lambda grant: grant.end):
+    endings = _Endings(pool, demand, ranks)
+    limited = [grant for grant in pool.grants.values() if grant.end < math.inf]
+    for grant in sorted(limited, key=attrgetter("end")):
         if still_short <= 0 and grant.end > start:
             break
-        if (gain := _release(pool, grant, demand, usable, future)) is not None:
+        if (gain := endings.release(grant, future)) is not None:
             start, still_short = grant.end, still_short - gain
     if still_short <= 0:
-        return Reservation(start, _spare_then(pool, demand, ranks, future))
-    return Reservation(math.inf, _spare_whatever_ends(pool, demand, ranks, usable, short))
-
-
-def _release(
-    pool: Pool, grant: Grant, demand: Demand, usable: set[int], future: dict[int, Room]
-) -> int | None:
-    """End a job in ``future``. Returns the units that are gained, or None if it runs elsewhere."""
-    gain = None
-    for share in grant.shares:
-        if share.rank in usable:
-            node = pool.nodes[share.rank]
-            before = future.get(share.rank, node.room)
-            cores = before[0] + (share.cores & node.whole.cores).bit_count()
-            gpus = before[1] + (share.gpus & node.whole.gpus).bit_count()
-            memory = before[2] + memory_of(share, grant.demand)
-            after = future[share.rank] = (cores, gpus, memory, cores == node.capacity[0])
-            gain = (gain or 0) + units_in(after, demand) - units_in(before, demand)
-    return gain
+        spare = _spare_then(pool, demand, ranks, future)
+    else:
+        surplus = endings.least_gain(short) - short
+        start, spare = math.inf, _spare_whatever_ends(pool, demand, ranks, surplus)
+    effort = endings.shares_seen // _SHARES_PER_TRY + len(pool.grants) // _GRANTS_PER_TRY
+    return Reservation(start, spare, effort)
 
 
 def _keeping(room: Room, units: int, demand: Demand) -> Room:
@@ -119,10 +150,7 @@ def _spare_then(pool: Pool, demand: Demand, ranks: int, future: dict[int, Room])
     return spare
 
 
-def _spare_whatever_ends(
-    pool: Pool, demand: Demand, ranks: int, usable: set[int], short: int
-) -> Rooms:
-    surplus = _least_gain(pool, demand, usable, short) - short
+def _spare_whatever_ends(pool: Pool, demand: Demand, ranks: int, surplus: int) -> Rooms:
     spare: Rooms = {}
     for room, members in sorted(pool.free.items()):
         add(spare, room, members & ~ranks)
@@ -139,17 +167,6 @@ def _spare_whatever_ends(
                     surplus, nodes = 0, nodes ^ last
             add(spare, _keeping(room, min(each, units_of(demand)), demand), nodes)
     return spare
-
-
-def _least_gain(pool: Pool, demand: Demand, usable: set[int], floor: int) -> int:
-    """The fewest units that the end of any one job would bring, or ``floor`` if that is more."""
-    gains = []
-    for grant in pool.grants.values():
-        if (gain := _release(pool, grant, demand, usable, {})) is not None:
-            if gain <= floor:
-                return floor
-            gains.append(gain)
-    return min(gains, default=floor)
 
 
 def _lowest(ranks: int, count: int) -> int:
