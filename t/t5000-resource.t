@@ -45,7 +45,8 @@ test_expect_success 'nodes are drained by rank or by host, with a reason' '
 	flux resource status -no "{state} {nodelist} {reason}" | sed "s/ *$//" >actual &&
 	printf "%s\n" "avail n0" "exclude n3" "draining n1 bad disk" "drained n2" >expected &&
 	test_cmp expected actual &&
-	prints n0 flux hostlist avail
+	prints n0 flux hostlist avail &&
+	flux resource status --color >colored && grep -F "$(printf "\033[")" colored
 '
 test_expect_success 'a reason changes only by force' '
 	refused "rank 1 already drained" flux resource drain 0-1 other &&

@@ -84,18 +84,6 @@ def _follow_time_limit(attrs: dict[str, str]) -> None:
                     _ask(ours, "event.publish", {"topic": "instance.expiration"})
 
 
-def end_with_us(group: int) -> None:
-    """Have a process group killed once this process is gone, even if SIGKILL ended it.
-
-    The parent kills only our own group, and would then give our cores to its next job.
-    """
-    until_we_end, _held_open = os.pipe()
-    script = f"exec >/dev/null 2>&1; read _; kill -s KILL -- -{group}"
-    actions = [(os.POSIX_SPAWN_DUP2, until_we_end, 0)]
-    os.posix_spawn("/bin/sh", ["sh", "-c", script], {}, file_actions=actions, setsid=True)
-    os.close(until_we_end)
-
-
 def signal_jobs(attrs: dict[str, str], number: int) -> None:
     """Pass a signal that this instance got as a job on to the jobs that run in it."""
     with _or_warn("the jobs did not get the signal"), flux.Flux(attrs["local-uri"]) as ours:

@@ -24,6 +24,7 @@ from flux_cmd.named_formats import NamedFormat, choose_format
 from flux_cmd.resources import scheduler_view, system_view
 from flux_cmd.resources.rows import chosen_queues, configured_queues, ranks_in, split_names
 from flux_cmd.table_format import TableFormat
+from flux_cmd.terminal import COLOR_HELP
 from flux_cmd.values import parse_setting
 
 _States = Annotated[
@@ -56,6 +57,10 @@ class _Table(_Nodes):
         variable = f"FLUX_RESOURCE_{command.upper()}_FORMAT_DEFAULT"
         text = choose_format(self.format, formats, variable, "flux-resource", f"{command}.formats")
         return None if text is None else TableFormat(text, headings)
+
+
+class _StatusTable(_Table):
+    color: Annotated[str | None, Option("-L", "--color", metavar="[WHEN]", help=COLOR_HELP)] = None
 
 
 def _states(given: list[str] | None, valid: Collection[str]) -> list[str]:
@@ -131,15 +136,15 @@ def r(options: _Nodes, states: _States = None) -> None:
     print(_union(options, states).encode())
 
 
-def _print_status(options: _Table, table: TableFormat, states: list[str], skip: bool) -> None:
+def _print_status(options: _StatusTable, table: TableFormat, states: list[str], skip: bool) -> None:
     handle = flux.Flux()
     found = resource_status(handle).get()
     if options.queue or options.include is not None:
         found.filter(_selected(handle, options, found.rset))
-    table.print(system_view.rows(found, states, table, skip), not options.no_header)
+    table.print(system_view.rows(found, states, table, skip, options.color), not options.no_header)
 
 
-def status(options: _Table, states: _States = None, skip_empty: _SkipEmpty = False) -> None:
+def status(options: _StatusTable, states: _States = None, skip_empty: _SkipEmpty = False) -> None:
     """Show which nodes are available, excluded, draining or drained. A * means offline.
 
     Fields: state, statex, status, up, up.ascii, nnodes, ranks, nodelist, timestamp, reason.
@@ -153,7 +158,7 @@ def status(options: _Table, states: _States = None, skip_empty: _SkipEmpty = Fal
 
 
 def drain(
-    options: _Table,
+    options: _StatusTable,
     targets: Annotated[str | None, Argument(metavar="TARGETS")] = None,
     reason: _Reason = None,
     force: Annotated[

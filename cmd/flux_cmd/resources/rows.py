@@ -25,10 +25,10 @@ def mark(good: bool) -> Mark:
     return Mark("✔" if good else "✗")
 
 
-def color(good: bool | None) -> Verbatim:
+def color(good: bool | None, when: str | None = None) -> Verbatim:
     """Green or red. None is back to normal."""
     code = {True: "01;32", False: "01;31", None: "0;0"}[good]
-    return Verbatim(f"\033[{code}m" if terminal.wants_color(None) else "")
+    return Verbatim(f"\033[{code}m" if terminal.wants_color(when) else "")
 
 
 def configured_queues(handle: flux.Flux) -> Queues:

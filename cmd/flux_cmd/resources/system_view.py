@@ -42,11 +42,21 @@ STATES = (*_STATES, *_SHORTHANDS)
 
 class Row:
     def __init__(
-        self, state: str, online: bool, ranks: IDset, hosts: dict[int, str], drain: DrainInfo | None
+        self,
+        state: str,
+        online: bool,
+        ranks: IDset,
+        drain: DrainInfo | None,
+        hosts: dict[int, str],
+        when: str | None,
     ) -> None:
         self.statex, self.state = state, state if online else f"{state}*"
         self.status = "online" if online else "offline"
-        self.up, self.color_up, self.color_off = mark(online), color(online), color(None)
+        self.up, self.color_up, self.color_off = (
+            mark(online),
+            color(online, when),
+            color(None, when),
+        )
         self.timestamp = float(int(drain.timestamp)) if drain else ""
         self.reason = drain.reason if drain else ""
         self.ranks, self._hosts = ranks, hosts
@@ -64,8 +74,9 @@ class Row:
 
 
 def rows(
-    status: ResourceStatus, asked: list[str], table: TableFormat, skip_empty: bool
+    status: ResourceStatus, asked: list[str], table: TableFormat, skip_empty: bool, when: str | None
 ) -> list[Row]:
+    """``when`` is the value of --color."""
     wanted = {state for name in asked for state in _SHORTHANDS.get(name, [name])} or _USUAL
     sides = [name == "online" for name in ("online", "offline") if name in asked] or [True, False]
     hosts = status.rset._hosts()
@@ -75,9 +86,9 @@ def rows(
         if state in _SHORTHANDS["drain"]:
             for drain in status.drain_info if ranks else ():
                 if part := drain.ranks & ranks:
-                    yield Row(state, online, part, hosts, drain)
+                    yield Row(state, online, part, drain, hosts, when)
         elif ranks or not skip_empty:
-            yield Row(state, online, ranks, hosts, None)
+            yield Row(state, online, ranks, None, hosts, when)
 
     states = [state for state in _STATES if state in wanted]
     found = [row for state in states for online in sides for row in rows_of(state, online)]
