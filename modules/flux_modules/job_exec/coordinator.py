@@ -12,10 +12,10 @@ import signal
 from typing import Any
 
 from flux._errors import invalid
+from flux._jobs.settings import kill_timeouts
 from flux._module import LATER, Module, Peer, Request, request
 from flux._module.base import LOADED
 from flux.idset import IDset
-from flux.util import get_treedict, parse_fsd
 from flux_modules.job_exec.channel import Channel
 from flux_modules.job_exec.real_run import RealRun
 from flux_modules.job_exec.recorder import Recorder
@@ -28,10 +28,7 @@ _LAST_REPORT_SECONDS = 3.0
 
 class Coordinator:
     def __init__(self, module: Module) -> None:
-        try:
-            kill_seconds = parse_fsd(str(get_treedict(module.host.config, "exec.kill-timeout", 5)))
-        except ValueError as error:
-            raise invalid(f"exec.kill-timeout: {error}") from None
+        kill_seconds = kill_timeouts(module.host.config).kill
         #: By job id, until the end of the run is stored.
         self.runs: dict[int, Run] = {}
         self._module = module

@@ -5,7 +5,6 @@ from typing import Any
 from flux._module import Module
 from flux_modules.job_exec.agent import Agent
 from flux_modules.job_exec.coordinator import Coordinator
-from flux_modules.job_exec.run import kill_deadline
 from flux_modules.job_exec.users import Users
 
 
@@ -17,7 +16,6 @@ class JobExec(Module):
         await super().start(args)
         self.serve(self._agent)
         if self.host.rank == 0:
-            kill_deadline(self.host.config)  # A bad value fails the load, and not a job.
             self._coordinator = Coordinator(self)
             self.serve(Users(self._coordinator.runs))
             self.serve(self._coordinator)

@@ -12,12 +12,13 @@ from typing import Any
 
 from flux._errors import describe
 from flux._jobs import eventlog, fluid, taskmap
+from flux._jobs.settings import kill_timeouts
 from flux._module import Request
 from flux.idset import IDset
 from flux_modules._launcher.protocol import CREDIT_STEP, Launch, exit_code
 from flux_modules.job_exec import output_log
 from flux_modules.job_exec.channel import Channel
-from flux_modules.job_exec.run import Order, Run, Surroundings, kill_deadline
+from flux_modules.job_exec.run import Order, Run, Surroundings
 from flux_modules.job_exec.survey import Survey
 
 _KILLED = 128 + signal.SIGKILL
@@ -308,7 +309,7 @@ class RealRun(Run):
 
     def _kill(self) -> None:
         self.order_all("terminate", int(signal.SIGKILL))
-        self._after(kill_deadline(self._around.module.host.config), self._give_up)
+        self._after(kill_timeouts(self._around.module.host.config).give_up, self._give_up)
 
     def _give_up(self) -> None:
         """The nodes are drained first, so that no other job gets the cores."""

@@ -2,27 +2,17 @@
 
 import asyncio
 import signal
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from flux._errors import invalid
 from flux._jobs import eventlog
 from flux._jobs.allocation import Shares
 from flux._jobs.spec import Spec
 from flux._module import Module
-from flux.util import get_treedict, parse_fsd
 from flux_modules.job_exec.channel import Channel
 from flux_modules.job_exec.recorder import Record, Recorder
-
-
-def kill_deadline(config: Mapping[str, Any]) -> float:
-    """The seconds from SIGKILL until a task that is still there is given up."""
-    try:
-        return parse_fsd(str(get_treedict(config, "exec.max-kill-timeout", "2m")))
-    except ValueError as error:
-        raise invalid(f"exec.max-kill-timeout: {error}") from None
 
 
 @dataclass(frozen=True, slots=True)

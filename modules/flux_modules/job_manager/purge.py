@@ -8,29 +8,15 @@ Without ``force`` it only counts. ``inactive`` is how many there were.
 import errno
 import math
 import syslog
-from typing import Any
 
 from flux._errors import describe, invalid
 from flux._jobs import fluid
-from flux._jobs.fields import Fields
+from flux._jobs.settings import purge_limits
 from flux._module import Module, Request, request
-from flux.util import parse_fsd
 from flux_modules.job_manager.lifecycle import Lifecycle
 
 _PERIOD_SECONDS = 2.0
 _JOBS_PER_COMMIT = 500
-
-
-def _limits(config: Any) -> tuple[float, float]:
-    table = Fields(config, "").within("job-manager")
-    number = table.get("inactive-num-limit", int, -1)
-    if number < 0 and "inactive-num-limit" in table.table:
-        raise table.bad("inactive-num-limit", "cannot be negative")
-    text = str(table.table.get("inactive-age-limit", "inf"))
-    try:
-        return parse_fsd(text), math.inf if number < 0 else number
-    except ValueError:
-        raise table.bad("inactive-age-limit", f"is {text!r}, which is not a duration") from None
 
 
 class Purge:
@@ -38,7 +24,6 @@ class Purge:
         self._module = module
         self._jobs = jobs
         self._complaint = ""
-        _limits(dict(module.host.config))
         module.after(_PERIOD_SECONDS, self._look)
 
     @request("job-manager.purge")
@@ -81,7 +66,7 @@ class Purge:
 
     async def _obey_settings(self) -> None:
         try:
-            limits = _limits(dict(self._module.host.config))
+            limits = purge_limits(self._module.host.config)
             if min(limits) < math.inf:
                 doomed, _ = await self._past_limits(*limits)
                 await self._delete(doomed)
