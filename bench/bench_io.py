@@ -1,5 +1,8 @@
 """How fast a job's standard streams are, through ``flux run`` on a node other than rank 0's."""
 
+import os
+import tempfile
+
 from harness import inside, is_inside, output, report, seconds
 
 RUN = "flux run --requires=rank:1"
@@ -19,6 +22,11 @@ if is_inside():
     text = f"{RUN} sh -c 'yes {LINE} | head -c {{0}}' {check}"
     report("output of flux run, lines of text", rate(text), "MB/s")
     report("output of flux run, zeros", rate(f"{RUN} head -c {{0}} /dev/zero {check}"), "MB/s")
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(os.urandom(10**7))
+        file.flush()
+        binary = f"{RUN} sh -c 'while cat {file.name}; do :; done | head -c {{0}}' {check}"
+        report("output of flux run, random bytes", rate(binary), "MB/s")
     feed = f"yes {LINE} | head -c {{0}} | {RUN} -o input.limit=32M wc -c | grep -qx {{0}}"
     report("input of flux run, lines of text", rate(feed), "MB/s")
     count = f"{RUN} seq 1500000 | wc -l | grep -qx 1500000"

@@ -50,6 +50,13 @@ test_expect_success 'a program that cannot run gives the exit code that a shell 
 	grep "start failed: no-such-program: No such file" error &&
 	test_expect_code 126 flux run ./plain
 '
+test_expect_success 'a program that is there, but cannot be found or run, is explained' '
+	printf "#!/bin/sh\r\necho x\r\n" >windows && printf "#! /no/shell -e\n" >orphan &&
+	chmod +x windows orphan &&
+	test_expect_code 127 flux run ./windows 2>error && grep "Windows line ends" error &&
+	test_expect_code 127 flux run ./orphan 2>error && grep "interpreter ./no/shell. does" error &&
+	test_expect_code 127 flux run orphan 2>error && grep "did you mean ./orphan" error
+'
 test_expect_success 'a missing directory is told, and /tmp is used' '
 	prints /tmp flux run --cwd=/no/such/directory pwd 2>error &&
 	grep "Could not change dir to /no/such/directory" error

@@ -17,6 +17,10 @@ test_expect_success 'input goes to every task, or to those named' '
 	echo abc | flux run -N2 -l wc -c | sort | xargs >out && prints "0: 4 1: 4" cat out &&
 	echo abc | flux run -N2 -l --input=1 wc -c | sort | xargs >out && prints "0: 0 1: 4" cat out
 '
+test_expect_success 'input that cannot be read ends with a warning, unless it is just closed' '
+	flux run cat </proc/$$/mem 2>error && grep "input ends here: Input/output" error &&
+	flux run cat 0>/dev/null 2>error && test ! -s error
+'
 test_expect_success 'a task may close its input while more is coming' '
 	yes | flux run sh -c "read line; exec <&-; echo \$line" >out && prints y cat out
 '

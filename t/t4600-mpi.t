@@ -70,6 +70,15 @@ test_expect_success 'once it is cached, the library needs no compiler' '
 	mkdir bin && ln -s "$(command -v flux)" bin/flux &&
 	timeout 120 env PATH="$PWD/bin" flux start flux run ./openmpi | grep "rank 0 of 1"
 '
+test_expect_success 'on a file system without leases the library is made at once' '
+	mkdir site && cat >site/sitecustomize.py <<-EOT &&
+	import fcntl
+	fcntl.F_SETLEASE = 9999
+	EOT
+	timeout 120 env PYTHONPATH="$PWD/site" XDG_CACHE_HOME="$PWD/other" flux start sh -c "
+		flux run true && ls other/pureflux/libpmi* && flux run ./openmpi" >out &&
+	grep "rank 0 of 1" out
+'
 test_expect_success 'without a compiler each Open MPI job is told so, and other jobs run' '
 	rm -r cache &&
 	timeout 120 env PATH="$PWD/bin" flux start /bin/sh -c "

@@ -1,12 +1,16 @@
 """Sends our standard input on, no faster than it is taken."""
 
+import errno
 import os
+import sys
 from collections.abc import Callable
 
 from flux.core.handle import Flux
 from flux.future import Future
 
-_CHUNK = 1 << 18
+_SMALLEST_CHUNK, _LARGEST_CHUNK = 1 << 12, 1 << 18
+# Of a chunk's copies together, since they may all share one link.
+_CHUNK_FOR_ALL = 1 << 20
 _CHUNKS_IN_FLIGHT = 16
 _BACKGROUND_POLL_SECONDS = 0.25
 
@@ -17,6 +21,7 @@ class StdinPump:
     def __init__(self, handle: Flux, send: Callable[[bytes, bool], list[Future]]) -> None:
         self._reactor = handle._reactor
         self._send = send
+        self._chunk = _SMALLEST_CHUNK
         self._in_flight = 0
         self._stopped = False
         self._resume()
@@ -36,12 +41,17 @@ class StdinPump:
             self._reactor.after(_BACKGROUND_POLL_SECONDS, self._resume)
             return
         try:
-            data = os.read(0, _CHUNK)
+            data = os.read(0, self._chunk)
         except BlockingIOError:
             return
-        except OSError:
+        except OSError as error:
+            # A closed input, as nohup leaves it, is an empty one.
+            if error.errno != errno.EBADF:
+                print(f"flux: warning: input ends here: {error.strerror}", file=sys.stderr)
             data = b""
         waiting = set(self._send(data, not data))
+        share = _CHUNK_FOR_ALL // (len(waiting) or 1)
+        self._chunk = max(_SMALLEST_CHUNK, min(_LARGEST_CHUNK, share))
         self._in_flight += 1
         for future in list(waiting):
             future.then(self._taken, waiting)
@@ -51,7 +61,12 @@ class StdinPump:
             self._reactor.unwatch(0)
 
     def _taken(self, future: Future, waiting: set[Future]) -> None:
-        # An error means that the receiver has ended, which its own stream will tell.
+        try:
+            future.get()
+        except OSError as error:
+            # Any other means that the receiver has ended, which its own stream will tell.
+            if error.errno == errno.ENOBUFS:
+                raise
         waiting.discard(future)
         if not waiting:
             self._in_flight -= 1

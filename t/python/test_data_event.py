@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from flux._jobs.eventlog import data_of
 from flux_modules._launcher.data_event import data_event
 
-PIECES = st.binary() | st.text('ab \n\t"\\\x7f\0é').map(str.encode)
+PIECES = st.binary() | st.text('ab \n\r\t"\\\x7f\0é').map(str.encode)
 
 
 @given(PIECES, st.sampled_from([1, 1000]))
@@ -21,3 +21,9 @@ def test_an_event_is_one_line_that_gives_its_bytes_back(piece, repeats):
 
 def test_zeros_do_not_swell_sixfold():
     assert len(data_event(1.5, "stdout", 0, bytes(60_000))) < 81_000
+    assert len(data_event(1.5, "stdout", 0, b"x" * 2000 + bytes(58_000))) < 81_000
+
+
+def test_text_is_stored_as_text():
+    for text in ('a\t"b" \\n\r\n', "é\n", "\x1b[1mbold\x1b[0m\n"):
+        assert json.loads(data_event(1.5, "stdout", 0, text.encode()))["context"]["data"] == text

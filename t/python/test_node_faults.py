@@ -182,6 +182,18 @@ def test_why_shows_each_process_and_the_file_that_it_is_blocked_on(jobs, tmp_pat
     jobs.cancel(jobid)
 
 
+def test_why_names_the_task_that_holds_input_back(jobs):
+    jobid = jobs.submit("[ $FLUX_TASK_RANK = 0 ] && exec wc -c; exec sleep 600", tasks=2)
+    jobs.wait(jobid, "start")
+    piece = {"id": jobid, "data": bytes(1 << 20)}
+    for _ in range(32):  # As much as flux-core takes in all.
+        jobs.handle.rpc("job-exec.input", piece).get()
+    held_back = jobs.handle.rpc("job-exec.input", piece)
+    jobs.why(jobid, "more input waits until task 1 reads")
+    jobs.cancel(jobid)
+    held_back.get()
+
+
 def test_why_shows_what_keeps_the_output_of_a_job_open(jobs):
     jobid = jobs.submit("sleep 600 &")
     jobs.why(jobid, "to close their output")

@@ -13,7 +13,7 @@ from functools import partial
 from flux.idset import IDset
 from flux_modules._launcher.node import Node
 
-MAX_LAG = 16 << 20
+_MAX_LAG = 32 << 20
 
 
 @dataclass(slots=True, eq=False)
@@ -66,6 +66,10 @@ class Input:
             os.close(descriptor)
             self._answer()
 
+    def laggards(self) -> list[int]:
+        """The tasks that hold the sender back."""
+        return [rank for rank, feed in self._feeds.items() if feed.backlog > _MAX_LAG]
+
     def _write(self, rank: int, feed: _Feed) -> None:
         try:
             while feed.chunks:
@@ -93,6 +97,6 @@ class Input:
         self._answer()
 
     def _answer(self) -> None:
-        if self._unanswered and all(feed.backlog <= MAX_LAG for feed in self._feeds.values()):
+        if self._unanswered and not self.laggards():
             self._node.reports += [("took", self._serial)] * self._unanswered
             self._unanswered = 0

@@ -2,7 +2,7 @@
 
 import errno
 import resource
-import threading
+import time
 from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import TypeVar
@@ -12,6 +12,7 @@ T = TypeVar("T")
 _NOFILE = resource.RLIMIT_NOFILE
 _FEW_DESCRIPTORS = 1024
 _PATIENCE_SECONDS = 30.0
+_RETRY_SECONDS = 0.05
 
 #: Pairs of a kind and its soft limit.
 Wanted = tuple[tuple[int, int], ...]
@@ -36,8 +37,8 @@ class ResourceLimits:
         self._ours = {kind: resource.getrlimit(kind) for kind in kinds}
         self._original = {kind: soft for kind, (soft, _) in self._ours.items()}
         self._resting_nofile = self._original[_NOFILE]
-        self._freed = threading.Condition()
-        self._waiting = 0
+        #: Counts the ends of tasks and launches, each of which frees descriptors.
+        self.endings = 0
         self.changes = lru_cache(maxsize=8)(self._changes)
 
     def follow(self, wanted: Wanted) -> None:
@@ -65,6 +66,7 @@ class ResourceLimits:
 
     def with_descriptors(self, open_them: Callable[[], T], may_wait: Callable[[], bool]) -> T:
         """On a thread: call ``open_them``, waiting for descriptors while tasks keep ending."""
+        endings, deadline = -1, 0.0
         while True:
             before = self._ours[_NOFILE]
             try:
@@ -74,13 +76,12 @@ class ResourceLimits:
                     raise
                 if before[0] < before[1]:
                     self._set(_NOFILE, before[1])
-                elif not self._wait_for_descriptors():
+                    continue
+                if endings != self.endings:
+                    endings, deadline = self.endings, time.monotonic() + _PATIENCE_SECONDS
+                elif time.monotonic() > deadline:
                     raise
-
-    def descriptors_freed(self) -> None:
-        if self._waiting:
-            with self._freed:
-                self._freed.notify_all()
+            time.sleep(_RETRY_SECONDS)
 
     def idle(self) -> None:
         if self._ours[_NOFILE][0] != self._resting_nofile:
@@ -90,10 +91,3 @@ class ResourceLimits:
         self._ours[kind] = soft, self._ours[kind][1]
         self.changes.cache_clear()
         resource.setrlimit(kind, self._ours[kind])
-
-    def _wait_for_descriptors(self) -> bool:
-        with self._freed:
-            self._waiting += 1
-            freed = self._freed.wait(_PATIENCE_SECONDS)
-            self._waiting -= 1
-        return freed

@@ -19,8 +19,8 @@ from flux_modules._launcher.tmpdirs import Tmpdirs
 if TYPE_CHECKING:
     from flux_modules._launcher.shell import Shell
 
-# Output that has been reported but not yet stored, for the whole node and for one job.
-_NODE_WINDOW = 8 << 20
+# Output that has been reported but not yet stored: of all a node's jobs, or of all a job's nodes.
+_SHARED_WINDOW = 8 << 20
 _MAX_JOB_WINDOW = 2 << 20
 _MIN_JOB_WINDOW = 2 * CREDIT_STEP
 
@@ -46,9 +46,8 @@ class Node:
     def keep_environment(self, slot: int, text: str) -> None:
         self.environments[slot] = BaseEnvironment(json.loads(text))
 
-    @property
-    def job_window(self) -> int:
-        share = _NODE_WINDOW // (len(self.launches) or 1)
+    def job_window(self, nnodes: int) -> int:
+        share = _SHARED_WINDOW // max(len(self.launches), nnodes)
         return max(_MIN_JOB_WINDOW, min(_MAX_JOB_WINDOW, share))
 
     def _cpus_of(self, cores: int) -> list[int]:

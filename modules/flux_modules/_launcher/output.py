@@ -56,11 +56,13 @@ class Output:
         self,
         node: Node,
         serial: int,
+        nnodes: int,
         on_progress: Callable[[], None],
         on_write_error: Callable[[int, OSError], None],
     ) -> None:
         self._node = node
         self._serial = serial
+        self._nnodes = nnodes
         self._on_progress = on_progress
         self._on_write_error = on_write_error
         self._pipes: dict[Pipe, None] = {}
@@ -103,7 +105,7 @@ class Output:
 
     def credit(self, size: int) -> None:
         self._in_flight -= size
-        if self._paused and self._in_flight < self._node.job_window:
+        if self._paused and self._in_flight < self._node.job_window(self._nnodes):
             self._paused = False
             for pipe in self._pipes:
                 self._node.loop.watch(pipe.descriptor, partial(self._read, pipe))
@@ -147,7 +149,7 @@ class Output:
         if not fresh:
             self._close(pipe)
             self._on_progress()
-        elif self._in_flight >= self._node.job_window:
+        elif self._in_flight >= self._node.job_window(self._nnodes):
             self._paused = True
             for each in self._pipes:
                 self._node.loop.unwatch(each.descriptor)

@@ -9,7 +9,7 @@ from flux._errors import describe
 from flux._jobs import taskmap
 from flux._jobs.eventlog import compact_json
 from flux_modules._launcher.node import Node
-from flux_modules._launcher.protocol import Launch
+from flux_modules._launcher.protocol import MAX_PMI_EXCHANGE, PMI_TOO_MUCH, Launch, pmi_size
 
 
 class Pmi:
@@ -79,6 +79,8 @@ class Pmi:
     def _on_barrier(self, values: dict[str, str]) -> None:
         if self._launch.nnodes == 1:
             self._server.leave_barrier({})
+        elif pmi_size(values) > MAX_PMI_EXCHANGE:
+            self._fail(PMI_TOO_MUCH, 1)
         else:
             self._node.reports.append(("barrier", self._serial, values))
 

@@ -46,6 +46,16 @@ ENTRY = "flux_modules._launcher.main"
 #: Credit is returned once this much is owed, so that small jobs need none.
 CREDIT_STEP = 64 << 10
 
+#: What the tasks of a job on several nodes may put between two PMI barriers.
+MAX_PMI_EXCHANGE = 16 << 20
+PMI_TOO_MUCH = (
+    f"the tasks put more than the limit of {MAX_PMI_EXCHANGE >> 20} MiB for a PMI barrier"
+)
+
+
+def pmi_size(values: dict[str, str]) -> int:
+    return sum(len(f"{key} {value} ".encode()) for key, value in values.items())
+
 
 def exit_code(wait_status: int) -> int:
     """As a shell has it: 128 more than the number of a fatal signal."""

@@ -42,7 +42,7 @@ class Shell:
         self._launch = launch
         self.began = time.monotonic()
         self.setting = setting = Setting(node, launch)
-        self.output = Output(node, serial, self._finish_if_done, self._write_failed)
+        self.output = Output(node, serial, launch.nnodes, self._finish_if_done, self._write_failed)
         self.input = Input(node, serial)
         self.pmi = Pmi(node, serial, launch, setting.job_name, self.fail)
         self._starter = Starter(node, launch, setting)
@@ -135,6 +135,8 @@ class Shell:
             return "writing to", files
         if self.output.paused:
             return "waiting for output to be stored", ""
+        if behind := self.input.laggards():
+            return f"more input waits until task {IDset(behind)} reads what it has been sent", ""
         if not self._running and not self.output.done:
             return "waiting for processes left by the tasks to close their output", ""
         return None
@@ -248,7 +250,7 @@ class Shell:
         if bool(status) > self._worst_reported:
             self._worst_reported = bool(status)
             self._report("exited", task.rank, task.local_id, task.pid, status)
-        self._node.limits.descriptors_freed()
+        self._node.limits.endings += 1
         self._finish_if_done()
 
     # Finishing
@@ -299,4 +301,4 @@ class Shell:
             self._awaits_others = False
             self._signals.append(signal.SIGKILL)
             del self._node.launches[self._serial]
-            self._node.limits.descriptors_freed()
+            self._node.limits.endings += 1

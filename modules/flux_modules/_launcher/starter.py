@@ -11,7 +11,7 @@ from functools import partial
 from flux._errors import describe
 from flux._jobs.program import Destination
 from flux.idset import IDset
-from flux_modules._launcher import spawn, staging, terminal
+from flux_modules._launcher import missing_program, spawn, staging, terminal
 from flux_modules._launcher.node import Node
 from flux_modules._launcher.output import STREAMS, Pipe
 from flux_modules._launcher.protocol import Launch
@@ -82,7 +82,11 @@ class Starter:
                 else:
                     return
             except OSError as error:
-                problem = f"{self._setting.render(program.command[0], local_id)}: {describe(error)}"
+                name = self._setting.render(program.command[0], local_id)
+                problem = f"{name}: {describe(error)}"
+                if error.errno == errno.ENOENT:
+                    found = self.step[1] if self.step[0] == "starting" else None
+                    problem += missing_program.hint(name, found, self._cwd)
                 if error.errno == errno.EACCES and (program.oom_adjustment or 0) < 0:
                     problem += " (a negative oom.adjust takes privilege)"
                 code = {errno.ENOENT: 127, errno.EACCES: 126}.get(error.errno or 0, 1)
@@ -106,8 +110,6 @@ class Starter:
         except OSError as error:
             host = self._node.attrs["hostname"]
             problem = f"host {host}: Could not change dir to {self._cwd}: {error.strerror}"
-            if self._launch.jobid is None:
-                raise StartError(problem) from None
             problem += f". Going to {_FALLBACK_DIRECTORY} instead"
             self.messages.append((syslog.LOG_ERR, problem))
             self._cwd = _FALLBACK_DIRECTORY

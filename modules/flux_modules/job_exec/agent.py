@@ -1,10 +1,12 @@
 """job-exec on each node: the far end of rank 0's channel, in front of the launcher.
 
 It numbers and keeps the launcher's reports, and passes orders on, without reading either. See
-``channel`` for the protocol.
+``channel`` for the protocol. The event ``job-exec.broadcast {sessions, orders}`` carries orders
+that are too large to copy for each node; events too come once, whatever happens to the path.
 """
 
 import errno
+from typing import Any
 
 from flux._module import Module, Request, event, request, stream
 from flux._sequence import Sequence
@@ -59,6 +61,11 @@ class Agent:
     def _on_abandon(self, payload: dict[str, list[int]]) -> None:
         if self._session in payload["sessions"]:
             self._dismiss()
+
+    @event("job-exec.broadcast")
+    def _on_broadcast(self, payload: dict[str, Any]) -> None:
+        if self._launcher and self._session in payload["sessions"]:
+            self._launcher.send(payload["orders"])
 
     def _dismiss(self) -> None:
         if self._launcher:

@@ -4,9 +4,8 @@ import errno
 import os
 import signal
 import syslog
-from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -15,9 +14,11 @@ from flux._jobs import eventlog, fluid, taskmap
 from flux._jobs.settings import kill_timeouts
 from flux._module import Request
 from flux.idset import IDset
-from flux_modules._launcher.protocol import CREDIT_STEP, Launch, exit_code
+from flux_modules._launcher.protocol import CREDIT_STEP, PMI_TOO_MUCH, Launch, exit_code
 from flux_modules.job_exec import output_log
+from flux_modules.job_exec.barrier import Barrier
 from flux_modules.job_exec.channel import Channel
+from flux_modules.job_exec.input_queue import InputQueue
 from flux_modules.job_exec.run import Order, Run, Surroundings
 from flux_modules.job_exec.survey import Survey
 
@@ -34,13 +35,6 @@ class _Part:
     task_ranks: list[int]
     pids: list[int] | None = None
     credit_owed: int = 0
-    inputs_taken: int = 0
-
-
-@dataclass(slots=True)
-class _Barrier:
-    ranks: set[int] = field(default_factory=set)
-    values: dict[str, str] = field(default_factory=dict)
 
 
 class RealRun(Run):
@@ -53,8 +47,8 @@ class RealRun(Run):
     #: The context of ``shell.task-exit``, which is logged only after ``shell.start``.
     _first_exit = ""
     _terminating = False
-    _inputs_answered = 0
-    _barrier: _Barrier | None = None
+    _input: InputQueue | None = None
+    _barrier: Barrier | None = None
     _suspicion: tuple[str, int] | None = None
     _survey: Survey | None = None
 
@@ -73,7 +67,6 @@ class RealRun(Run):
         self._all_parts = list(self.parts.values())
         self._leader = shares[0].rank
         self._unstarted = len(self.parts)
-        self._inputs: deque[Request] = deque()
         self._pid_requests: list[Request] = []
         self._output_sizes: dict[str, int] = {}
         if not order.attempt:
@@ -140,8 +133,8 @@ class RealRun(Run):
         attempt = request.get("attempt", int, self.order.attempt)
         if self._unstarted or self.finished or attempt != self.order.attempt:
             raise OSError(errno.EPIPE, "the job is not running")
-        self._inputs.append(request)
-        self.order_all("input", data, end, ranks)
+        self._input = self._input or InputQueue(self.parts, partial(self.order_all, "input"))
+        self._input.add(request, data, end, ranks)
 
     def tell_pids(self, request: Request) -> None:
         if self.finished:
@@ -223,23 +216,24 @@ class RealRun(Run):
     def _on_written(self, _: int, __: _Part, source: int, size: int) -> None:
         self._credit(source, size)
 
-    def _on_took(self, _: int, part: _Part) -> None:
-        part.inputs_taken += 1
-        self._answer_inputs()
+    def _on_took(self, rank: int, _: _Part) -> None:
+        if self._input:
+            self._input.took(rank)
 
     def _on_inspected(self, rank: int, _: _Part, state: dict[str, Any]) -> None:
         if self._survey:
             self._survey.answer(rank, state)
 
-    def _on_barrier(self, rank: int, part: _Part, values: dict[str, str]) -> None:
+    def _on_barrier(self, _: int, part: _Part, values: dict[str, str]) -> None:
         if self._first_exit:
             part.channel.order("barrier", self.serial, None)
             return
-        barrier = self._barrier = self._barrier or _Barrier()
-        barrier.ranks.add(rank)
-        barrier.values |= values
-        if len(barrier.ranks) == len(self._all_parts):
-            self.order_all("barrier", barrier.values)
+        barrier = self._barrier = self._barrier or Barrier()
+        if not barrier.enter(values):
+            self._blame(PMI_TOO_MUCH, 1)
+        elif barrier.arrivals == len(self._all_parts):
+            channels = [part.channel for part in self.parts.values()]
+            barrier.release(self._around.module, channels, self.serial)
             self._barrier = None
 
     def _on_exited(
@@ -290,8 +284,8 @@ class RealRun(Run):
         self._exit_code = max(self._exit_code, code)
         self._cputime += cputime
         self._maxrss = max(self._maxrss, maxrss)
-        if self._inputs:
-            self._answer_inputs()
+        if self._input:
+            self._input.finished(rank)
         if self._survey:
             self._survey.answer(rank, {"tasks": []})
         if not self.parts:
@@ -356,13 +350,6 @@ class RealRun(Run):
             if part.credit_owed >= CREDIT_STEP:
                 part.channel.order("credit", self.serial, part.credit_owed)
                 part.credit_owed = 0
-
-    def _answer_inputs(self) -> None:
-        while self._inputs and all(
-            part.inputs_taken > self._inputs_answered for part in self.parts.values()
-        ):
-            self._inputs_answered += 1
-            self._inputs.popleft().reply()
 
     def _answer_pid_requests(self) -> None:
         while self._pid_requests:
