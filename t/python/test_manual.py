@@ -79,7 +79,7 @@ def test_the_readme(terminal):
     code, output = terminal.type(first_run)
     assert code == 0, output[-2000:]
     assert len(set(re.findall(r"ƒ\w+", output))) == 5000
-    assert "100" in output.rpartition("ƒ")[2], "the progress bar ends full"
+    assert re.findall(r"([\d.]+)%", output)[-1] in ("100", "100.0"), "the progress bar ends full"
 
 
 def test_the_tutorial(terminal, tmp_path):
