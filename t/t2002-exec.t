@@ -24,6 +24,10 @@ test_expect_success 'directory, environment and odd bytes carry over' '
 	(cd here && export X=$odd && prints "$PWD $odd $odd" run -nr3 sh -c "echo \$PWD \$X \$0" "$odd") &&
 	prints "$PWD/here" run -nr1 -d here pwd
 '
+test_expect_success 'a node that lacks the directory says so, and uses /tmp' '
+	prints /tmp run -nr1 -d missing pwd 2>err &&
+	grep "Could not change dir to $PWD/missing: .* Going to /tmp" err
+'
 test_expect_success 'the exit code is the highest, and failures are listed' '
 	test_expect_code 2 run -n sh -c "exit \$((\${FLUX_URI##*-} / 2 * 2))" 2>err &&
 	prints "[2-3]: Exit 2" cat err &&
