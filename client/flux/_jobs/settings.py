@@ -18,15 +18,9 @@ class KillTimeouts(NamedTuple):
 def kill_timeouts(config: Mapping[str, Any]) -> KillTimeouts:
     table = Fields(dict(config), "").within("exec")
     table.only("kill-timeout", "max-kill-timeout")
-
-    def seconds(key: str, default: str) -> float:
-        value = table.table.get(key, default)
-        try:
-            return parse_fsd(str(value))
-        except ValueError:
-            raise table.bad(key, f"is {value!r}, which is not a duration") from None
-
-    return KillTimeouts(seconds("kill-timeout", "5s"), seconds("max-kill-timeout", "2m"))
+    return KillTimeouts(
+        _seconds(table, "kill-timeout", "5s"), _seconds(table, "max-kill-timeout", "2m")
+    )
 
 
 def purge_limits(config: Mapping[str, Any]) -> tuple[float, float]:
@@ -36,5 +30,13 @@ def purge_limits(config: Mapping[str, Any]) -> tuple[float, float]:
     number = table.get("inactive-num-limit", int, -1)
     if number < 0 and "inactive-num-limit" in table.table:
         raise table.bad("inactive-num-limit", "cannot be negative")
-    age = table.seconds("inactive-age-limit", 0.0)
-    return age or math.inf, math.inf if number < 0 else number
+    return _seconds(table, "inactive-age-limit", "inf"), math.inf if number < 0 else number
+
+
+def _seconds(table: Fields, key: str, default: str) -> float:
+    """Unlike in a jobspec, zero is no time at all."""
+    value = table.table.get(key, default)
+    try:
+        return parse_fsd(str(value))
+    except ValueError:
+        raise table.bad(key, f"is {value!r}, which is not a duration") from None
