@@ -21,6 +21,19 @@ for turn in range(2):
     assert "rc=0" in ask("cmd=barrier_in")
     print(int(ask(f"cmd=get key={turn}-{1 - me}-{count - 1}").partition("value=")[2]))
 """
+PUMP_TO_64 = """
+import flux
+from flux_cmd.stdin import StdinPump
+handle = flux.Flux()
+def send(data, end):
+    print(len(data))
+    if end:
+        handle.reactor_stop()
+    return [handle.rpc("kvs.version") for _ in range(64)]
+StdinPump(handle, send)
+keeps_it_running = handle.timer_watcher_create(600, print).start()
+handle.reactor_run()
+"""
 
 
 @pytest.fixture
@@ -44,12 +57,11 @@ def test_much_input_for_a_paused_broker_does_not_get_it_lost(chain):
     assert chain.flux("job", "attach", jobid).split() == [str(40 << 20)] * 3
 
 
-def test_flux_exec_gives_every_rank_all_of_much_input(start, tmp_path):
-    (tmp_path / "input").write_bytes(bytes(5 << 20))
-    instance = start("-s16")
+def test_the_chunks_of_flux_exec_shrink_with_the_number_of_ranks(instance, tmp_path):
+    (tmp_path / "input").write_bytes(bytes(1 << 20))
     with (tmp_path / "input").open() as file:
-        counts = instance.flux("exec", "wc", "-c", stdin=file, rank=1)
-    assert counts.split() == [str(5 << 20)] * 16
+        sizes = instance.flux("python", "-c", PUMP_TO_64, stdin=file).split()
+    assert sum(map(int, sizes)) == 1 << 20 and max(map(int, sizes)) == (1 << 20) // 64
 
 
 def test_a_large_pmi_exchange_arrives_and_one_past_the_limit_is_refused(chain):

@@ -124,3 +124,14 @@ async def test_a_job_loses_no_output_when_others_have_crowded_its_link(scenario)
     mend()
     errors = await asyncio.gather(*scenario.users.errands, return_exceptions=True)
     assert {error.errno for error in errors if isinstance(error, OSError)} == {errno.ENOBUFS}
+
+
+@plot(seeds=6)
+async def test_a_large_barrier_ends_once_though_a_broker_above_its_nodes_dies(scenario):
+    await scenario.boot(CHAIN)
+    await start_job(scenario, 2, seconds=50)  # It takes ranks 0 and 1.
+    job = scenario.users.add(Job("mpi", Script(100, puts=3 << 19), nodes=2))
+    await scenario.users.submit(job, scenario.connect(0))
+    scenario.world.after_steps(scenario.world.random.randint(1, 40), lambda: kill(scenario, 1))
+    await scenario.users.watch(job, "eventlog", scenario.connect(0))
+    assert job.script.barriers == {0: [2], 1: [2]}

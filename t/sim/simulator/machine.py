@@ -1,7 +1,7 @@
 """The ``flux._module.Machine`` of a simulated broker: its clock, its threads and its launcher."""
 
 import signal
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from flux._jobs import eventlog
@@ -19,6 +19,10 @@ class Script:
     #: The first task exits with 1 this many times.
     failures: int = 0
     ignores_sigterm: bool = False
+    #: What each node puts for a PMI barrier at its start, if anything.
+    puts: int = 0
+    #: By node: how many values came out of each barrier.
+    barriers: dict = field(default_factory=lambda: defaultdict(list), repr=False)
     starts: Counter = field(default_factory=Counter)
     #: When each attempt first started anywhere, and the most that another node was behind.
     first_starts: dict[int, float] = field(default_factory=dict, repr=False)
@@ -100,6 +104,8 @@ class Launcher:
                     self._end(serial, details[0])
             elif name == "input":
                 self._report(("took", serial))
+            elif name == "barrier":
+                self._script(serial).barriers[self.running[serial].node].append(len(details[0]))
             elif name == "inspect":
                 self._report(("inspected", serial, {"tasks": [], "step": None}))
             elif name == "ping":
@@ -120,6 +126,8 @@ class Launcher:
         behind = world.now - script.first_starts.setdefault(launch.attempt, world.now)
         script.latest_start = max(script.latest_start, behind)
         self._report(("started", serial, [100 + rank for rank in launch.task_ranks]))
+        if script.puts:
+            self._report(("barrier", serial, {str(launch.node): "x" * script.puts}))
         seconds = script.seconds + min(script.seconds, 5) * world.random.random()
         for line in range(script.lines):
             world.after(seconds * line / script.lines, self._print, serial, line)
