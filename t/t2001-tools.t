@@ -55,4 +55,8 @@ test_expect_success '--parent and --root leave nested instances' '
 	prints "2 1 0" flux alloc -n1 flux alloc -n1 sh -c "echo \$(flux getattr instance-level) \
 		\$(flux -p getattr instance-level) \$(flux --root getattr instance-level)"
 '
+test_expect_success 'a mistyped attribute is refused at the start, and one of your own is not' '
+	refused "did you mean statedir?" flux start -Sstate-dir=state true &&
+	prints 7 timeout 60 flux start -Sstage=7 flux getattr stage
+'
 test_done

@@ -85,6 +85,14 @@ def _check(name: str, value: str) -> None:
         raise invalid(f"the broker attribute {name} is not supported")
 
 
+def _refuse_near_miss(name: str) -> None:
+    """Users may have attributes of their own, but a mistyped ``statedir`` would lose the state."""
+    from difflib import get_close_matches
+
+    for meant in get_close_matches(name, _SETTINGS, 1, 0.85):
+        raise invalid(f"there is no broker attribute {name}: did you mean {meant}?")
+
+
 def initial(given: dict[str, str], config: dict[str, Any]) -> dict[str, str]:
     """The attributes that are known before bootstrap: ``given`` over ``config`` over defaults."""
     attrs = {name: default for name, (default, _) in _SETTINGS.items() if default}
@@ -94,6 +102,8 @@ def initial(given: dict[str, str], config: dict[str, Any]) -> dict[str, str]:
     attrs |= given
     for name, value in attrs.items():
         _check(name, value)
+        if name not in _SETTINGS:
+            _refuse_near_miss(name)
     return {
         "hostname": os.uname().nodename,
         **attrs,
