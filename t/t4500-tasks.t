@@ -131,6 +131,9 @@ test_expect_success 'a time limit ends a job, after the warning that it asked fo
 	test_expect_code 142 flux run -t 0.1s sleep 600 2>error && grep type=timeout error &&
 	test_expect_code 138 flux run -t 10m --signal=USR1@599.5s sleep 600
 '
+test_expect_success 'a warning that will never come is told of' '
+	flux run --signal=USR1@1m true 2>error && grep "no time limit" error
+'
 test_expect_success 'a task that ignores SIGTERM is killed' '
 	id=$(flux submit sh -c "trap \"\" TERM; echo ready; exec sleep 600") &&
 	flux job wait-event -p output $id data && flux cancel $id &&

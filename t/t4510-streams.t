@@ -52,6 +52,8 @@ test_expect_success 'a file is truncated unless the mode is append' '
 '
 test_expect_success 'a file that cannot be opened or written fails the job, and is named' '
 	test_expect_code 1 flux run -N2 --output=no/file true 2>error && grep "no/file" error &&
+	test_expect_code 1 flux run --output=fine --error=no/file true 2>error &&
+	! grep "redirected to no/file" error &&
 	test_expect_code 1 flux run --input=no/file true 2>error && grep "no/file" error &&
 	test_must_fail flux run --output=/dev/full echo x 2>error && grep "/dev/full.*No space" error
 '

@@ -192,7 +192,7 @@ class Shell:
         self._node.limits.in_use -= 1
         for level, message in self._starter.messages:
             self._log(level, message)
-        if self._starter.files:
+        if self._starter.files and not failure:
             self._log_redirects()
         self._report("started", [task.pid for task in self.tasks])
         if failure:

@@ -7,7 +7,7 @@ from flux._jobs import eventlog
 from flux._jobs.spec import Spec
 
 
-def opening(now: float, spec: Spec, ntasks: int) -> bytes:
+def opening(now: float, spec: Spec, ntasks: int, expires: bool) -> bytes:
     text = (
         f'{{"timestamp":{now:.6f},"name":"header","context":{{"version":1,'
         '"encoding":{"stdout":"UTF-8","stderr":"UTF-8"},'
@@ -15,6 +15,8 @@ def opening(now: float, spec: Spec, ntasks: int) -> bytes:
     )
     for option in spec.conduct.ignored_options:
         text += _warning(now, f"the shell option {option} is not known, and has no effect")
+    if spec.conduct.warning and not expires:
+        text += _warning(now, "the job has no time limit, so --signal will send nothing")
     return text.encode()
 
 

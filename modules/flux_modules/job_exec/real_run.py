@@ -70,7 +70,8 @@ class RealRun(Run):
         self._pid_requests: list[Request] = []
         self._output_sizes: dict[str, int] = {}
         if not order.attempt:
-            opening = output_log.opening(around.module.now(), order.spec, self.ntasks)
+            now, expires = around.module.now(), bool(order.expiration)
+            opening = output_log.opening(now, order.spec, self.ntasks, expires)
             self._recorder.record(self.key, urgent=False).output.append(opening)
         if conduct.hostfile:
             path = os.path.join(order.spec.program.cwd, conduct.hostfile)
