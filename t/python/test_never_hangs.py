@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import gc
 import itertools
 import os
 import random
@@ -82,9 +83,16 @@ def ctrl_c():
     """``ctrl_c(seconds)`` has a real SIGINT sent to this process."""
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     main = threading.main_thread().ident
-    yield lambda seconds: threading.Timer(
-        seconds, signal.pthread_kill, (main, signal.SIGINT)
-    ).start()
+    # Python drops an interrupt that lands in a finalizer, so none of ours may run meanwhile.
+    timers = []
+    gc.disable()
+
+    def interrupt_after(seconds):
+        timers.append(threading.Timer(seconds, signal.pthread_kill, (main, signal.SIGINT)))
+        timers[-1].start()
+
+    yield interrupt_after
+    gc.enable()
     signal.signal(signal.SIGINT, previous)
 
 

@@ -79,9 +79,9 @@ class Loop:
         threading.Event().wait()
 
     def _lead(self) -> None:
-        threading.Thread(target=self._deputise, daemon=True).start()
         callbacks = self._callbacks
         try:
+            threading.Thread(target=self._deputise, daemon=True).start()
             while self._catch_up():
                 timeout = self._end_turn()
                 # Looked up first: a callback may close a descriptor, whose number is then reused.
