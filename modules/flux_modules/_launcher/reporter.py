@@ -14,7 +14,7 @@ _REPORTS_PER_FRAME = 32
 # The news that a job has started waits this long for the news that it has finished.
 _PATIENCE_SECONDS = 0.02
 # And that waits this long for another job that has only just begun.
-_COMPANY_SECONDS = 0.002
+_COMPANY_SECONDS = 0.004
 _CAN_WAIT = {"started", "exited", "finished"}
 
 

@@ -27,6 +27,9 @@ from flux_modules.kvs import commits, keys, purge
 from flux_modules.kvs.reader import Readers
 from flux_modules.kvs.storage import Storage
 
+# A commit of this size takes well under a millisecond.
+_SMALL_ROWS, _SMALL_BYTES = 128, 1 << 16
+
 
 class Kvs(Module):
     async def start(self, args: list[str]) -> None:
@@ -160,7 +163,8 @@ class Kvs(Module):
             self._committed(version, changed())
             request.reply()
 
-        storage.write(write, written, request.fail)
+        small = len(rows) <= _SMALL_ROWS and sum([len(row[2]) for row in rows]) <= _SMALL_BYTES
+        storage.write(write, written, request.fail, small=small)
         return LATER
 
     @request("kvs.jobs-summary")

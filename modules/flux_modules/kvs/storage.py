@@ -2,6 +2,9 @@
 
 All the writes that are waiting share one transaction. Reads run after it has committed, so
 nobody sees what might yet be lost, and a read sees every write that was asked for before it.
+
+The trip to the thread and back costs more than a small commit that never syncs. So the loop makes
+one itself when the state is temporary and the thread has nothing to do.
 """
 
 import asyncio
@@ -24,6 +27,7 @@ class _Operation(NamedTuple):
     on_result: Callable[[Any], None]
     on_error: Callable[[OSError], None]
     frees: bool = False
+    small: bool = False
 
 
 def _ignore(_: object) -> None:
@@ -51,6 +55,7 @@ class Storage:
         self._reads: list[_Operation] = []
         self._busy = False
         self._opened = False
+        self._syncs = True
 
     async def open(self, directory: str, temporary: bool) -> None:
         def open_files() -> None:
@@ -61,6 +66,7 @@ class Storage:
             self.names = Names(self.database, self.tree)
 
         await self.read(open_files)
+        self._syncs = not temporary
 
     async def close(self) -> None:
         try:
@@ -75,9 +81,10 @@ class Storage:
         on_result: Callable[[T], None],
         on_error: Callable[[OSError], None],
         frees: bool = False,
+        small: bool = False,
     ) -> None:
         """``run`` may be repeated. ``frees`` marks a deletion, which must work on a full disk."""
-        self._writes.append(_Operation(run, on_result, on_error, frees))
+        self._writes.append(_Operation(run, on_result, on_error, frees, small))
         self._module.later(self._submit, Stage.OUTPUT)
 
     def read(self, run: Callable[[], T]) -> "asyncio.Future[T]":
@@ -99,6 +106,9 @@ class Storage:
         self._busy = True
         self.transactions += bool(writes)
         operations = writes + reads
+        if len(operations) == 1 and operations[0].small and not self._syncs:
+            self._finish(operations, self._run_writes(writes))
+            return
         self._worker.submit(
             partial(self._run, writes, reads),
             partial(self._finish, operations),
