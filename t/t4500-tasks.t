@@ -166,4 +166,8 @@ test_expect_success 'shell options that we lack are refused, and unknown ones ea
 	refused "is not like" flux run -o cpu-affinity=map:3-1 true &&
 	flux run -o site-plugin true 2>error && grep "site-plugin. is not known" error
 '
+test_expect_success 'tasks are scheduled as usual, though their broker gives way' '
+	chrt -p $(flux exec -r 1 flux getattr broker.pid) | grep SCHED_BATCH &&
+	flux run --requires=rank:1 sh -c "chrt -p \$\$" | grep SCHED_OTHER
+'
 test_done

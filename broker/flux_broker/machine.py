@@ -12,6 +12,7 @@ import syslog
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from flux import _hardware
@@ -93,6 +94,8 @@ class HelperProcess:
 
     def _supervise(self) -> None:
         try:
+            if self._machine.gives_way:
+                os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
             with self._theirs:
                 self._pid = self._spawn()
             # Unreaped, the helper keeps its pid, and so its session id, from being used again.
@@ -153,12 +156,24 @@ def _kill_session(session: int) -> None:
 
 class RealMachine:
     log: Callable[[str, int, str], None]
+    gives_way = False
 
     def __init__(self, loop: asyncio.AbstractEventLoop, turn: Turn, attrs: dict[str, str]) -> None:
         self.attrs = attrs
         self.loop = loop
         self.turn = turn
         self._random = random.SystemRandom()
+
+    def give_way(self) -> None:
+        """Let this thread take a CPU when one is free or its turn comes, but never on waking.
+
+        A broker that only passes messages on then interrupts no task, and finds more waiting each
+        time that it runs. Helpers, and so tasks, are scheduled as usual.
+        """
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            with suppress(OSError):
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                self.gives_way = True
 
     def now(self) -> float:
         return time.time()

@@ -89,6 +89,8 @@ class _Process:
 
         turn = Turn(loop)
         machine = RealMachine(loop, turn, attrs)
+        if place.rank:
+            machine.give_way()
         show_log = partial(_show, self._log_files)
         broker = Broker(loop, turn, machine, self._transport, place, attrs, launch.config, show_log)
         self._broker = broker

@@ -14,6 +14,8 @@ int main(int argc, char **argv)
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Comm_size(MPI_COMM_WORLD, &size);
+    /* All are connected first, or another rank could fail on its own account. */
+    MPI_Barrier(MPI_COMM_WORLD);
     if (rank == 1 && strcmp(fault, "abort") == 0)
         MPI_Abort(MPI_COMM_WORLD, 42);
     if (rank == 1 && strcmp(fault, "desert") == 0)
