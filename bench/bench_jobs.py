@@ -22,7 +22,7 @@ def hyperqueue(cores):
         return None
     script = Path(__file__).with_name("hyperqueue_jobs.py")
     command = ("env", "TQDM_DISABLE=1", sys.executable, script, "5000", "4", str(cores // 4))
-    return 5000 / float(output(*command))
+    return 5000 / float(output(*command).split()[-1])
 
 
 def throughput():
