@@ -30,15 +30,13 @@ $(VENV)/installed: pyproject.toml
 	$(VENV)/bin/pip install -q -e '.[test]'
 	touch $@
 
-# make bench [FLUX=/path/to/another/flux] [ONLY='jobs start']
+# make bench [FLUX=/path/to/another/flux] [ONLY='jobs start']: the other one runs beside ours.
 # Ours is measured from a real install, because an editable one slows every start.
 bench:
-ifndef FLUX
 	$(PYTHON) -m venv .venv-bench
 	rm -rf build
 	.venv-bench/bin/pip install -q . hyperqueue
-endif
-	$(PYTHON) bench/run.py $(or $(FLUX),.venv-bench/bin/flux) $(ONLY)
+	.venv-bench/bin/python bench/run.py .venv-bench/bin/flux$(if $(FLUX),:$(FLUX)) $(ONLY)
 
 clean:
 	rm -rf $(VENV) .venv-bench build dist *.egg-info t/trash* t/test-results

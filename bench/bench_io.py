@@ -3,7 +3,7 @@
 import os
 import tempfile
 
-from harness import inside, is_inside, output, report, seconds
+from harness import inside, is_inside, is_ours, report, seconds
 
 RUN = "flux run --requires=rank:1"
 # In MB. flux-core takes at most 32 MiB of input, and is too slow for much output.
@@ -13,7 +13,7 @@ LINE = "0123456789" * 7 + "012345678"
 
 def rate(pipeline):
     """In MB/s, for the whole command. ``{0}`` in it is the number of bytes."""
-    size = LARGE if "pureflux" in output("flux", "version") else SMALL
+    size = LARGE if is_ours() else SMALL
     return size / seconds("sh", "-c", pipeline.format(size * 10**6))
 
 

@@ -1,5 +1,6 @@
 """Short jobs on four brokers, beside what the machine can start at all; and `flux submit`."""
 
+import os
 import statistics
 import sys
 from importlib.util import find_spec
@@ -46,7 +47,7 @@ def throughput():
 
 
 def commands():
-    ours, theirs = ("flux", "submit", "true"), (sys.executable, "-c", IMPORTS)
+    ours, theirs = ("flux", "submit", "true"), (os.environ["BENCH_PYTHON"], "-c", IMPORTS)
     pairs = [(seconds(*ours), seconds(*theirs)) for _ in range(31)]
     submit, imports = map(statistics.median, zip(*pairs, strict=True))
     report("flux submit true", submit * 1000, "ms")

@@ -9,7 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from harness import TIMEOUT, inside, is_inside, output, report, seconds
+from harness import TIMEOUT, inside, is_inside, is_ours, output, report, seconds
 
 NODES = 16384
 HOSTS = f"fake[0-{NODES - 1}]"
@@ -95,7 +95,7 @@ def measure():
     storm("pinned to one host", 10_000, "fake1005")
     ordinary("afterwards")
     peak_memory()
-    if "pureflux" in output("flux", "version") or os.environ.get("BENCH_SCHED_ALL"):
+    if is_ours() or os.environ.get("BENCH_SCHED_ALL"):
         storm("that each name a different host", 4096, "fake{cc}")
         storm("that each name a different host", NODES, "fake{cc}")
         ordinary("afterwards")

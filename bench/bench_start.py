@@ -4,7 +4,7 @@ import os
 import time
 from pathlib import Path
 
-from harness import inside, is_inside, median_seconds, output, report, seconds
+from harness import inside, is_inside, is_ours, median_seconds, output, report, seconds
 
 LARGE = 256
 
@@ -37,7 +37,9 @@ def measure_large():
 if is_inside():
     measure_large()
 else:
-    for size, runs in ((1, 5), (16, 5), (64, 3), (LARGE, 1)):
+    for size, runs in ((1, 5), (16, 5), (64, 3)):
         command = ("flux", "start", f"-s{size}", "true")
         report(" ".join(command), median_seconds(runs, *command), "s")
-    inside(__file__, f"-s{LARGE}")
+    if is_ours():
+        report(f"flux start -s{LARGE} true", seconds("flux", "start", f"-s{LARGE}", "true"), "s")
+        inside(__file__, f"-s{LARGE}")

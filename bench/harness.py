@@ -36,5 +36,9 @@ def inside(script, *start_options):
     subprocess.run(command, check=True, timeout=TIMEOUT, stdin=subprocess.DEVNULL)
 
 
+def is_ours():
+    return "pureflux" in output("flux", "version")
+
+
 def is_inside():
     return sys.argv[1:2] == ["inside"]

@@ -1,4 +1,7 @@
-"""Usage: run.py FLUX [NAME...]. Runs the files ``bench_NAME.py``, or all, against that flux."""
+"""Usage: run.py FLUX[:FLUX...] [NAME...]. Runs the files ``bench_NAME.py``, or all.
+
+Each runs against every flux in turn, so that their figures are taken side by side.
+"""
 
 import os
 import subprocess
@@ -6,7 +9,13 @@ import sys
 from pathlib import Path
 
 here = Path(__file__).parent
-flux, *names = sys.argv[1:]
-os.environ["PATH"] = f"{Path(flux).absolute().parent}:{os.environ['PATH']}"
+fluxes, *names = sys.argv[1:]
 scripts = [here / f"bench_{name}.py" for name in names] or sorted(here.glob("bench_*.py"))
-sys.exit(max(subprocess.run([sys.executable, script]).returncode for script in scripts))
+failed = False
+for script in scripts:
+    for flux in fluxes.split(":"):
+        print(f"== {script.stem.removeprefix('bench_')}: {flux}", flush=True)
+        path = f"{Path(flux).absolute().parent}:{os.environ['PATH']}"
+        environment = os.environ | {"PATH": path, "BENCH_PYTHON": sys.executable}
+        failed |= bool(subprocess.run([sys.executable, script], env=environment).returncode)
+sys.exit(failed)
