@@ -15,7 +15,6 @@ NODES = 16384
 HOSTS = f"fake[0-{NODES - 1}]"
 # A scheduler that cannot pass blocked jobs never starts those behind them.
 PATIENCE = 60
-IDS_PER_COMMAND = 10_000
 SUBMIT = ("flux", "submit", "--exclusive")
 BRIEF = "--setattr=exec.test.run_duration=0.01s"
 LASTING = "--setattr=exec.test.run_duration=1h"
@@ -78,10 +77,8 @@ def storm(what, count, host):
     ids = output(*SUBMIT, LASTING, *pinned, "true").split()
     assert len(ids) == count
     report(f"queue {count:,} jobs {what}", time.monotonic() - began, "s")
-    # The last go first, so that what a cancel frees does not start the next job.
-    ids.reverse()
-    parts = (ids[at : at + IDS_PER_COMMAND] for at in range(0, count, IDS_PER_COMMAND))
-    report("  cancel them all", sum(seconds("flux", "cancel", *part) for part in parts), "s")
+    cancel = "flux cancel --all --quiet && flux queue drain"
+    report("  cancel them all", seconds("sh", "-c", cancel), "s")
 
 
 def peak_memory():
