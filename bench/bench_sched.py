@@ -64,7 +64,7 @@ def ordinary(when, patience=TIMEOUT):
     command = [*SUBMIT, BRIEF, "--quiet", "--wait", "--cc=1-100", "-N4", "--queue=compute", "true"]
     began = time.monotonic()
     try:
-        subprocess.run(command, check=True, timeout=patience)
+        subprocess.run(command, check=True, timeout=patience, stdout=subprocess.PIPE)
         report(work, time.monotonic() - began, "s")
     except subprocess.TimeoutExpired:
         report(work, patience, "s, unfinished")

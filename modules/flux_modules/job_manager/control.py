@@ -7,7 +7,6 @@ job-manager.killall   {signum, dry_run} -> {count}
 job-manager.urgency   {id, urgency} -> {old_urgency}
 """
 
-import asyncio
 import errno
 import re
 import signal
@@ -20,7 +19,7 @@ from flux_modules.job_manager.ingest import check_urgency
 from flux_modules.job_manager.job import CLEANUP, INACTIVE, RUN, SCHED, Execution, Job
 from flux_modules.job_manager.lifecycle import Lifecycle, priority_of
 
-_JOBS_PER_TURN = 1000
+_JOBS_PER_COMMIT = 1000
 _MAX_NOTE = 4096
 
 
@@ -79,8 +78,8 @@ class Control:
         for number, job in enumerate(chosen, 1):
             if job.state != INACTIVE and not (job.state == CLEANUP and job.status is not None):
                 self._jobs.raise_exception(job, *exception)
-            if number % _JOBS_PER_TURN == 0:
-                await asyncio.sleep(0)
+            if number % _JOBS_PER_COMMIT == 0:
+                await self._jobs.ledger.committed()
         await self._jobs.ledger.committed()
         return {"count": len(chosen)}
 
