@@ -16,7 +16,8 @@ from flux.constants import (
 from flux.util import get_treedict
 
 MAX_JOBSPEC = 24 << 20
-_JOBS_PER_REQUEST = 512
+# Few enough that the jobs which run already are not held up while these are taken in.
+_JOBS_PER_REQUEST = 32
 _BYTES_PER_REQUEST = 1 << 20
 
 
