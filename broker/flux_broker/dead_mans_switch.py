@@ -26,7 +26,7 @@ class DeadMansSwitch:
             ["sh", "-c", script, str(target)],
             {},
             file_actions=[(os.POSIX_SPAWN_DUP2, theirs, 0)],
-            setsid=True,
+            setpgroup=0,
             setsigmask=(),
         )
         os.close(theirs)

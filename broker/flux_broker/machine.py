@@ -110,9 +110,10 @@ class HelperProcess:
     def _spawn(self) -> int:
         # The path is ours, so that the user's directory and PYTHON* variables cannot change it.
         path = [entry for entry in sys.path if os.path.isabs(entry)]
+        # The helper makes its own session: conda's Python has no setsid in posix_spawn.
         code = (
-            f"import sys; sys.path[:] = {path!a}; from {self._module} import main; "
-            f"main({_HELPER_DESCRIPTOR})"
+            f"import os, sys; os.setsid(); sys.path[:] = {path!a}; "
+            f"from {self._module} import main; main({_HELPER_DESCRIPTOR})"
         )
         return os.posix_spawn(
             sys.executable,
@@ -123,7 +124,6 @@ class HelperProcess:
                 (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
                 (os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0),
             ],
-            setsid=True,
             setsigmask=(),
         )
 
