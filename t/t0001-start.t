@@ -90,9 +90,10 @@ test_expect_success 'the program of a killed rank 0 is hung up' '
 '
 test_expect_success 'a program that traps a signal can still run jobs' '
 	cat >trapper <<-\EOT &&
-		trap "flux run -N2 echo tidy; exit 5" TERM
+		sleep 300 &
+		trap "kill -9 $!; flux run -N2 echo tidy; exit 5" TERM
 		kill $1
-		sleep 300 & wait
+		wait
 	EOT
 	test_expect_code 5 timeout -k 30 120 sh -c "exec flux start -s2 sh trapper \$\$" >out &&
 	prints 2 grep -c tidy out
