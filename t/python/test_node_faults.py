@@ -182,6 +182,14 @@ def test_why_shows_each_process_and_the_file_that_it_is_blocked_on(jobs, tmp_pat
     jobs.cancel(jobid)
 
 
+def test_why_counts_output_that_came_while_it_was_looking(jobs):
+    for _ in range(20):
+        jobid = jobs.submit("echo x; exec sleep 600")
+        jobs.wait(jobid, "alloc")
+        assert " ago" in jobs.why(jobid, " sleep ")
+        jobs.cancel(jobid)
+
+
 def test_why_names_the_task_that_holds_input_back(jobs):
     jobid = jobs.submit("[ $FLUX_TASK_RANK = 0 ] && exec wc -c; exec sleep 600", tasks=2)
     jobs.wait(jobid, "start")

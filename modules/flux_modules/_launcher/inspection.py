@@ -8,7 +8,6 @@ exited, and the seconds since its last output, or None. Its processes, itself fi
 """
 
 import os
-import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -27,8 +26,8 @@ _CALLS = {
 _ON_DESCRIPTOR, _ON_PATH = _CALLS.get(os.uname().machine, (set(), set()))
 
 
-def describe_tasks(tasks: Iterable[tuple[int, int, int | None, float | None, bool]]) -> list[Any]:
-    """From each task's rank, pid, wait status, time of last output, and place in a barrier."""
+def describe_tasks(tasks: Iterable[tuple[int, int, int | None, bool]]) -> list[Any]:
+    """From each task's rank, pid, wait status, and place in a barrier. ``silent`` is left out."""
     children: dict[int, list[int]] = {}
     groups: dict[int, list[int]] = {}
     for pid in psutil.pids():
@@ -37,7 +36,7 @@ def describe_tasks(tasks: Iterable[tuple[int, int, int | None, float | None, boo
             children.setdefault(int(fields[1]), []).append(pid)
             groups.setdefault(int(fields[2]), []).append(pid)
     described = []
-    for rank, leader, status, last_output, in_barrier in tasks:
+    for rank, leader, status, in_barrier in tasks:
         family = [leader] if status is None else []
         for pid in family:
             family += children.get(pid, ())
@@ -47,7 +46,6 @@ def describe_tasks(tasks: Iterable[tuple[int, int, int | None, float | None, boo
                 "rank": rank,
                 "pid": leader,
                 "status": status,
-                "silent": last_output and time.time() - last_output,
                 "in_barrier": in_barrier,
                 "processes": [found for pid in pids if (found := _describe_process(pid))],
             }

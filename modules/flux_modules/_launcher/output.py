@@ -6,6 +6,7 @@ is full we stop reading, and the tasks wait in their writes, as they would at a 
 
 import os
 import re
+import select
 import time
 from collections import deque
 from collections.abc import Callable
@@ -109,6 +110,15 @@ class Output:
             self._paused = False
             for pipe in self._pipes:
                 self._node.loop.watch(pipe.descriptor, partial(self._read, pipe))
+
+    def read_waiting(self) -> None:
+        """Read once from each pipe that has something, without waiting for the loop to."""
+        poller, pipes = select.poll(), {pipe.descriptor: pipe for pipe in self._pipes}
+        for descriptor in pipes:
+            poller.register(descriptor, select.POLLIN)
+        for descriptor, _ in poller.poll(0):
+            if not self._paused and pipes[descriptor] in self._pipes:
+                self._read(pipes[descriptor])
 
     def abandon(self) -> None:
         """Wait no longer for whoever keeps the pipes open."""

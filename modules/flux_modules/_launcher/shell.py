@@ -11,6 +11,7 @@ import syslog
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from flux._errors import describe
 from flux.idset import IDSET_FLAG_BRACKETS, IDSET_FLAG_RANGE, IDset
@@ -105,24 +106,31 @@ class Shell:
         self._finish()
 
     def inspect(self) -> None:
-        in_barrier, heard = set(self.pmi.in_barrier()), self.output.last_heard
-        tasks = [
-            (task.rank, task.pid, task.status, heard.get(task.rank), task.rank in in_barrier)
-            for task in self.tasks
-        ]
+        in_barrier = set(self.pmi.in_barrier())
+        tasks = [(task.rank, task.pid, task.status, task.rank in in_barrier) for task in self.tasks]
         step = self._step()
 
         def look() -> None:
-            state: dict[str, object]
+            state: dict[str, Any]
             try:
                 from flux_modules._launcher import inspection  # psutil is slow to import.
 
                 state = {"step": step, "tasks": inspection.describe_tasks(tasks)}
             except (OSError, ImportError) as error:
                 state = {"step": step, "tasks": [], "error": describe(error)}
-            self._node.loop.post(partial(self._report, "inspected", state))
+            self._node.loop.post(partial(self._inspected, state))
 
         self._node.loop.blocking(look)
+
+    def _inspected(self, state: dict[str, Any]) -> None:
+        """Silence is measured last, or a task could be seen past a write that is not counted."""
+        for task in self.tasks:
+            self._connect(task)
+        self.output.read_waiting()
+        for described in state["tasks"]:
+            heard = self.output.last_heard.get(described["rank"])
+            described["silent"] = heard and time.time() - heard
+        self._report("inspected", state)
 
     def _step(self) -> tuple[str, str] | None:
         """What holds the launch up, other than its tasks, and on which path."""
