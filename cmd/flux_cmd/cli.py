@@ -36,7 +36,7 @@ def run(function: Function, path: list[str], args: list[str]) -> int:
     global _running
     _running = path[0]
     try:
-        keywords = Syntax(function).keywords(args)
+        keywords = Syntax(function, " ".join(path)).keywords(args)
     except HelpWanted:
         from flux_cmd.help import command_help
 

@@ -6,13 +6,9 @@ from importlib import import_module
 from typing import Any
 
 import flux_cmd.commands
+from flux_cmd import unsupported
 
 ALL = flux_cmd.commands
-# Commands of flux-core's that are left out.
-_UNSUPPORTED = {
-    *("admin", "content", "cron", "dump", "fsck", "gc", "housekeeping", "jobtap"),
-    *("modprobe", "multi-prog", "pmi", "restore", "sproc", "startlog"),
-}
 
 
 def child(group: Any, word: str) -> Any:
@@ -66,8 +62,8 @@ def resolve(words: list[str]) -> tuple[Any, list[str]]:
 def _unknown(word: str, path: list[str], group: Any) -> str:
     from difflib import get_close_matches
 
-    if not path and word in _UNSUPPORTED:
-        return f"{word} is a command of flux-core that is not supported here"
+    if word in unsupported.COMMANDS.get(" ".join(path), ()):
+        return f"{' '.join([*path, word])} is a command of flux-core that is not supported here"
     parent = " ".join(["flux", *path])
     similar = get_close_matches(word, names(group), n=2)
     advice = f"Did you mean {' or '.join(similar)}?" if similar else f"See '{parent} --help'"

@@ -5,6 +5,7 @@
 * A parameter named ``verbatim`` gets all the words, options too, unless they are just ``--help``.
 * An option whose metavar is in brackets, like ``[WHEN]``, may go without a value, and is then "".
   It takes the next word only if that is plainly its value: ``--color never``.
+* An option that ``unsupported`` lists for the command is refused by name.
 * A parameter whose type is an ``Options`` class stands for all the options declared in it.
 
 typer's own parser does none of this, and it imports pydantic, which takes as long as all the rest
@@ -20,6 +21,8 @@ from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
 from typer.models import OptionInfo
+
+from flux_cmd import unsupported
 
 REQUIRED = inspect.Parameter.empty
 _PLAIN_VALUES = {"[N]": r"-?\d+", "[WHEN]": "always|never|auto"}
@@ -98,7 +101,8 @@ def _members(group: type[Options]) -> list[Parameter]:
 class Syntax:
     """That of a command's function, or of an ``Options`` class on its own."""
 
-    def __init__(self, declaration: Callable[..., Any]) -> None:
+    def __init__(self, declaration: Callable[..., Any], command: str = "") -> None:
+        self._refusals = unsupported.refusals(command)
         self.parameters: list[Parameter] = []
         self._groups: dict[str, tuple[type[Options], list[Parameter]]] = {}
         if isinstance(declaration, type):
@@ -155,16 +159,19 @@ class Syntax:
         return values
 
     def _unabbreviated(self, name: str) -> str:
-        if name in self.options:
+        if name in self.options or name in self._refusals:
             return name
         matches = sorted(flag for flag in {*self.options, "--help"} if flag.startswith(name))
         if len({self.options.get(flag) for flag in matches}) > 1:
             raise UsageError(f"{name} is ambiguous: it could be {', '.join(matches)}")
+        matches += (flag for flag in self._refusals if flag.startswith(name))
         return matches[0] if matches else name
 
     def _option(self, flag: str) -> Parameter:
         if flag in self.options:
             return self.options[flag]
+        if flag in self._refusals:
+            raise ValueError(self._refusals[flag])
         if flag in ("-h", "--help"):
             raise HelpWanted(f"{flag} does not belong here")
         from difflib import get_close_matches

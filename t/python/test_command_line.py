@@ -6,16 +6,18 @@ import re
 import shlex
 import subprocess
 import sys
+from pathlib import Path
 from typing import Annotated, Literal
 
 import pytest
 from typer import Argument, Option
 
-from flux_cmd import dispatch
+from flux_cmd import dispatch, unsupported
 from flux_cmd.completion import candidates
 from flux_cmd.help import command_help
 from flux_cmd.syntax import Syntax, UsageError
 
+DIFFERENCES = (Path(__file__).parents[2] / "docs/differences.md").read_text()
 SLOW_IMPORTS = {"zmq", "asyncio", "rich", "psutil", "yaml", "pydantic"}
 
 
@@ -99,6 +101,7 @@ def test_bad_words_are_explained(line, sentence):
         ("sbumit true", 1, "Did you mean submit"),
         ("kvs gte a", 1, "not a flux kvs command.  Did you mean get"),
         ("cron list", 1, "cron is a command of flux-core that is not supported"),
+        ("job purge --bat=5", 1, "--batch is not supported"),
         ("--nope", 1, "--nope not recognized"),
         ("getattr", 1, "Missing argument NAME. See 'flux getattr --help'"),
         ("getattr a b", 1, "extra argument: b"),
@@ -110,6 +113,25 @@ def test_a_mistake_gets_one_line(line, code, sentence):
     result = flux(*line.split())
     assert result.returncode == code
     assert sentence in result.stderr and result.stderr.count("\n") == 1
+
+
+@pytest.mark.parametrize("command", unsupported.OPTIONS)
+def test_an_option_that_is_left_out_is_refused_by_name_and_is_in_the_manual(command):
+    syntax = Syntax(dispatch.resolve(command.split())[0], command)
+    for spellings in unsupported.OPTIONS[command]:
+        *short, name = spellings.split()
+        assert f"{name}`" in DIFFERENCES or f"{name} " in DIFFERENCES
+        for word in (*short, name, f"{name}=x"):
+            with pytest.raises(ValueError, match=f"^{name} is not supported: ."):
+                syntax.parse([word])
+
+
+@pytest.mark.parametrize("group", unsupported.COMMANDS)
+def test_a_command_that_is_left_out_is_refused_by_name_and_is_in_the_manual(group):
+    for name in unsupported.COMMANDS[group]:
+        assert f"`{name}`" in DIFFERENCES
+        with pytest.raises(OSError, match=f"{name} is a command of flux-core that is not"):
+            dispatch.resolve([*group.split(), name])
 
 
 def test_an_error_shows_control_characters_as_escapes():

@@ -57,14 +57,11 @@ def encode(
         Option("-p", "--property", metavar="NAME[:RANKS]", help="Give ranks a property."),
     ] = None,
     local: Annotated[bool, Option("-l", "--local", help="Use this node's cores and GPUs.")] = False,
-    xml: Annotated[str | None, Option("-f", "--xml", hidden=True)] = None,
 ) -> None:
     """Print an R for ranks that are all alike.
 
     Example: flux R encode -H 'node[0-3]' -c 0-63 -g 0-3 -p fast:0-1
     """
-    if xml is not None:
-        raise ValueError("--xml is not supported: use --local, or --cores and --gpus")
     if local and (cores or gpus):
         raise ValueError("--local cannot go with --cores or --gpus")
     names = list(Hostlist(hosts or ""))

@@ -66,17 +66,11 @@ def create(
         bool, Option("--preserve", help="Keep it over a restart, as is always done.")
     ] = False,
     verbose: _Verbose = None,
-    mmap: Annotated[bool, Option("--mmap", hidden=True)] = False,
-    chunksize: Annotated[str | None, Option("--chunksize", hidden=True)] = None,
-    threshold: Annotated[str | None, Option("--small-file-threshold", hidden=True)] = None,
 ) -> None:
     """Store files, and directories with all that is in them.
 
     Example: flux archive create -C /project dataset
     """
-    if mmap or chunksize or threshold:
-        option = "--mmap" if mmap else "--chunksize" if chunksize else "--small-file-threshold"
-        raise ValueError(f"{option} is not supported: there is no content store")
     if overwrite and append:
         raise ValueError("--overwrite and --append do not go together")
     archive = which.open()

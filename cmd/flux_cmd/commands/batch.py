@@ -8,7 +8,7 @@ from flux_cmd.submission.directives import find_directives
 from flux_cmd.submission.files import MAX_CARRIED, in_words, packed, read_text
 from flux_cmd.submission.nest import NestOptions
 from flux_cmd.submission.options import submit_one, whole_jobspec
-from flux_cmd.syntax import Syntax, UsageError
+from flux_cmd.syntax import Syntax
 
 
 def main(
@@ -58,11 +58,11 @@ def _read(path: str) -> str:
 
 def _add_directives(options: NestOptions, script: str, name: str) -> None:
     """A list starts with the script's values. Otherwise the last value counts."""
-    syntax = Syntax(NestOptions)
+    syntax = Syntax(NestOptions, "batch")
     for number, words in reversed(find_directives(script, name)):
         try:
             values, given = syntax.parse(words)
-        except UsageError as error:
+        except ValueError as error:
             raise ValueError(f"{name}: line {number}: {error}") from None
         options.given = given + options.given
         for key, value in values.items():

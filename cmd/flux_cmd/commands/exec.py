@@ -42,7 +42,6 @@ def main(
     attach: Annotated[
         bool, Option("--attach", help="Follow the background process with this pid or label.")
     ] = False,
-    with_imp: Annotated[bool, Option("--with-imp", hidden=True)] = False,
 ) -> int:
     """Run a command on every broker, or on some, without the scheduler.
 
@@ -50,8 +49,6 @@ def main(
 
     Example: flux exec --label-io --rank=0-3 df /tmp
     """
-    if with_imp:
-        raise ValueError("--with-imp is not supported: an instance belongs to one user")
     if waitable and not background:
         raise ValueError("--waitable can only be used with --bg")
     if attach and (background or label or directory or len(command) > 1):

@@ -15,6 +15,9 @@ _Module = Annotated[list[str], Argument(metavar="MODULE [ARGS]...")]
 _Name = Annotated[
     str | None, Option("-n", "--name", metavar="NAME", help="Load a file under this name.")
 ]
+_Cancel = Annotated[
+    bool, Option("--cancel", help="Kill a module from a file at once, without asking it.")
+]
 _Force = Annotated[bool, Option("-f", "--force", help="Do not fail if it is not loaded.")]
 
 
@@ -46,7 +49,7 @@ def _load_request(command: list[str], name: str | None) -> dict[str, Any]:
     return {"name": module, "args": args}
 
 
-def _remove(handle: flux.Flux, name: str, force: bool, cancel: bool = False) -> None:
+def _remove(handle: flux.Flux, name: str, force: bool, cancel: bool) -> None:
     try:
         _ask(handle, "remove", name, {"name": name, "cancel": cancel})
     except OSError as error:
@@ -68,9 +71,7 @@ def load(command: _Module, name: _Name = None) -> None:
 def remove(
     name: Annotated[str, Argument(metavar="NAME")],
     force: _Force = False,
-    cancel: Annotated[
-        bool, Option("--cancel", help="Kill a module from a file at once, without asking it.")
-    ] = False,
+    cancel: _Cancel = False,
 ) -> None:
     """Remove a module. The requests that it has not answered fail.
 
@@ -79,13 +80,15 @@ def remove(
     _remove(flux.Flux(), name, force, cancel)
 
 
-def reload(command: _Module, name: _Name = None, force: _Force = False) -> None:
+def reload(
+    command: _Module, name: _Name = None, force: _Force = False, cancel: _Cancel = False
+) -> None:
     """Remove a module, and load it again.
 
     Example: flux module reload sched
     """
     handle, request = flux.Flux(), _load_request(command, name)
-    _remove(handle, request["name"], force)
+    _remove(handle, request["name"], force, cancel)
     _ask(handle, "load", command[0], request)
 
 

@@ -30,7 +30,6 @@ def main(
     force: Annotated[
         bool, Option("-f", "--force", help="Connect whatever the version, as is always done.")
     ] = False,
-    reconnect: Annotated[bool, Option("--reconnect", hidden=True)] = False,
 ) -> int:
     """Run a command or a shell whose flux commands go to another instance.
 
@@ -38,8 +37,6 @@ def main(
 
     Example: flux proxy $(flux job last) flux jobs -a
     """
-    if reconnect:
-        raise ValueError("--reconnect is not supported: run flux proxy again")
     authority, path = _uri.split(str(FluxURIResolver().resolve(target)))
     words = command[1:] if command and command[0] == "--" else command or []
     for name in _JOB_VARIABLES:

@@ -210,14 +210,11 @@ def reload(
     force: Annotated[
         bool, Option("-f", "--force", help="Allow ranks that the instance does not have.")
     ] = False,
-    xml: Annotated[bool, Option("-x", "--xml", hidden=True)] = False,
 ) -> None:
     """Replace the inventory with the R in a file, until the resource module is loaded again.
 
     Example: flux R encode -r0-3 -c0-63 >R && flux resource reload R
     """
-    if xml:
-        raise ValueError("--xml is not supported: give a file of R, as flux R encode writes it")
     try:
         resources = ResourceSet(Path(path).read_bytes())
     except ValueError as error:

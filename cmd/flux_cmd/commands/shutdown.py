@@ -17,14 +17,12 @@ def main(
     background: Annotated[bool, Option("--background", help="Do not wait for the end.")] = False,
     quiet: Annotated[bool, Option("--quiet", help="Show only warnings and errors.")] = False,
     verbose: Annotated[
-        str | None, Option("--verbose", metavar="[LEVEL]", help="Show all that is logged.")
+        str | None, Option("-v", "--verbose", metavar="[LEVEL]", help="Show all that is logged.")
     ] = None,
     unasked: Annotated[
         bool,
         Option("-y", "--yes", "-n", "--no", "--skip-gc", help="There are no questions to answer."),
     ] = False,
-    gc: Annotated[bool, Option("--gc", hidden=True)] = False,
-    dump: Annotated[str | None, Option("--dump", hidden=True)] = None,
 ) -> None:
     """End an instance in order, and wait until it has ended.
 
@@ -33,9 +31,6 @@ def main(
 
     Example: flux shutdown $(flux job last)
     """
-    if gc or dump is not None:
-        option = "--gc" if gc else "--dump"
-        raise ValueError(f"{option} is not supported: -Sstatedir=DIR keeps an instance's data")
     level = syslog.LOG_WARNING if quiet else syslog.LOG_INFO
     if verbose not in (None, "0"):
         level = syslog.LOG_DEBUG

@@ -16,11 +16,6 @@ from flux_cmd.starting import BrokerOptions, find_other_copies, prepare
 _MAX_SIZE = 1 << 20
 # Each takes some megabytes, so a slip of the finger could take a login node down.
 _MAX_PROCESSES = 4096
-_UNSUPPORTED = {
-    "--wrap": "brokers are not programs of their own; run flux start itself under the tool",
-    "--recovery": "start on the old state with -Sstatedir=DIR",
-    "--sysconfig": "there is no system instance; name the configuration with -c",
-}
 
 
 class TestOptions(Options):
@@ -67,11 +62,6 @@ def main(
         str | None, Option("--rundir", metavar="DIR", help="Keep the sockets in DIR.")
     ] = None,
     noexec: Annotated[bool, Option("-X", "--noexec", help="Only check the options.")] = False,
-    wrap: Annotated[str | None, Option("--wrap", hidden=True)] = None,
-    recovery: Annotated[
-        str | None, Option("-r", "--recovery", metavar="[DIR]", hidden=True)
-    ] = None,
-    sysconfig: Annotated[bool, Option("--sysconfig", hidden=True)] = False,
 ) -> int:
     """Start a Flux instance, and run a command or a shell in it.
 
@@ -80,9 +70,6 @@ def main(
 
     Example: flux start -s4 flux run -N4 hostname
     """
-    for name, value in zip(_UNSUPPORTED, (wrap, recovery, sysconfig or None), strict=True):
-        if value is not None:
-            raise ValueError(f"{name} is not supported: {_UNSUPPORTED[name]}")
     if not test.size and (stray := [name for name in test.given if name.startswith("--test-")]):
         raise ValueError(f"{stray[0]} needs --test-size")
     for text in broker_options or []:

@@ -1,5 +1,3 @@
-"""flux update"""
-
 import json
 from typing import Annotated
 

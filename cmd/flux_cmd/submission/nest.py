@@ -34,10 +34,8 @@ class NestOptions(JobOptions, NodeOptions):
         list[str] | None,
         Option("--broker-opts", metavar="OPTIONS", help="Options for its brokers, between commas."),
     ] = None
-    dump: Annotated[str | None, Option("--dump", metavar="[FILE]", hidden=True)] = None
 
     def nest_jobspec(self, program: list[str]) -> JobspecV1:
-        self.refuse_unsupported()
         nodes, slots = parse_count("--nodes", self.nodes), parse_count("--nslots", self.nslots)
         cores = parse_count("--cores-per-slot", self.cores_per_slot)
         if nodes is None and slots is None:

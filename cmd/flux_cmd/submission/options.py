@@ -22,12 +22,6 @@ _FLAGS = {
     "waitable": constants.FLUX_JOB_WAITABLE,
     "novalidate": constants.FLUX_JOB_NOVALIDATE,
 }
-_UNSUPPORTED = {
-    "--dump": "keep the instance's state with --broker-opts=-Sstatedir=DIR",
-    "--list-plugins": "the commands have no plugins",
-    "--resources-json": "use -N, -n, -c and -g, or give a whole jobspec to flux job submit",
-    "--resources-shape": "use -N, -n, -c and -g",
-}
 
 
 class JobOptions(EnvironmentOptions, StreamOptions, PlacementOptions):
@@ -68,14 +62,6 @@ class JobOptions(EnvironmentOptions, StreamOptions, PlacementOptions):
     )
     verbose: Annotated[int, Option("-v", "--verbose", count=True, help="Say more.")] = 0
     quiet: Annotated[bool, Option("--quiet", help="Do not print job ids.")] = False
-    list_plugins: Annotated[bool, Option("--list-plugins", hidden=True)] = False
-    resources_shape: Annotated[str | None, Option("--resources-shape", hidden=True)] = None
-    resources_json: Annotated[str | None, Option("--resources-json", hidden=True)] = None
-
-    def refuse_unsupported(self) -> None:
-        for name in self.given:
-            if name in _UNSUPPORTED:
-                raise ValueError(f"{name} is not supported: {_UNSUPPORTED[name]}")
 
     def submission(self, jobspec: JobspecV1) -> Submission:
         """Apply the options to a jobspec that has its command and its size."""
@@ -120,7 +106,6 @@ class CommandOptions(JobOptions, TaskOptions):
     """For the commands that run a user's command as tasks."""
 
     def submission_of(self, command: list[str] | None) -> Submission:
-        self.refuse_unsupported()
         if not command:
             raise ValueError("job command and arguments are missing")
         return self.submission(self.sized_jobspec(command))

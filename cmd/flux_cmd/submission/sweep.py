@@ -42,7 +42,6 @@ class Sweep:
     def __init__(
         self, options: BulkOptions, command: list[str], has_placeholder: Callable[[str], bool]
     ) -> None:
-        options.refuse_unsupported()
         if not command:
             raise ValueError("job command and arguments are missing")
         self._options = options

@@ -21,7 +21,7 @@ def main(
         bool, Option("-q", "--quiet", help="Do not tell of redirected output.")
     ] = False,
     read_only: Annotated[
-        bool, Option("--read-only", help="Send neither input nor signals.")
+        bool, Option("-r", "--read-only", help="Send neither input nor signals.")
     ] = False,
     stdin_ranks: Annotated[
         str | None,
@@ -44,7 +44,6 @@ def main(
     verbose: Annotated[
         int, Option("-v", "--verbose", count=True, help="Show where the job runs.")
     ] = 0,
-    debug: Annotated[bool, Option("--debug", hidden=True)] = False,
 ) -> int:
     """Show a job's output from its start, feed it input, and exit with its code.
 
@@ -53,8 +52,6 @@ def main(
 
     Example: flux job attach $(flux job last)
     """
-    if debug:
-        raise ValueError("--debug is not supported: there is no MPIR interface for debuggers")
     if tail and not (tail.isdecimal() and len(tail) < 16):
         raise ValueError(f"--tail must be a number of lines, not {tail!r}")
     ranks = None if stdin_ranks in (None, "all") else str(IDset(stdin_ranks or ""))

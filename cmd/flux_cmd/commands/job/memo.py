@@ -1,7 +1,7 @@
 import sys
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument
 
 import flux
 from flux.job import JobID
@@ -12,7 +12,6 @@ from flux_cmd.values import parse_setting
 def main(
     jobid: Annotated[str, Argument(metavar="JOBID")],
     settings: Annotated[list[str], Argument(metavar="KEY=VALUE...")],
-    volatile: Annotated[bool, Option("--volatile", hidden=True)] = False,
 ) -> None:
     """Attach notes to an active job. Listings show them as {user.KEY}.
 
@@ -20,8 +19,6 @@ def main(
 
     Example: flux job memo $(flux job last) sweep.step=3
     """
-    if volatile:
-        raise ValueError("--volatile is not supported: a memo always goes in the eventlog")
     memo: dict[str, Any] = {}
     for setting in settings:
         key, equals, value = setting.partition("=")

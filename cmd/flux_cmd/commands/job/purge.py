@@ -1,5 +1,3 @@
-"""flux job purge"""
-
 from typing import Annotated
 
 from typer import Argument, Option

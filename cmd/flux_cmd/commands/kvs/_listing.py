@@ -14,7 +14,7 @@ from flux._errors import describe, plain
 from flux._kvs_protocol import Change
 from flux.core.handle import Flux
 from flux.kvs._requests import key_in, kind_of, list_directory, read_link, read_value
-from flux_cmd.commands.kvs._shared import At, Namespace, about, refuse_hashes
+from flux_cmd.commands.kvs._shared import Namespace, about
 
 _Recursive = Annotated[bool, Option("-R", "--recursive", help="Go into subdirectories.")]
 _Width = Annotated[
@@ -110,13 +110,11 @@ def dir_(
     recursive: _Recursive = False,
     directory: Annotated[bool, Option("-d", "--directory", help="Show no values.")] = False,
     width: _Width = None,
-    at: At = None,
 ) -> None:
     """List the keys in a directory with their values, each cut to one line.
 
     Example: flux kvs dir -R results
     """
-    refuse_hashes(at=at)
     handle = flux.Flux()
 
     def entries(inner: str) -> list[tuple[str, Change]]:

@@ -6,7 +6,7 @@ from typer import Argument, Option
 
 import flux
 from flux.kvs import namespace_create, namespace_list, namespace_remove
-from flux_cmd.commands.kvs._shared import about, refuse_hashes
+from flux_cmd.commands.kvs._shared import about
 
 _Names = Annotated[list[str], Argument(metavar="NAME...")]
 
@@ -16,13 +16,11 @@ def create(
     owner: Annotated[
         int | None, Option("-o", "--owner", metavar="UID", help="The owner, who must be you.")
     ] = None,
-    rootref: Annotated[str | None, Option("-r", "--rootref", hidden=True)] = None,
 ) -> None:
     """Make empty namespaces.
 
     Example: flux kvs namespace create scratch
     """
-    refuse_hashes(rootref=rootref)
     handle = flux.Flux()
     for name in names:
         with about(name):

@@ -15,17 +15,7 @@ from flux.kvs import KVSChange, get_version, wait_version
 from flux.kvs._changes import ChangeDecoder
 from flux.kvs._requests import ChangeStream, read_link
 from flux_cmd.cli import warn
-from flux_cmd.commands.kvs._shared import (
-    At,
-    Blobref,
-    Keys,
-    Namespace,
-    Sequence,
-    Treeobj,
-    Waitcreate,
-    about,
-    refuse_hashes,
-)
+from flux_cmd.commands.kvs._shared import Keys, Namespace, Sequence, Waitcreate, about
 
 
 def get(
@@ -53,8 +43,6 @@ def get(
     stream: Annotated[
         bool, Option("-S", "--stream", help="Fetch the value in pieces, as is always done.")
     ] = False,
-    treeobj: Treeobj = False,
-    at: At = None,
 ) -> None:
     """Print the values of keys, or watch a key change.
 
@@ -63,7 +51,6 @@ def get(
 
     Example: flux kvs get --watch --from-version=$(flux kvs version) progress.step
     """
-    refuse_hashes(treeobj=treeobj, at=at)
     if from_version is not None and not watch:
         raise ValueError("--from-version can only be used with --watch")
     if watch and (stream or len(keys) > 1):
@@ -106,13 +93,11 @@ def readlink(
         bool, Option("-o", "--namespace-only", help="Print just the target's namespace.")
     ] = False,
     key_only: Annotated[bool, Option("-k", "--key-only", help="Print just its key.")] = False,
-    at: At = None,
 ) -> None:
     """Print the targets of links.
 
     Example: flux kvs readlink latest
     """
-    refuse_hashes(at=at)
     handle = flux.Flux()
     for key in keys:
         with about(key):
@@ -143,13 +128,11 @@ def getroot(
     namespace: Namespace = None,
     sequence: Sequence = False,
     owner: Annotated[bool, Option("-o", "--owner", help="Print the owner's user id.")] = False,
-    blobref: Blobref = False,
 ) -> None:
     """Print the version or the owner of a namespace.
 
     Example: flux kvs getroot --sequence
     """
-    refuse_hashes(blobref=blobref)
     if not (sequence or owner):
         raise ValueError("getroot needs --sequence or --owner: this KVS has no tree objects")
     handle = flux.Flux()

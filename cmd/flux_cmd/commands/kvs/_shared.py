@@ -15,24 +15,12 @@ Namespace = Annotated[
 ]
 Keys = Annotated[list[str], Argument(metavar="KEY...")]
 Waitcreate = Annotated[bool, Option("-W", "--waitcreate", help="Wait for the key to exist.")]
-At = Annotated[str | None, Option("-a", "--at", hidden=True)]
-Treeobj = Annotated[bool, Option("-t", "--treeobj", hidden=True)]
-Blobref = Annotated[bool, Option("-b", "--blobref", hidden=True)]
 Sequence = Annotated[bool, Option("-s", "--sequence", help="Print the version of the KVS.")]
 
 
 class CommitOptions(Options):
     namespace: Namespace = None
     sequence: Sequence = False
-    treeobj_root: Annotated[bool, Option("-O", "--treeobj-root", hidden=True)] = False
-    blobref: Blobref = False
-
-
-def refuse_hashes(**options: object) -> None:
-    for name, given in options.items():
-        if given:
-            reason = "this KVS has no tree objects or blobrefs"
-            raise ValueError(f"--{name.replace('_', '-')} is not supported: {reason}")
 
 
 @contextmanager

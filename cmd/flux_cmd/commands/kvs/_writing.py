@@ -12,7 +12,7 @@ from flux._wire import MAX_MESSAGE
 from flux.core.handle import Flux
 from flux.kvs._changes import namespace_or_default
 from flux.kvs._requests import CommitFuture, Operation, kind_of, list_directory
-from flux_cmd.commands.kvs._shared import CommitOptions, Keys, Treeobj, about, refuse_hashes
+from flux_cmd.commands.kvs._shared import CommitOptions, Keys, about
 
 Source = Annotated[str, Argument(metavar="SOURCE")]
 Destination = Annotated[str, Argument(metavar="DESTINATION")]
@@ -27,7 +27,6 @@ DestinationNamespace = Annotated[
 def _commit(
     handle: Flux, options: CommitOptions, operations: list[Operation], sync: bool = False
 ) -> None:
-    refuse_hashes(treeobj_root=options.treeobj_root, blobref=options.blobref)
     with about(operations[0].key if len(operations) == 1 else "commit"):
         version = CommitFuture(handle, operations, options.namespace, sync).get()
     if options.sequence:
@@ -43,13 +42,11 @@ def put(
     no_merge: Annotated[
         bool, Option("-n", "--no-merge", help="Commit on its own, as is always done.")
     ] = False,
-    treeobj: Treeobj = False,
 ) -> None:
     """Store values, all of them or none.
 
     Example: flux kvs put run.seed=42 run.model=large
     """
-    refuse_hashes(treeobj=treeobj)
     operations = []
     for setting in settings:
         key, equals, value = setting.partition("=")
