@@ -36,7 +36,11 @@ def _prepare_process() -> None:
         os.set_inheritable(descriptor, True)
     os.close(descriptor)
     for name, mode, number in (("stdin", "r", 0), ("stdout", "w", 1), ("stderr", "w", 2)):
-        stream = getattr(sys, name) or open(number, mode, closefd=False)  # noqa: SIM115
+        stream = getattr(sys, name)
+        # Under PYTHONUNBUFFERED a stream is raw, and a signal would cut a write to it short.
+        if not stream or isinstance(stream.buffer, io.RawIOBase):
+            encoding = stream and stream.encoding
+            stream = open(number, mode, 1, encoding, closefd=False)  # noqa: SIM115
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="surrogateescape")
         setattr(sys, name, stream)

@@ -1,12 +1,13 @@
 """What all commands share: parsing, help, completion, errors, and what they import."""
 
+import fcntl
 import inspect
 import os
 import re
+import select
 import shlex
 import subprocess
 import sys
-from pathlib import Path
 from typing import Annotated, Literal
 
 import pytest
@@ -17,7 +18,6 @@ from flux_cmd.completion import candidates
 from flux_cmd.help import command_help
 from flux_cmd.syntax import Syntax, UsageError
 
-DIFFERENCES = (Path(__file__).parents[2] / "docs/differences.md").read_text()
 SLOW_IMPORTS = {"zmq", "asyncio", "rich", "psutil", "yaml", "pydantic"}
 
 
@@ -116,20 +116,18 @@ def test_a_mistake_gets_one_line(line, code, sentence):
 
 
 @pytest.mark.parametrize("command", unsupported.OPTIONS)
-def test_an_option_that_is_left_out_is_refused_by_name_and_is_in_the_manual(command):
+def test_an_option_that_is_left_out_is_refused_by_name(command):
     syntax = Syntax(dispatch.resolve(command.split())[0], command)
     for spellings in unsupported.OPTIONS[command]:
         *short, name = spellings.split()
-        assert f"{name}`" in DIFFERENCES or f"{name} " in DIFFERENCES
         for word in (*short, name, f"{name}=x"):
             with pytest.raises(ValueError, match=f"^{name} is not supported: ."):
                 syntax.parse([word])
 
 
 @pytest.mark.parametrize("group", unsupported.COMMANDS)
-def test_a_command_that_is_left_out_is_refused_by_name_and_is_in_the_manual(group):
+def test_a_command_that_is_left_out_is_refused_by_name(group):
     for name in unsupported.COMMANDS[group]:
-        assert f"`{name}`" in DIFFERENCES
         with pytest.raises(OSError, match=f"{name} is a command of flux-core that is not"):
             dispatch.resolve([*group.split(), name])
 
@@ -155,6 +153,20 @@ def test_output_that_cannot_be_written():
     with open("/dev/full", "w") as full:
         result = flux("version", stdout=full)
     assert (result.returncode, result.stderr) == (1, "flux-version: No space left on device\n")
+
+
+def test_a_signal_cuts_no_output_short_when_python_is_unbuffered(instance):
+    reader, writer = os.pipe()
+    fcntl.fcntl(writer, fcntl.F_SETPIPE_SZ, 4096)
+    script = "trap '' TERM; dd if=/dev/zero bs=64k count=4 status=none"
+    environment = os.environ | {"FLUX_URI": instance.uri(), "PYTHONUNBUFFERED": "1"}
+    command = ["flux", "exec", "-n", "-r0", "sh", "-c", script]
+    with subprocess.Popen(command, env=environment, stdout=writer) as process:
+        os.close(writer)
+        select.select([reader], [], [])
+        process.terminate()
+        with open(reader, "rb") as output:
+            assert len(output.read()) == 4 << 16
 
 
 def test_other_packages_can_add_commands(tmp_path):

@@ -11,8 +11,7 @@ import pytest
 from instance import TIMEOUT
 
 from flux_broker import attributes
-from flux_cmd import dispatch
-from flux_cmd.syntax import Syntax
+from flux_cmd import dispatch, unsupported
 
 ROOT = Path(__file__).parents[2]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
@@ -139,16 +138,10 @@ def test_every_command_is_named():
 
 
 def test_all_that_is_refused_is_named():
-    """A hidden option is there only to be refused, but for the one that completion calls."""
-    hidden = {
-        max(parameter.flags, key=len)
-        for name, function in commands()
-        for parameter in Syntax(function).parameters
-        if parameter.declared.hidden and name != "flux completion"
-    }
+    options = {flags.split()[-1] for table in unsupported.OPTIONS.values() for flags in table}
     words = set(re.findall(r"[\w-]+", page("docs/differences.md")))
-    assert "--with-imp" in hidden
-    assert (hidden | dispatch._UNSUPPORTED) - words == set()
+    assert "--with-imp" in options
+    assert options.union(*unsupported.COMMANDS.values()) - words == set()
 
 
 def test_every_attribute_is_named():
