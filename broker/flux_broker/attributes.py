@@ -6,8 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from flux._errors import invalid
+from flux._jobs.fields import Fields
 from flux._version import VERSION
-from flux.util import get_treedict, parse_fsd
+from flux.util import parse_fsd
 
 
 def _positive_duration(text: str) -> None:
@@ -93,12 +94,14 @@ def _refuse_near_miss(name: str) -> None:
         raise invalid(f"there is no broker attribute {name}: did you mean {meant}?")
 
 
-def initial(given: dict[str, str], config: dict[str, Any]) -> dict[str, str]:
-    """The attributes that are known before bootstrap: ``given`` over ``config`` over defaults."""
+def configured(config: dict[str, Any]) -> dict[str, str]:
+    table = Fields(config, "").within("tbon").table
+    return {f"tbon.{key}": str(value) for key, value in table.items()}
+
+
+def initial(given: dict[str, str]) -> dict[str, str]:
+    """The attributes that are known before bootstrap: ``given`` over the defaults."""
     attrs = {name: default for name, (default, _) in _SETTINGS.items() if default}
-    for name in _SETTINGS:
-        if name.startswith("tbon.") and (value := get_treedict(config, name)) is not None:
-            attrs[name] = str(value)
     attrs |= given
     for name, value in attrs.items():
         _check(name, value)

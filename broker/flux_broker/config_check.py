@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import Any
 
-from flux._jobs.fields import Fields
 from flux._jobs.queues import parse_queues
 from flux._jobs.settings import kill_timeouts, purge_limits
 from flux.resource._config import parse_resource_config
@@ -20,8 +19,7 @@ def check_config(config: dict[str, Any]) -> None:
     """Refuse a key of our own tables that is unknown, or has a bad value."""
     for parse in (parse_queues, parse_resource_config, kill_timeouts, purge_limits):
         parse(config)
-    tbon = Fields(config, "").within("tbon").table
-    attributes.initial({f"tbon.{key}": str(value) for key, value in tbon.items()}, {})
+    attributes.initial(attributes.configured(config))
 
 
 def config_warnings(config: dict[str, Any]) -> Iterator[str]:

@@ -102,7 +102,7 @@ class HelperProcess:
             result = os.waitid(os.P_PID, self._pid, os.WEXITED | os.WNOWAIT)
             if result and result.si_status:
                 _kill_session(self._pid)
-        except OSError as error:
+        except Exception as error:  # Whatever it is, the helper's owner must hear of its end.
             text = f"cannot run {self._module}: {error}"
             call_from_thread(self._machine.loop, self._machine.log, "broker", syslog.LOG_ERR, text)
         call_from_thread(self._machine.loop, self._exited)
@@ -158,8 +158,7 @@ class RealMachine:
     log: Callable[[str, int, str], None]
     gives_way = False
 
-    def __init__(self, loop: asyncio.AbstractEventLoop, turn: Turn, attrs: dict[str, str]) -> None:
-        self.attrs = attrs
+    def __init__(self, loop: asyncio.AbstractEventLoop, turn: Turn) -> None:
         self.loop = loop
         self.turn = turn
         self._random = random.SystemRandom()

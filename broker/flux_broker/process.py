@@ -88,7 +88,7 @@ class _Process:
         os.environ["FLUX_URI"] = attrs["local-uri"] = f"local://{socket_path}"
 
         turn = Turn(loop)
-        machine = RealMachine(loop, turn, attrs)
+        machine = RealMachine(loop, turn)
         if place.rank:
             machine.give_way()
         show_log = partial(_show, self._log_files)

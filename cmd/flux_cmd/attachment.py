@@ -6,12 +6,13 @@ import sys
 import time
 from dataclasses import dataclass
 
+from flux._jobs.status import exit_code, in_words
 from flux.core.handle import Flux
 from flux.future import Future
 from flux.job import JobID
 from flux.job._control import cancel_async, kill_async
 from flux.job.event import EventLogEvent, JobEventWatchFuture, event_watch_async
-from flux_cmd import job_status, status_line
+from flux_cmd import status_line
 from flux_cmd.job_input import JobInput
 from flux_cmd.job_output import OutputPrinter, watch_tail
 
@@ -67,8 +68,8 @@ class Attachment:
         if self._detached:
             return 0
         if self._status:
-            _say(f"flux-job: {job_status.in_words(self._status)}")
-        return job_status.exit_code(self._status or 0) or int(self._failed)
+            _say(f"flux-job: {in_words(self._status)}")
+        return exit_code(self._status or 0) or int(self._failed)
 
     def _watch(self, log: str) -> None:
         self._open_logs += 1
@@ -109,7 +110,7 @@ class Attachment:
             details = f"type={context['type']} severity={context['severity']}"
             self._tell(event, f"job.exception {self.jobid} {details} {context.get('note', '')}")
         elif name == "retry":
-            reason = context.get("note") or job_status.in_words(context.get("status", 0))
+            reason = context.get("note") or in_words(context.get("status", 0))
             self._tell(event, f"job.retry {self.jobid} {reason}")
         elif self.show_events or (self.verbose and name == "alloc"):
             self._show("job", event)

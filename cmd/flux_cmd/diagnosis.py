@@ -4,9 +4,10 @@ import errno
 from collections.abc import Iterator
 from typing import Any
 
+from flux._jobs.status import exit_code
 from flux.core.handle import Flux
 from flux.util import fsd
-from flux_cmd import job_status
+from flux_cmd.terminal import printable
 
 _HEADINGS = ("TASK", "HOST", "PID", "COMMAND", "STATE", "CPU", "MEMORY", "OUTPUT", "BLOCKED IN")
 
@@ -29,7 +30,7 @@ def describe_running(handle: Flux, jobid: int) -> str:
     if rows := [row for task, host in tasks for row in _rows(task, host)]:
         widths = [max(map(len, column)) for column in zip(_HEADINGS, *rows, strict=True)]
         lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in (_HEADINGS, *rows)]
-    return "\n".join(map(_printable, lines))
+    return "\n".join(map(printable, lines))
 
 
 def _problems(node: dict[str, Any]) -> Iterator[str]:
@@ -44,7 +45,7 @@ def _problems(node: dict[str, Any]) -> Iterator[str]:
 def _rows(task: dict[str, Any], host: str) -> Iterator[tuple[str, ...]]:
     rank, output = str(task["rank"]), f"{fsd(task['silent'])} ago" if task["silent"] else "never"
     if task["status"] is not None:
-        state = f"exited {job_status.exit_code(task['status'])}"
+        state = f"exited {exit_code(task['status'])}"
         yield rank, host, str(task["pid"]), "-", state, "-", "-", output, "-"
     for process in task["processes"]:
         leads = process["pid"] == task["pid"]
@@ -55,8 +56,3 @@ def _rows(task: dict[str, Any], host: str) -> Iterator[tuple[str, ...]]:
             output if leads else "",
             "a PMI barrier, for other tasks" if leads and task["in_barrier"] else blocked or "-",
         )
-
-
-def _printable(line: str) -> str:
-    """Names and paths are the user's, and may hold anything."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)

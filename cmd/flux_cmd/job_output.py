@@ -5,6 +5,7 @@ from collections import deque
 from typing import Any, BinaryIO
 
 from flux._jobs.eventlog import data_of
+from flux._jobs.labels import Labeller
 from flux.core.handle import Flux
 from flux.job import JobID
 from flux.job.event import EventLogEvent, JobEventWatchFuture
@@ -28,7 +29,7 @@ class OutputPrinter:
         self._label = label
         self._prefix = prefix
         self._redirects = redirects
-        self._mid_line: set[tuple[str, str]] = set()
+        self._labeller = Labeller()
 
     def show(self, event: EventLogEvent) -> None:
         context = event.context
@@ -41,25 +42,16 @@ class OutputPrinter:
             self._say(f"{shell}: {_LEVELS.get(context['level'], '')}{context['message']}")
 
     def show_data(self, stream: str, rank: str, data: bytes) -> None:
-        self._write(stream, self._labelled(stream, rank, data))
-
-    def _labelled(self, stream: str, rank: str, data: bytes) -> bytes:
-        if not self._label:
-            return data
-        label, source = f"{self._prefix}{rank}: ".encode(), (stream, rank)
-        start = b"" if source in self._mid_line else label
-        (self._mid_line.discard if data.endswith(b"\n") else self._mid_line.add)(source)
-        return start + _LINE_START.sub(label, data)
+        if self._label:
+            data = self._labeller.labelled((stream, rank), f"{self._prefix}{rank}: ".encode(), data)
+        self._write(stream, data)
 
     def _say(self, text: str) -> None:
         self._write("stderr", f"{text}\n".encode(errors="surrogateescape"))
 
     def _write(self, stream: str, data: bytes) -> None:
-        file, rest = self._files[stream], memoryview(data)
-        # With PYTHONUNBUFFERED the file is raw, and may take only a part.
-        while rest:
-            rest = rest[file.write(rest) :]
-        file.flush()
+        self._files[stream].write(data)
+        self._files[stream].flush()
 
 
 class _OutputSoFar(JobEventWatchFuture):

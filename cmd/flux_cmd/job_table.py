@@ -1,6 +1,5 @@
 """Jobs as a table: their fields, the named formats, their colors, and how they are chosen."""
 
-from collections.abc import Iterable
 from typing import Annotated
 
 from typer import Option
@@ -9,6 +8,7 @@ from flux.job.info import JobInfo
 from flux_cmd.cli import Options
 from flux_cmd.named_formats import NamedFormat
 from flux_cmd.table_format import TableFormat
+from flux_cmd.values import split_commas
 
 _ID_FORMS = ("f58", "f58plain", "dec", "hex", "dothex", "kvs")
 _NAMED_FOR_THEMSELVES = (
@@ -109,10 +109,6 @@ def job_format(text: str) -> TableFormat:
 
 def color_of(job: JobInfo) -> str:
     return _RESULT_COLORS.get(job.result) or (_INSTANCE_COLOR if job.uri else "")
-
-
-def split_commas(values: Iterable[str] | None) -> list[str]:
-    return [word for value in values or () for word in value.split(",")]
 
 
 class Selection(Options):

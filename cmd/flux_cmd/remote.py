@@ -8,13 +8,14 @@ import time
 from typing import Any
 
 from flux._errors import describe
+from flux._jobs.labels import Labeller
+from flux._jobs.status import exit_code
 from flux.constants import FLUX_RPC_NORESPONSE, FLUX_RPC_STREAMING
 from flux.core.handle import Flux
 from flux.future import Future
 from flux.idset import IDSET_FLAG_BRACKETS, IDSET_FLAG_RANGE, IDset
 from flux.rpc import RPC
 from flux_cmd.cli import warn
-from flux_cmd.job_status import exit_code
 from flux_cmd.stdin import StdinPump
 
 _SECOND_INTERRUPT_SECONDS = 1.0
@@ -37,7 +38,7 @@ class RemoteCommands:
         self._token = int.from_bytes(os.urandom(7), "big")
         self._running = set(ranks)
         self._failures: dict[str, list[int]] = {}
-        self._mid_line: set[tuple[int, str]] = set()
+        self._labeller = Labeller()
         self._exit_code = 0
         self._attached = False
         self._began = time.monotonic()
@@ -122,10 +123,7 @@ class RemoteCommands:
 
     def _write(self, rank: int, name: str, data: bytes) -> None:
         if self._label_io:
-            label = b"%d: " % rank
-            start = b"" if (rank, name) in self._mid_line else label
-            data = start + data[:-1].replace(b"\n", b"\n" + label) + data[-1:]
-            (self._mid_line.discard if data.endswith(b"\n") else self._mid_line.add)((rank, name))
+            data = self._labeller.labelled((rank, name), b"%d: " % rank, data)
         file = sys.stdout.buffer if name == "stdout" else sys.stderr.buffer
         file.write(data)
         file.flush()

@@ -69,9 +69,8 @@ def prepare(options: BrokerOptions, command: list[str], implied: dict[str, str])
         _config.merge(config, _config.from_option(value))
     check_config(config)
     table = _host_table(given.get("broker.boot-method"), config)
-    configured = {f"tbon.{key}": str(value) for key, value in config.get("tbon", {}).items()}
     shape = {"tbon.topo": "custom" if table else "kary:32"}
-    attrs = attributes.initial(shape | configured | given, config)
+    attrs = attributes.initial(shape | attributes.configured(config) | given)
     if path:
         attrs["config.path"] = os.path.abspath(path)
     if attrs.get("statedir-cleanup") == "1" and "statedir" in attrs:

@@ -19,6 +19,11 @@ def ids_or_stdin(given: list[str] | None) -> Iterable[str]:
     return given or (word for line in sys.stdin for word in line.removeprefix("\ufeff").split())
 
 
+def split_commas(values: Iterable[str] | None) -> list[str]:
+    """The names in the values of an option that may be repeated, each once."""
+    return list(dict.fromkeys(name for text in values or () for name in text.split(",") if name))
+
+
 def parse_count(option: str, text: str | None) -> int | None:
     if text is not None and not text.isdecimal():
         raise ValueError(f"{option}: {text!r} is not a whole number")

@@ -30,16 +30,6 @@ def line(timestamp: float, name: str, context: dict[str, Any] | None = None) -> 
     return f'{{"timestamp":{timestamp:.6f},"name":"{name}","context":{_context_json(context)}}}\n'
 
 
-def data_line(timestamp: float, stream: str, rank: int, data: bytes) -> str:
-    context = {"stream": stream, "rank": str(rank)}
-    try:
-        context["data"] = data.decode()
-    except UnicodeDecodeError:
-        context["encoding"] = "base64"
-        context["data"] = binascii.b2a_base64(data, newline=False).decode()
-    return f'{{"timestamp":{timestamp:.6f},"name":"data","context":{compact_json(context)}}}\n'
-
-
 def data_of(context: dict[str, Any]) -> bytes:
     """The bytes of a data event."""
     text: str = context.get("data", "")

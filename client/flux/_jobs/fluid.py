@@ -17,6 +17,10 @@ def f58(jobid: int, ascii_only: bool) -> str:
     return ("f" if ascii_only else "ƒ") + (digits or "1")
 
 
+def dothex(jobid: int) -> str:
+    return jobid.to_bytes(8, "big").hex(".", 2)
+
+
 def parse(text: str) -> int:
     match = _FORMS.fullmatch(text.strip())
     jobid = 0

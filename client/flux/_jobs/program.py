@@ -5,8 +5,6 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from flux._jobs.binding import Binding, parse_binding
-from flux._jobs.conduct import Conduct as Conduct
-from flux._jobs.conduct import parse_conduct as parse_conduct
 from flux._jobs.fields import Fields, os_text
 from flux._jobs.files import File, parse_files
 from flux._wire import dumps, loads

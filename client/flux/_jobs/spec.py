@@ -5,10 +5,11 @@ import os
 from typing import Any, NamedTuple
 
 from flux._errors import invalid
+from flux._jobs.conduct import Conduct, parse_conduct
 from flux._jobs.constraints import Constraint, parse_constraint
 from flux._jobs.dependencies import Dependency, parse_dependencies
 from flux._jobs.fields import MAX_COUNT, Fields, os_text
-from flux._jobs.program import Conduct, Program, parse_conduct, parse_program
+from flux._jobs.program import Program, parse_program
 
 MAX_JOBSPEC = 8 << 20
 MAX_NESTING = 100

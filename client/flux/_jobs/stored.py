@@ -5,13 +5,10 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from flux._jobs.eventlog import compact_json
+from flux._jobs.fluid import dothex
 from flux._wire import dumps, loads
 
 Overrides = dict[str, str | None]
-
-
-def dothex(jobid: int) -> str:
-    return jobid.to_bytes(8, "big").hex(".", 2)
 
 
 def job_key(jobid: int) -> str:

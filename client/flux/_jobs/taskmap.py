@@ -102,16 +102,17 @@ def _parse_raw(text: str) -> list[list[int]]:
     return blocks(ranks)
 
 
-def from_blocks(map_blocks: list[list[int]], nnodes: int, ntasks: int) -> list[list[int]]:
-    """The ranks on each node. Raises ``ValueError`` if the map is not for a job of this size."""
-    size = (
+def _size(map_blocks: list[list[int]]) -> tuple[int, int]:
+    return (
         max(first + nodes for first, nodes, _, _ in map_blocks),
         sum(nodes * each * repeats for _, nodes, each, repeats in map_blocks),
     )
-    if size != (nnodes, ntasks):
-        raise ValueError(
-            f"it has {size[1]} tasks on {size[0]} nodes, and the job has {ntasks} on {nnodes}"
-        )
+
+
+def expand(map_blocks: list[list[int]]) -> list[list[int]]:
+    """The ranks on each node, for a job of whatever size the map has."""
+    if max(size := _size(map_blocks)) > MAX_COUNT:
+        raise ValueError(f"it has over {MAX_COUNT} tasks or nodes")
     node_of_each = (
         node
         for first, nodes, each, repeats in map_blocks
@@ -119,7 +120,16 @@ def from_blocks(map_blocks: list[list[int]], nnodes: int, ntasks: int) -> list[l
         for node in range(first, first + nodes)
         for _ in range(each)
     )
-    return _by_node(node_of_each, nnodes)
+    return _by_node(node_of_each, size[0])
+
+
+def from_blocks(map_blocks: list[list[int]], nnodes: int, ntasks: int) -> list[list[int]]:
+    """The ranks on each node. Raises ``ValueError`` if the map is not for a job of this size."""
+    if (size := _size(map_blocks)) != (nnodes, ntasks):
+        raise ValueError(
+            f"it has {size[1]} tasks on {size[0]} nodes, and the job has {ntasks} on {nnodes}"
+        )
+    return _using_all(expand(map_blocks))
 
 
 def from_hostfile(text: str, hosts: list[str], ntasks: int) -> list[list[int]]:
@@ -133,13 +143,18 @@ def from_hostfile(text: str, hosts: list[str], ntasks: int) -> list[list[int]]:
         raise ValueError(f"the host {strangers[0]} is not one of the job's")
     # Brokers that share a host take turns.
     turns = {host: cycle(its_nodes) for host, its_nodes in nodes.items()}
-    return _by_node((next(turns[name]) for name in islice(cycle(names), ntasks)), len(hosts))
+    node_of_each = (next(turns[name]) for name in islice(cycle(names), ntasks))
+    return _using_all(_by_node(node_of_each, len(hosts)))
 
 
 def _by_node(node_of_each: Iterable[int], nnodes: int) -> list[list[int]]:
     ranks: list[list[int]] = [[] for _ in range(nnodes)]
     for rank, node in enumerate(node_of_each):
         ranks[node].append(rank)
+    return ranks
+
+
+def _using_all(ranks: list[list[int]]) -> list[list[int]]:
     if [] in ranks:
         raise ValueError(f"it leaves node {ranks.index([])} of the job without a task")
     return ranks

@@ -48,7 +48,7 @@ class JobID(int):
 
     @property
     def dothex(self) -> str:
-        return self.to_bytes(8, "big").hex(".", 2)
+        return fluid.dothex(self)
 
     @property
     def kvs(self) -> str:

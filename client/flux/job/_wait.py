@@ -10,7 +10,7 @@ from flux.rpc import RPC
 if TYPE_CHECKING:
     from flux.job.info import JobInfo
 
-_RESULT_KEYS = (
+RESULT_KEYS = (
     *("id", "result", "waitstatus", "t_submit", "t_run", "t_cleanup"),
     *("exception_occurred", "exception_type", "exception_note", "exception_severity"),
 )
@@ -52,7 +52,7 @@ def wait(flux_handle: Flux, jobid: int = FLUX_JOBID_ANY) -> JobWaitResult:
 class JobResultFuture(RPC):
     def get_dict(self) -> dict[str, Any]:
         job = self.get()["job"]
-        return {key: job[key] for key in _RESULT_KEYS if key in job}
+        return {key: job[key] for key in RESULT_KEYS if key in job}
 
     def get_info(self) -> "JobInfo":
         from flux.job.info import JobInfo

@@ -10,6 +10,7 @@ from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from flux import constants
+from flux._jobs.status import SIGNAL_BASE
 from flux.job._id import JobID
 from flux.util import fsd, get_treedict
 
@@ -33,7 +34,6 @@ _RESULTS = {
     constants.FLUX_JOB_RESULT_TIMEOUT: ("TIMEOUT", "TO", "⌛"),
 }
 _SHELL_FAILURES = {126: "Command invoked cannot execute", 127: "command not found"}
-_SIGNAL_BASE = 128
 
 
 def statetostr(stateid: int, fmt: str = "L") -> str:
@@ -192,7 +192,7 @@ class JobInfo:
             number = self.waitstatus & 0x7F
             return -number if number else os.WEXITSTATUS(self.waitstatus)
         if self.result_id == constants.FLUX_JOB_RESULT_CANCELED:
-            return -_SIGNAL_BASE
+            return -SIGNAL_BASE
         return 1 if self.result_id else ""
 
     @property
@@ -227,7 +227,7 @@ class JobInfo:
         if exception.severity == 0 and not (exception.type == "exec" and code in _SHELL_FAILURES):
             note = f" note={exception.note}" if exception.note else ""
             return f"Exception: type={exception.type}{note}"
-        number = -code if code < 0 else code - _SIGNAL_BASE
+        number = -code if code < 0 else code - SIGNAL_BASE
         if 0 < number < signal.NSIG:
             return signal.strsignal(number) or f"Signal {number}"
         return _SHELL_FAILURES.get(code, f"Exit {code}")

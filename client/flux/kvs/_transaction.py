@@ -6,10 +6,10 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from flux._kvs_protocol import Change, Target
+from flux.constants import FLUX_KVS_SYNC
 from flux.core.handle import Flux
 from flux.kvs._requests import CommitFuture, Operation, key_in
 
-_SYNC = 4  # FLUX_KVS_SYNC
 _uncommitted: "WeakKeyDictionary[Flux, list[Operation]]" = WeakKeyDictionary()
 
 
@@ -68,7 +68,7 @@ class KVSTxn:
 
     def _send(self, flags: int, namespace: str | None) -> CommitFuture:
         try:
-            return CommitFuture(self.fhdl, self._operations, namespace, bool(flags & _SYNC))
+            return CommitFuture(self.fhdl, self._operations, namespace, bool(flags & FLUX_KVS_SYNC))
         finally:
             self.clear()
 

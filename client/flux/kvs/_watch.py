@@ -74,12 +74,6 @@ class KVSWatchFuture(ChangeStream):
             self.reset()
         return change.value
 
-    def cancel(self, stop: bool = False) -> None:
-        """End the watch. With ``stop``, its callback is not called again."""
-        super().cancel()
-        if stop:
-            self.then(lambda _: None)
-
 
 def kvs_watch_async(
     flux_handle: Flux,

@@ -19,9 +19,10 @@ from flux.job.stats import JobStats
 from flux.util import parse_datetime
 from flux_cmd import job_table, terminal
 from flux_cmd.job_levels import Level, for_each_instance
-from flux_cmd.job_table import Selection, split_commas
+from flux_cmd.job_table import Selection
 from flux_cmd.named_formats import choose_format
 from flux_cmd.terminal import remark
+from flux_cmd.values import split_commas
 
 _DEFAULT_COUNT = 1000
 

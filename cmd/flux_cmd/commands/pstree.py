@@ -16,7 +16,8 @@ from flux.job._instance import MAX_DEPTH, InstanceInfo, connect
 from flux.job.info import JobInfo
 from flux.job.list import JobList
 from flux_cmd import terminal
-from flux_cmd.job_table import job_format, split_commas
+from flux_cmd.job_table import job_format
+from flux_cmd.values import split_commas
 
 
 class _Connectors(NamedTuple):

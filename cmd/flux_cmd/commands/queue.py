@@ -11,6 +11,7 @@ import flux
 from flux.util import parse_fsd
 from flux_cmd.cli import Options
 from flux_cmd.terminal import printable
+from flux_cmd.values import split_commas
 
 _Timeout = Annotated[
     str, Option("-t", "--timeout", metavar="FSD", help="Fail if it takes longer than this.")
@@ -30,8 +31,7 @@ class _Which(Options):
     verbose: Annotated[bool, Option("-v", "--verbose", help="Count the jobs too.")] = False
 
     def named(self) -> list[str]:
-        texts = [*(self.names or ()), *(self.queue or ())]
-        return [name for text in texts for name in text.split(",") if name]
+        return split_commas([*(self.names or ()), *(self.queue or ())])
 
 
 class _Switch(_Which):
@@ -100,13 +100,13 @@ def list_(
     from flux.resource import resource_list
     from flux_cmd.named_formats import choose_format
     from flux_cmd.resources.queue_view import FORMATS, HEADINGS, Row
-    from flux_cmd.resources.rows import configured_queues, split_names
+    from flux_cmd.resources.rows import configured_queues
     from flux_cmd.table_format import TableFormat
 
     variable = "FLUX_QUEUE_LIST_FORMAT_DEFAULT"
     if (text := choose_format(format, FORMATS, variable, "flux-queue", "list.formats")) is None:
         return
-    table, handle, names = TableFormat(text, HEADINGS), flux.Flux(), split_names(queue)
+    table, handle, names = TableFormat(text, HEADINGS), flux.Flux(), split_commas(queue)
     queues, found = configured_queues(handle), _status(handle)
     _check_names(names, found)
     listing = cache(lambda: resource_list(handle).get())

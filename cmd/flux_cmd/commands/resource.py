@@ -22,10 +22,10 @@ from flux_cmd.cli import Options
 from flux_cmd.event_format import EventOptions
 from flux_cmd.named_formats import NamedFormat, choose_format
 from flux_cmd.resources import scheduler_view, system_view
-from flux_cmd.resources.rows import chosen_queues, configured_queues, ranks_in, split_names
+from flux_cmd.resources.rows import chosen_queues, configured_queues, ranks_in
 from flux_cmd.table_format import TableFormat
 from flux_cmd.terminal import COLOR_HELP
-from flux_cmd.values import parse_setting
+from flux_cmd.values import parse_setting, split_commas
 
 _States = Annotated[
     list[str] | None, Option("-s", "--states", metavar="STATE,...", help="Only these states.")
@@ -64,7 +64,7 @@ class _StatusTable(_Table):
 
 
 def _states(given: list[str] | None, valid: Collection[str]) -> list[str]:
-    states = split_names(given)
+    states = split_commas(given)
     for state in states:
         if state not in valid:
             raise ValueError(f"Invalid resource state {state} specified: use {', '.join(valid)}")

@@ -9,6 +9,7 @@ from flux.idset import IDset
 from flux.resource import ResourceSet
 from flux_cmd import terminal
 from flux_cmd.table_format import TableFormat, Verbatim
+from flux_cmd.values import split_commas
 
 R = TypeVar("R")
 
@@ -35,13 +36,9 @@ def configured_queues(handle: flux.Flux) -> Queues:
     return parse_queues(handle.rpc("config.get", None, 0).get())
 
 
-def split_names(values: Iterable[str] | None) -> list[str]:
-    return list(dict.fromkeys(name for text in values or () for name in text.split(",") if name))
-
-
 def chosen_queues(queues: Queues, values: list[str] | None) -> dict[str, set[str]]:
     """The properties that each of the named queues requires. Without names, those of all."""
-    names = split_names(values)
+    names = split_commas(values)
     for name in names:
         if name not in queues.by_name:
             raise ValueError(f"--queue: {name}: no such queue")

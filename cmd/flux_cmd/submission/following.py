@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from flux._jobs.status import exit_code
 from flux.core.handle import Flux
 from flux.job import JobID
-from flux_cmd import job_status
 from flux_cmd.submission.outlets import Pair
 
 if TYPE_CHECKING:
@@ -90,7 +90,7 @@ class Follower:
             job.exit_code = job.exit_code or int(context["severity"] == 0)
         elif name == "finish":
             status = context["status"]
-            job.exit_code = job_status.exit_code(status) or job.exit_code
+            job.exit_code = exit_code(status) or job.exit_code
             if self.verbose:
                 outcome = f"{'failed' if status else 'complete'}: status={status}"
                 _tell(jobid, job, timestamp, outcome, None)

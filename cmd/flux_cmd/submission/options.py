@@ -15,7 +15,7 @@ from flux_cmd.submission.environment import EnvironmentOptions
 from flux_cmd.submission.placement import PlacementOptions
 from flux_cmd.submission.size import TaskOptions
 from flux_cmd.submission.streams import StreamOptions
-from flux_cmd.values import parse_setting, parse_signal, parse_urgency
+from flux_cmd.values import parse_setting, parse_signal, parse_urgency, split_commas
 
 _FLAGS = {
     "debug": constants.FLUX_JOB_DEBUG,
@@ -95,7 +95,7 @@ class JobOptions(EnvironmentOptions, StreamOptions, PlacementOptions):
 
     def _flags(self) -> int:
         flags = constants.FLUX_JOB_DEBUG if self.debug else 0
-        for name in (name for names in self.flags or () for name in names.split(",")):
+        for name in split_commas(self.flags):
             if name not in _FLAGS:
                 raise ValueError(f"--flags: Unknown flag {name}")
             flags |= _FLAGS[name]

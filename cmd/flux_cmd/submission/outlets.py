@@ -63,16 +63,14 @@ class Outlets:
 
     def _append(self, path: str, data: bytes) -> None:
         is_open = self._open and self._open.name == path
-        _write_all(self._open if self._open and is_open else self._switch_to(path, "ab"), data)
+        _write_now(self._open if self._open and is_open else self._switch_to(path, "ab"), data)
 
     def _show(self, file: BinaryIO, data: bytes) -> None:
         if self._progress:
             self._progress.make_room(whole_lines=data.endswith(b"\n"))
-        _write_all(file, data)
+        _write_now(file, data)
 
 
-def _write_all(file: BinaryIO, data: bytes) -> None:
-    # With PYTHONUNBUFFERED the standard streams are raw, and may take only a part.
-    while data:
-        data = data[file.write(data) :]
+def _write_now(file: BinaryIO, data: bytes) -> None:
+    file.write(data)
     file.flush()

@@ -5,15 +5,15 @@ is full we stop reading, and the tasks wait in their writes, as they would at a 
 """
 
 import os
-import re
 import select
 import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 from flux._jobs import eventlog
+from flux._jobs.labels import Labeller
 from flux._jobs.program import Destination
 from flux_modules._launcher import terminal
 from flux_modules._launcher.data_event import data_event
@@ -24,7 +24,6 @@ STREAMS = ("stdout", "stderr")
 _READ_SIZE = 1 << 16
 _MAX_LINE = 1 << 16
 _MAX_DRAINED = 1 << 20
-_LINE_START = re.compile(rb"(?<=\n)(?=.)", re.DOTALL)
 
 
 @dataclass(slots=True, eq=False)
@@ -39,7 +38,6 @@ class Pipe:
     #: Whether the descriptor is the master of a terminal.
     terminal: bool = False
     partial_line: bytes = b""
-    mid_line: bool = False
 
 
 def _take(pipe: Pipe) -> bytes | None:
@@ -75,6 +73,10 @@ class Output:
         self._muted: tuple[str, ...] = ()
         #: When each task last wrote anything.
         self.last_heard: dict[int, float] = {}
+
+    @cached_property
+    def _labeller(self) -> Labeller:
+        return Labeller()
 
     @property
     def done(self) -> bool:
@@ -176,9 +178,7 @@ class Output:
                 self._report(line, pipe.stream, len(data))
             return
         if pipe.destination.label:
-            label = b"%d: " % pipe.task_rank
-            data = (b"" if pipe.mid_line else label) + _LINE_START.sub(label, data)
-            pipe.mid_line = not data.endswith(b"\n")
+            data = self._labeller.labelled(pipe, b"%d: " % pipe.task_rank, data)
         self._in_flight += len(data)
         if pipe.file is None:
             self._node.reports.append(("relay", self._serial, pipe.stream, data))

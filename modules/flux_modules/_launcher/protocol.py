@@ -57,11 +57,6 @@ def pmi_size(values: dict[str, str]) -> int:
     return sum(len(f"{key} {value} ".encode()) for key, value in values.items())
 
 
-def exit_code(wait_status: int) -> int:
-    """As a shell has it: 128 more than the number of a fatal signal."""
-    return 128 + (wait_status & 0x7F) if wait_status & 0x7F else wait_status >> 8
-
-
 class Launch(NamedTuple):
     program: Program
     #: The slot of the base environment, or None.

@@ -6,7 +6,7 @@ import re
 from flux import _bits
 from flux._jobs import fluid
 from flux._jobs.binding import Binding
-from flux._jobs.stored import dothex, job_key
+from flux._jobs.stored import job_key
 from flux_modules._launcher.environment import Environment
 from flux_modules._launcher.node import Node
 from flux_modules._launcher.protocol import Launch
@@ -111,7 +111,7 @@ class Setting:
             ".f58plain": fluid.f58(jobid, True),
             ".dec": jobid,
             ".hex": hex(jobid),
-            ".dothex": dothex(jobid),
+            ".dothex": fluid.dothex(jobid),
             ".kvs": job_key(jobid),
         }
         return {

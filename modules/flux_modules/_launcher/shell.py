@@ -14,13 +14,14 @@ from functools import partial
 from typing import Any
 
 from flux._errors import describe
+from flux._jobs.status import SIGNAL_BASE, exit_code
 from flux.idset import IDSET_FLAG_BRACKETS, IDSET_FLAG_RANGE, IDset
 from flux_modules._launcher.children import kill_before_exec, signal_group
 from flux_modules._launcher.input import Input
 from flux_modules._launcher.node import Node
 from flux_modules._launcher.output import STREAMS, Output
 from flux_modules._launcher.pmi import Pmi
-from flux_modules._launcher.protocol import Launch, exit_code
+from flux_modules._launcher.protocol import Launch
 from flux_modules._launcher.setting import Setting
 from flux_modules._launcher.starter import Starter, StartError, Task
 
@@ -73,7 +74,7 @@ class Shell:
         self._killed |= number == signal.SIGKILL
         self.signal(number)
         if self._starting:
-            self._exit_code = max(self._exit_code, 128 + number)
+            self._exit_code = max(self._exit_code, SIGNAL_BASE + number)
             if self._starter.spawning:
                 kill_before_exec(self._starter.spawning)
             else:

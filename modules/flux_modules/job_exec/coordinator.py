@@ -1,27 +1,17 @@
-"""job-exec on rank 0: obeys the job manager, and keeps the channels to the nodes.
-
-For users:
-
-    job-exec.input  {id, data, end, ranks}  answers when the tasks have room for more
-    job-exec.pids   {id} -> {tasks: [[task rank, host, pid]]}, once all have started
-"""
+"""job-exec on rank 0: obeys the job manager, and keeps the channels to the nodes."""
 
 import asyncio
-import errno
 import signal
 from typing import Any
 
-from flux._errors import invalid
 from flux._jobs.settings import kill_timeouts
-from flux._module import LATER, Module, Peer, Request, request
+from flux._module import Module, Peer
 from flux._module.base import LOADED
-from flux.idset import IDset
 from flux_modules.job_exec.channel import Channel
 from flux_modules.job_exec.real_run import RealRun
 from flux_modules.job_exec.recorder import Recorder
 from flux_modules.job_exec.run import Order, Run, SimulatedRun, Surroundings
 
-_MAX_INPUT_CHUNK = 1 << 20
 # After SIGKILL was sent, how long an unload waits for the last reports.
 _LAST_REPORT_SECONDS = 3.0
 
@@ -125,30 +115,3 @@ class Coordinator:
             channel.close()
             for run in [run for run in self._by_serial.values() if rank in run.parts]:
                 run.node_failed(rank, reason)
-
-    # Users
-
-    def _real_run(self, request: Request) -> RealRun:
-        run = self.runs.get(request.get("id", int))
-        if not isinstance(run, RealRun):
-            raise OSError(errno.ENOENT, "the job has no processes")
-        return run
-
-    @request("job-exec.input")
-    def _input(self, request: Request) -> Any:
-        data, ranks = request.get("data", bytes, b""), request.get("ranks", str, None)
-        if len(data) > _MAX_INPUT_CHUNK:
-            raise OSError(
-                errno.EMSGSIZE, f"input goes in pieces of at most {_MAX_INPUT_CHUNK} bytes"
-            )
-        try:
-            IDset(ranks or "")
-        except ValueError as error:
-            raise invalid(str(error)) from None
-        self._real_run(request).send_input(request, data, request.get("end", bool, False), ranks)
-        return LATER
-
-    @request("job-exec.pids")
-    def _pids(self, request: Request) -> Any:
-        self._real_run(request).tell_pids(request)
-        return LATER

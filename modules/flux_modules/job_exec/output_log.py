@@ -5,6 +5,7 @@ import syslog
 
 from flux._jobs import eventlog
 from flux._jobs.spec import Spec
+from flux_modules._launcher.data_event import data_event
 
 
 def opening(now: float, spec: Spec, ntasks: int, expires: bool) -> bytes:
@@ -34,9 +35,9 @@ def truncated(line: bytes, room: int, limit: int) -> bytes:
     event = json.loads(line)
     now, context = event["timestamp"], event["context"]
     stream, data = context["stream"], eventlog.data_of(context)[:room]
-    kept = eventlog.data_line(now, stream, context["rank"], data) if data else ""
+    kept = data_event(now, stream, int(context["rank"]), data) if data else b""
     problem = f"{stream} is truncated at its limit of {limit} bytes (output.limit)"
-    return (kept + _warning(now, f"{problem}. With --output=FILE there is no limit")).encode()
+    return kept + _warning(now, f"{problem}. With --output=FILE there is no limit").encode()
 
 
 def _warning(now: float, message: str) -> str:

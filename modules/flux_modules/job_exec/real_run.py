@@ -5,36 +5,26 @@ import os
 import signal
 import syslog
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from flux._errors import describe
 from flux._jobs import eventlog, fluid, taskmap
 from flux._jobs.settings import kill_timeouts
+from flux._jobs.status import SIGNAL_BASE, exit_code
 from flux._module import Request
 from flux.idset import IDset
-from flux_modules._launcher.protocol import CREDIT_STEP, PMI_TOO_MUCH, Launch, exit_code
+from flux_modules._launcher.protocol import PMI_TOO_MUCH, Launch
 from flux_modules.job_exec import output_log
 from flux_modules.job_exec.barrier import Barrier
-from flux_modules.job_exec.channel import Channel
+from flux_modules.job_exec.early_exits import EarlyExits
 from flux_modules.job_exec.input_queue import InputQueue
+from flux_modules.job_exec.output_flow import OutputFlow
+from flux_modules.job_exec.part import Part
 from flux_modules.job_exec.run import Order, Run, Surroundings
 from flux_modules.job_exec.survey import Survey
 
-_KILLED = 128 + signal.SIGKILL
-
-
-@dataclass(slots=True)
-class _Part:
-    """The launch on one node."""
-
-    host: str
-    channel: Channel
-    #: Empty until the launch has been ordered.
-    task_ranks: list[int]
-    pids: list[int] | None = None
-    credit_owed: int = 0
+_KILLED = SIGNAL_BASE + signal.SIGKILL
 
 
 class RealRun(Run):
@@ -49,7 +39,6 @@ class RealRun(Run):
     _terminating = False
     _input: InputQueue | None = None
     _barrier: Barrier | None = None
-    _suspicion: tuple[str, int] | None = None
     _survey: Survey | None = None
 
     def __init__(self, order: Order, around: Surroundings, serial: int) -> None:
@@ -60,7 +49,7 @@ class RealRun(Run):
         self.ntasks = sum(counts)
         #: The launches that have not finished, by broker rank.
         self.parts = {
-            share.rank: _Part(share.host, around.channel_to(share.rank), [])
+            share.rank: Part(share.rank, share.host, around.channel_to(share.rank), [])
             for share, count in zip(shares, counts, strict=True)
             if count
         }
@@ -68,7 +57,6 @@ class RealRun(Run):
         self._leader = shares[0].rank
         self._unstarted = len(self.parts)
         self._pid_requests: list[Request] = []
-        self._output_sizes: dict[str, int] = {}
         if not order.attempt:
             now, expires = around.module.now(), bool(order.expiration)
             opening = output_log.opening(now, order.spec, self.ntasks, expires)
@@ -85,6 +73,17 @@ class RealRun(Run):
     @property
     def started(self) -> bool:
         return not self._unstarted
+
+    @cached_property
+    def _output(self) -> OutputFlow:
+        limit = self.order.spec.conduct.output_limit
+        return OutputFlow(self.serial, self.parts, self._leader, limit)
+
+    @cached_property
+    def _early_exits(self) -> EarlyExits:
+        return EarlyExits(
+            self.order.spec, self._after, partial(self.order_all, "ping"), self._blame
+        )
 
     def _launch(self, task_ranks: list[list[int]]) -> None:
         order, base = self.order, self.order.environment
@@ -118,7 +117,7 @@ class RealRun(Run):
     def terminate(self, number: int) -> None:
         self._doomed = True
         if not self._all_parts[0].task_ranks:
-            self._end_parts(128 + number)
+            self._end_parts(SIGNAL_BASE + number)
         if self.finished:
             return
         self.order_all("terminate", int(number))
@@ -166,19 +165,19 @@ class RealRun(Run):
 
     def on_report(self, rank: int, name: str, details: list[Any]) -> None:
         if part := self.parts.get(rank):
-            getattr(self, f"_on_{name}")(rank, part, *details)
+            getattr(self, f"_on_{name}")(part, *details)
 
     def node_failed(self, rank: int, reason: str) -> None:
         part = self.parts[rank]
         self.fail(f"node failure on {part.host} (rank {rank}): {reason}", "node-failure")
-        self._on_finished(rank, part, _KILLED)
+        self._on_finished(part, _KILLED)
 
-    def _on_read(self, _: int, __: _Part, text: str) -> None:
+    def _on_read(self, _: Part, text: str) -> None:
         if not self._doomed:
             hosts = [part.host for part in self._all_parts]
             self._launch_as("the hostfile", lambda: taskmap.from_hostfile(text, hosts, self.ntasks))
 
-    def _on_started(self, _: int, part: _Part, pids: list[int]) -> None:
+    def _on_started(self, part: Part, pids: list[int]) -> None:
         part.pids = pids
         self._unstarted -= 1
         if not self._unstarted:
@@ -195,37 +194,24 @@ class RealRun(Run):
                 self._log_first_exit()
             self._answer_pid_requests()
 
-    def _on_output(
-        self, rank: int, _: _Part, lines: bytes, stream: str = "", size: int = 0
-    ) -> None:
-        record, limit = self._recorder.record(self.key), self.order.spec.conduct.output_limit
-        record.on_stored.append(partial(self._credit, rank, len(lines)))
-        before = self._output_sizes.get(stream, 0)
-        self._output_sizes[stream] = before + size
-        if before + size <= limit:
-            record.output.append(lines)
-        elif before <= limit:
-            record.output.append(output_log.truncated(lines, limit - before, limit))
-            self.order_all("mute", stream)
+    def _on_output(self, part: Part, lines: bytes, stream: str = "", size: int = 0) -> None:
+        self._output.store(self._recorder.record(self.key), part.rank, lines, stream, size)
 
-    def _on_relay(self, rank: int, _: _Part, stream: str, data: bytes) -> None:
-        if leader := self.parts.get(self._leader):
-            leader.channel.order("write", self.serial, rank, stream, data)
-        else:
-            self._credit(rank, len(data))
+    def _on_relay(self, part: Part, stream: str, data: bytes) -> None:
+        self._output.relay(part.rank, stream, data)
 
-    def _on_written(self, _: int, __: _Part, source: int, size: int) -> None:
-        self._credit(source, size)
+    def _on_written(self, _: Part, source: int, size: int) -> None:
+        self._output.credit(source, size)
 
-    def _on_took(self, rank: int, _: _Part) -> None:
+    def _on_took(self, part: Part) -> None:
         if self._input:
-            self._input.took(rank)
+            self._input.took(part.rank)
 
-    def _on_inspected(self, rank: int, _: _Part, state: dict[str, Any]) -> None:
+    def _on_inspected(self, part: Part, state: dict[str, Any]) -> None:
         if self._survey:
-            self._survey.answer(rank, state)
+            self._survey.answer(part.rank, state)
 
-    def _on_barrier(self, _: int, part: _Part, values: dict[str, str]) -> None:
+    def _on_barrier(self, part: Part, values: dict[str, str]) -> None:
         if self._first_exit:
             part.channel.order("barrier", self.serial, None)
             return
@@ -237,11 +223,8 @@ class RealRun(Run):
             barrier.release(self._around.module, channels, self.serial)
             self._barrier = None
 
-    def _on_exited(
-        self, _: int, part: _Part, task_rank: int, local_id: int, pid: int, status: int
-    ) -> None:
-        conduct, first = self.order.spec.conduct, not self._first_exit
-        if first:
+    def _on_exited(self, part: Part, task_rank: int, local_id: int, pid: int, status: int) -> None:
+        if first := not self._first_exit:
             self._first_exit = (
                 f'{{"localid":{local_id},"rank":{task_rank},"state":"Exited","pid":{pid},'
                 f'"wait_status":{status},"signaled":{status & 0x7F},'
@@ -251,44 +234,27 @@ class RealRun(Run):
                 self._log_first_exit()
             if self._barrier:
                 self.order_all("barrier", None)
-        if self.ntasks == 1:
-            return
-        task, how = self._task_in_words(part, task_rank, status)
-        if status and conduct.exit_on_error:
-            self._blame(f"{task} failed ({how}) and exit-on-error is set", exit_code(status))
-        elif first and conduct.exit_timeout:
-            note = f"{task} exited ({how}) and exit-timeout={conduct.exit_timeout:g}s has expired"
-            self._after(conduct.exit_timeout, partial(self._suspect, note, exit_code(status)))
+        if self.ntasks > 1:
+            self._early_exits.exited(part.host, task_rank, status, first)
 
-    def _on_deserted(self, _: int, part: _Part, task_rank: int, status: int) -> None:
-        if seconds := self.order.spec.conduct.desertion_timeout:
-            task, how = self._task_in_words(part, task_rank, status)
-            note = f"{task} exited ({how}) without calling MPI_Finalize"
-            self._after(seconds, partial(self._suspect, note, exit_code(status)))
+    def _on_deserted(self, part: Part, task_rank: int, status: int) -> None:
+        self._early_exits.deserted(part.host, task_rank, status)
 
-    def _suspect(self, note: str, code: int) -> None:
-        """Blame a task only if others still run. A node may merely be slow to tell of their end."""
-        self._suspicion = self._suspicion or (note, code)
-        self.order_all("ping")
+    def _on_pong(self, _: Part) -> None:
+        self._early_exits.others_run()
 
-    def _on_pong(self, _: int, __: _Part) -> None:
-        if self._suspicion:
-            self._blame(*self._suspicion)
-
-    def _on_exception(self, _: int, __: _Part, note: str, code: int) -> None:
+    def _on_exception(self, _: Part, note: str, code: int) -> None:
         self._blame(note, code)
 
-    def _on_finished(
-        self, rank: int, _: _Part, code: int, cputime: float = 0.0, maxrss: int = 0
-    ) -> None:
-        del self.parts[rank]
+    def _on_finished(self, part: Part, code: int, cputime: float = 0.0, maxrss: int = 0) -> None:
+        del self.parts[part.rank]
         self._exit_code = max(self._exit_code, code)
         self._cputime += cputime
         self._maxrss = max(self._maxrss, maxrss)
         if self._input:
-            self._input.finished(rank)
+            self._input.finished(part.rank)
         if self._survey:
-            self._survey.answer(rank, {"tasks": []})
+            self._survey.answer(part.rank, {"tasks": []})
         if not self.parts:
             self._finish(
                 (self._cause or self._exit_code) << 8,
@@ -329,28 +295,13 @@ class RealRun(Run):
         )
 
     def _end_parts(self, code: int) -> None:
-        for rank, part in list(self.parts.items()):
-            self._on_finished(rank, part, code)
+        for part in list(self.parts.values()):
+            self._on_finished(part, code)
 
     def _blame(self, note: str, code: int) -> None:
         if not self._doomed:
             self._cause = code or 1
             self.fail(note)
-
-    def _task_in_words(self, part: _Part, task_rank: int, status: int) -> tuple[str, str]:
-        """Who a task is, and how it ended."""
-        how = signal.strsignal(status & 0x7F) if status & 0x7F else f"Exit {exit_code(status)}"
-        return (
-            f"{self.order.spec.program.name}: task rank {task_rank} on host {part.host}",
-            f"{how}",
-        )
-
-    def _credit(self, rank: int, size: int) -> None:
-        if part := self.parts.get(rank):
-            part.credit_owed += size
-            if part.credit_owed >= CREDIT_STEP:
-                part.channel.order("credit", self.serial, part.credit_owed)
-                part.credit_owed = 0
 
     def _answer_pid_requests(self) -> None:
         while self._pid_requests:

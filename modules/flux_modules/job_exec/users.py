@@ -1,5 +1,7 @@
-"""What users may ask of a running job, besides the coordinator's input and pids.
+"""What users may ask of a running job.
 
+job-exec.input   {id, data, end, ranks}   answers when the tasks have room for more
+job-exec.pids    {id} -> {tasks: [[task rank, host, pid]]}, once all have started
 job-exec.streams {id} -> {attempt, ntasks, interactive, stdin: whether it takes any now}
 job-exec.resize  {id, rows, columns}      of the tasks' terminals
 job-exec.inspect {id} -> {nodes}, as the launcher's ``inspection`` describes a node
@@ -11,8 +13,11 @@ from typing import Any
 
 from flux._errors import invalid
 from flux._module import LATER, Request, request
+from flux.idset import IDset
 from flux_modules.job_exec.real_run import RealRun
 from flux_modules.job_exec.run import Run
+
+_MAX_INPUT_CHUNK = 1 << 20
 
 
 class Users:
@@ -24,6 +29,24 @@ class Users:
         if not isinstance(run, RealRun) or run.finished:
             raise OSError(errno.ENOENT, "the job has no processes")
         return run
+
+    @request("job-exec.input")
+    def _input(self, request: Request) -> Any:
+        data, ranks = request.get("data", bytes, b""), request.get("ranks", str, None)
+        if len(data) > _MAX_INPUT_CHUNK:
+            sentence = f"input goes in pieces of at most {_MAX_INPUT_CHUNK} bytes"
+            raise OSError(errno.EMSGSIZE, sentence)
+        try:
+            IDset(ranks or "")
+        except ValueError as error:
+            raise invalid(str(error)) from None
+        self._run(request).send_input(request, data, request.get("end", bool, False), ranks)
+        return LATER
+
+    @request("job-exec.pids")
+    def _pids(self, request: Request) -> Any:
+        self._run(request).tell_pids(request)
+        return LATER
 
     @request("job-exec.streams")
     def _streams(self, request: Request) -> dict[str, Any]:

@@ -104,7 +104,7 @@ class Allocation:
             "statedir": str(statedir),
             "rundir": str(statedir),
         }
-        self.attrs = attributes.initial(settings, {})
+        self.attrs = attributes.initial(settings)
         #: Set once all ranks have joined.
         self.started = False
         #: The latest process of each rank.

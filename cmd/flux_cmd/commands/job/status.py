@@ -5,15 +5,11 @@ from typer import Argument, Option
 import flux
 from flux._errors import describe
 from flux._jobs.eventlog import compact_json
+from flux._jobs.status import exit_code
 from flux.job import JobID
-from flux_cmd import job_status
+from flux.job._wait import RESULT_KEYS
 from flux_cmd.job_control import pipelined, when_in_state
 from flux_cmd.terminal import remark
-
-_RESULT = (
-    *("id", "t_submit", "t_run", "t_cleanup", "waitstatus", "result"),
-    *("exception_occurred", "exception_type", "exception_note", "exception_severity"),
-)
 
 
 def main(
@@ -44,11 +40,11 @@ def main(
             unknown = isinstance(answer, FileNotFoundError)
             raise OSError(f"{ids[jobid]}: {'No such job' if unknown else describe(answer)}")
         job = answer["job"]
-        code = job_status.exit_code(job.get("waitstatus", 0))
+        code = exit_code(job.get("waitstatus", 0))
         fatal = job.get("exception_severity") == 0
         worst = max(worst, code or (exception_code if fatal else 0))
         if as_json:
-            print(compact_json({name: job[name] for name in _RESULT if name in job}))
+            print(compact_json({name: job[name] for name in RESULT_KEYS if name in job}))
         if verbose > (0 if code or fatal else 1):
             cause = f"exception type={job['exception_type']}" if fatal else None
             remark(f"flux-job: {jobid}: {cause or f'exited with exit code {code}'}")

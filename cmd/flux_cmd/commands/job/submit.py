@@ -6,8 +6,7 @@ from typer import Argument, Option
 
 import flux
 from flux.job._submit import submit
-from flux_cmd.job_table import split_commas
-from flux_cmd.values import parse_urgency
+from flux_cmd.values import parse_urgency, split_commas
 
 
 def main(

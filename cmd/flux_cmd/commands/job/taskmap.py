@@ -1,13 +1,11 @@
-import json
 import re
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
 import flux
 from flux._jobs import taskmap
 from flux._jobs.eventlog import compact_json
-from flux._jobs.fields import MAX_COUNT
 from flux.hostlist import Hostlist
 from flux.idset import IDset
 from flux.job import JobID
@@ -78,35 +76,12 @@ def _of_job(jobid: str) -> tuple[_Layout, list[str]]:
     for event in read_events(handle, jobid, EXEC_LOG, follow=True):
         if event.name == "shell.start":
             nodelist = job_list_id(handle, JobID(jobid)).get_jobinfo().nodelist
-            return _expand(event.context["taskmap"]["map"]), list(Hostlist(nodelist))
+            return taskmap.expand(event.context["taskmap"]["map"]), list(Hostlist(nodelist))
     raise ValueError("No taskmap found for job")
 
 
 def _parse(text: str) -> _Layout:
     try:
-        if pmi := re.fullmatch(r"\(vector((?:,\(\d+,\d+,\d+\))*)\)", text.replace(" ", "")):
-            triples = re.findall(r"(\d+),(\d+),(\d+)", pmi[1])
-            return _expand([[*map(int, triple), 1] for triple in triples])
-        if text.lstrip().startswith(("[", "{")):
-            value = json.loads(text)
-            return _expand(value["map"] if isinstance(value, dict) else value)
-        nodes = [IDset(part) for part in text.split(";")]
-        total = sum(map(len, nodes))
-        if 0 < total <= MAX_COUNT and IDset().union(*nodes) == IDset(f"0-{total - 1}"):
-            return [list(tasks) for tasks in nodes]
-    except (ValueError, TypeError, KeyError, RecursionError):
-        pass
-    raise ValueError(f"{text!r} is neither a job id nor a task map of at most {MAX_COUNT} tasks")
-
-
-def _expand(blocks: list[Any]) -> _Layout:
-    sizes = [first + nodes * each * repeats for first, nodes, each, repeats in blocks]
-    if any(block[0] < 0 or min(block[1:]) < 1 for block in blocks) or sum(sizes) > MAX_COUNT:
-        raise ValueError("the task map is not valid")
-    layout: _Layout = [[] for _ in range(max((b[0] + b[1] for b in blocks), default=0))]
-    task = 0
-    for first, nodes, each, repeats in blocks:
-        for turn in range(nodes * repeats):
-            layout[first + turn % nodes] += range(task, task + each)
-            task += each
-    return layout
+        return taskmap.expand(taskmap.parse(text))
+    except ValueError as error:
+        raise ValueError(f"{text!r} is neither a job id nor a task map: {error}") from None
