@@ -1,7 +1,7 @@
 """Discovery of cores, memory and GPUs, on made-up /dev, /proc and /sys."""
 
 import os
-from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
@@ -97,11 +97,9 @@ def test_a_variable_alone_makes_no_gpu(tmp_path):
 
 
 def environment_of_task(gpus, allocated):
-    node = SimpleNamespace(
+    node = Mock(
         attrs=dict.fromkeys(("rundir", "rank", "local-uri", "jobid-path"), ""),
-        environments={None: SimpleNamespace(updated=dict)},
-        pmi_library=SimpleNamespace(path=""),
-        ascii_ids=True,
+        environments={None: Mock(updated=lambda own, usual: own | usual.variables)},
         gpus=gpus,
     )
     launch = Launch(Program(["true"], gpus=Binding("on")), None, {}, jobid=1, gpus=allocated)

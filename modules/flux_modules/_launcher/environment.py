@@ -31,19 +31,32 @@ def _entries(variables: Mapping[str, object]) -> list[bytes]:
     return text.encode(_ENCODING, "surrogateescape").split(b"\0") if text else []
 
 
+class Layer:
+    """Variables that are laid out for exec. A value of None is a variable that is removed."""
+
+    def __init__(self, variables: Mapping[str, object]) -> None:
+        self.variables = variables
+        self.names = tuple(variables)
+        self._strings = c_strings(_entries(variables))
+        self.pointers = bytes(self._strings)[: -ctypes.sizeof(ctypes.c_char_p)]
+
+
+_NO_LAYER = Layer({})
+
+
 class BaseEnvironment:
     def __init__(self, variables: Mapping[str, str | None]) -> None:
         self._variables = variables
         self._without = lru_cache(maxsize=8)(self._lay_out)
 
-    def updated(self, changes: Mapping[str, object]) -> Environment:
-        """A value of None removes its variable."""
-        shared, pointers = self._without(tuple(changes))
+    def updated(self, changes: Mapping[str, object], usual: Layer = _NO_LAYER) -> Environment:
+        """``usual`` has changes that many tasks share. None is PATH, or in ``changes``."""
+        shared = self._without(usual.names, *changes)
         own = c_strings(_entries(changes))
         path = changes.get("PATH", self._variables.get("PATH"))
         search_path = os.defpath if path is None else str(path)
-        return Environment(pointers + bytes(own), search_path, (shared, own))
+        pointers = shared.pointers + usual.pointers + bytes(own)
+        return Environment(pointers, search_path, (shared, usual, own))
 
-    def _lay_out(self, left_out: tuple[str, ...]) -> tuple[object, bytes]:
-        strings = c_strings(_entries({**self._variables, **dict.fromkeys(left_out)}))
-        return strings, bytes(strings)[: -ctypes.sizeof(ctypes.c_char_p)]
+    def _lay_out(self, usual: tuple[str, ...], *others: str) -> Layer:
+        return Layer({**self._variables, **dict.fromkeys(usual + others)})

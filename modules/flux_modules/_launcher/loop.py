@@ -14,8 +14,11 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 
 Callback = Callable[[], object]
+#: It may return its next step.
+Work = Callable[[], "Work | None"]
 
 _TAKE_OVER_SECONDS = 0.02
 
@@ -28,12 +31,12 @@ class Loop:
         self._epoll = select.epoll()
         self._callbacks: dict[int, Callback] = {}
         self._posted: deque[Callback] = deque()
-        self._blocking: deque[Callback] = deque()
+        self._blocking: deque[Work] = deque()
         self._handover = threading.Lock()
         self._deputy_needed = threading.Event()
         self._leader = 0
         #: The call that the leader is in, and how many it has begun.
-        self._in_call: Callback | None = None
+        self._in_call: Work | None = None
         self._calls = 0
         # Before any thread starts, so that all of them block these.
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -62,8 +65,12 @@ class Loop:
         if self._callbacks.pop(descriptor, None):
             self._epoll.unregister(descriptor)
 
-    def blocking(self, work: Callback) -> None:
-        """Run something that may block. It may touch the loop's state only through ``post``."""
+    def blocking(self, work: Work) -> None:
+        """Run something that may block. It may touch the loop's state only through ``post``.
+
+        A next step waits for the work that is queued, and so does what is posted. So a batch of
+        launches takes each step together, while the code for it is in the CPU's cache.
+        """
         self._blocking.append(work)
 
     def post(self, callback: Callback) -> None:
@@ -99,15 +106,24 @@ class Loop:
                 self._posted.popleft()()
             if not self._blocking:
                 return True
-            self._calls += 1
-            self._in_call = work = self._blocking.popleft()
-            if not self._deputy_needed.is_set():
-                self._deputy_needed.set()
-            work()
-            with self._handover:
-                if self._leader != threading.get_ident():
+            while self._blocking:
+                if not self._run_blocking(self._blocking.popleft()):
                     return False
+
+    def _run_blocking(self, work: Work) -> bool:
+        self._calls += 1
+        self._in_call = work
+        if not self._deputy_needed.is_set():
+            self._deputy_needed.set()
+        next_step = work()
+        with self._handover:
+            if leads := self._leader == threading.get_ident():
                 self._in_call = None
+        if next_step and leads:
+            self._blocking.append(next_step)
+        elif next_step:
+            self.post(partial(self.blocking, next_step))
+        return leads
 
     def _deputise(self) -> None:
         while self._deputy_needed.wait():

@@ -86,16 +86,16 @@ def _obey(node: Node, name: str, serial: int, details: list[Any]) -> None:
         orders: dict[str, Callable[..., None]] = {
             "signal": shell.signal,
             "terminate": shell.terminate,
-            "input": shell.input.send,
-            "credit": shell.output.credit,
-            "mute": shell.output.mute,
-            "resize": shell.output.resize,
+            "input": shell.streams.input.send,
+            "credit": shell.streams.output.credit,
+            "mute": shell.streams.output.mute,
+            "resize": shell.streams.output.resize,
             "ping": shell.ping,
             "inspect": shell.inspect,
             "abandon": shell.abandon,
             "write": shell.write,
             "others-done": shell.others_done,
-            "barrier": shell.pmi.leave_barrier,
+            "barrier": shell.streams.pmi.leave_barrier,
         }
         orders[name](*details)
 

@@ -2,18 +2,66 @@
 
 import os
 import re
+from functools import lru_cache
 
 from flux import _bits
+from flux._hardware import Gpus
 from flux._jobs import fluid
 from flux._jobs.binding import Binding
 from flux._jobs.stored import job_key
-from flux_modules._launcher.environment import Environment
+from flux_modules._launcher.environment import Environment, Layer
 from flux_modules._launcher.node import Node
 from flux_modules._launcher.protocol import Launch
 from flux_modules._launcher.spawn import PMI_DESCRIPTOR
 
 _TAG = re.compile(r"\{\{([\w.]+)\}\}")
 _NO_PMI = dict.fromkeys(("PMI_FD", "PMI_RANK", "PMI_SIZE", "FLUX_PMI_LIBRARY_PATH"))
+
+
+@lru_cache(maxsize=64)
+def _usual_variables(
+    node: Node,
+    nnodes: int,
+    ntasks: int,
+    rank: int,
+    local_id: int,
+    attempt: int | None,
+    pmi: bool,
+    gpus: int | None,
+) -> Layer:
+    """Those that are the same for job after job of a sweep."""
+    variables: dict[str, object] = {
+        "FLUX_URI": node.attrs["local-uri"],
+        "FLUX_JOB_SIZE": ntasks,
+        "FLUX_JOB_NNODES": nnodes,
+        "FLUX_JOB_ATTEMPT": attempt,
+        "FLUX_TASK_RANK": rank,
+        "FLUX_TASK_LOCAL_ID": local_id,
+        "FLUX_ENCLOSING_ID": node.attrs.get("jobid"),
+        "PMI_FD": PMI_DESCRIPTOR,
+        "PMI_RANK": rank,
+        "PMI_SIZE": ntasks,
+        "FLUX_PMI_LIBRARY_PATH": node.pmi_library.path,
+    }
+    if not pmi:
+        variables |= _NO_PMI
+    if gpus is not None:
+        variables |= _gpu_variables(node.gpus, gpus)
+    return Layer(variables)
+
+
+def _gpu_variables(gpus: Gpus, chosen: int) -> dict[str, str | None]:
+    # GPUs that are declared, not discovered, still have the names that our parent gave us.
+    given = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    known = gpus.names or [name for name in given if name not in ("", "-1")]
+    names = [known[n] if n < len(known) else str(n) for n in _bits.members(chosen)]
+    variables: dict[str, str | None] = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+    if gpus.amd:
+        variables["ROCR_VISIBLE_DEVICES"] = ",".join(names) or "-1"
+        variables["HIP_VISIBLE_DEVICES"] = None
+        # HIP reads CUDA's variable too, as positions among what ROCR shows.
+        names = [str(position) for position in range(len(names))]
+    return variables | {"CUDA_VISIBLE_DEVICES": ",".join(names) or "-1"}
 
 
 class Setting:
@@ -34,34 +82,33 @@ class Setting:
         launch, attrs = self._launch, self._node.attrs
         if launch.jobid is None:
             return self._base.updated({**launch.overrides, "FLUX_URI": attrs["local-uri"]})
-        program, rank = launch.program, launch.task_ranks[local_id]
-        variables: dict[str, object] = {
+        program, name = launch.program, self.job_name
+        gpus = (
+            None if program.gpus.mode == "off" else self._share(program.gpus, launch.gpus, local_id)
+        )
+        usual = _usual_variables(
+            self._node,
+            launch.nnodes,
+            launch.ntasks,
+            launch.task_ranks[local_id],
+            local_id,
+            launch.attempt,
+            program.pmi,
+            gpus,
+        )
+        own = {
             **launch.overrides,
-            "FLUX_URI": attrs["local-uri"],
-            "FLUX_JOB_ID": self.job_name,
-            "FLUX_JOB_ID_PATH": f"{attrs['jobid-path'].rstrip('/')}/{self.job_name}",
-            "FLUX_JOB_SIZE": launch.ntasks,
-            "FLUX_JOB_NNODES": launch.nnodes,
+            "FLUX_JOB_ID": name,
+            "FLUX_JOB_ID_PATH": f"{attrs['jobid-path'].rstrip('/')}/{name}",
             "FLUX_JOB_TMPDIR": self.tmpdir,
-            "FLUX_JOB_ATTEMPT": launch.attempt,
             "FLUX_KVS_NAMESPACE": f"job-{launch.jobid}",
-            "FLUX_TASK_RANK": rank,
-            "FLUX_TASK_LOCAL_ID": local_id,
-            "FLUX_ENCLOSING_ID": attrs.get("jobid"),
-            "PMI_FD": PMI_DESCRIPTOR,
-            "PMI_RANK": rank,
-            "PMI_SIZE": launch.ntasks,
-            "FLUX_PMI_LIBRARY_PATH": self._node.pmi_library.path,
             # Or else the shared memory of two Open MPI jobs on a node has the same name.
             "OMPI_MCA_btl_vader_backing_directory": self.tmpdir,
         }
-        if not program.pmi:
-            variables |= _NO_PMI
-        if program.gpus.mode != "off":
-            self._show_gpus(variables, local_id)
-        for name, template in program.env_templates:
-            variables[name] = self.render(template, local_id)
-        return self._base.updated(variables)
+        if not program.env_templates and usual.variables.keys().isdisjoint(launch.overrides):
+            return self._base.updated(own, usual)
+        rendered = {key: self.render(text, local_id) for key, text in program.env_templates}
+        return self._base.updated({**own, **usual.variables, **rendered})
 
     def cpus(self, local_id: int) -> list[int]:
         binding = self._launch.program.cpus
@@ -69,21 +116,6 @@ class Setting:
             return self._node.all_cpus
         chosen = self._share(binding, self._launch.cores, local_id)
         return _bits.members(chosen) if binding.mode == "map" else self._node.cpus_of(chosen)
-
-    def _show_gpus(self, variables: dict[str, object], local_id: int) -> None:
-        gpus, names = self._node.gpus, []
-        if chosen := self._share(self._launch.program.gpus, self._launch.gpus, local_id):
-            # GPUs that are declared, not discovered, still have the names that our parent gave us.
-            given = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
-            known = gpus.names or [name for name in given if name not in ("", "-1")]
-            names = [known[n] if n < len(known) else str(n) for n in _bits.members(chosen)]
-        if gpus.amd:
-            variables["ROCR_VISIBLE_DEVICES"] = ",".join(names) or "-1"
-            variables["HIP_VISIBLE_DEVICES"] = None
-            # HIP reads CUDA's variable too, as positions among what ROCR shows.
-            names = [str(position) for position in range(len(names))]
-        variables["CUDA_VISIBLE_DEVICES"] = ",".join(names) or "-1"
-        variables["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
 
     def _share(self, binding: Binding, bits: int, local_id: int) -> int:
         """A task's part of the job's cores or GPUs. Tasks that outnumber them share evenly."""

@@ -5,7 +5,6 @@ whatever they left running in their process groups is killed, since the cores go
 """
 
 import os
-import select
 import signal
 import syslog
 import time
@@ -15,15 +14,17 @@ from typing import Any
 
 from flux._errors import describe
 from flux._jobs.status import SIGNAL_BASE, exit_code
-from flux.idset import IDSET_FLAG_BRACKETS, IDSET_FLAG_RANGE, IDset
+from flux.idset import IDset
 from flux_modules._launcher.children import kill_before_exec, signal_group
 from flux_modules._launcher.input import Input
+from flux_modules._launcher.loop import Work
 from flux_modules._launcher.node import Node
-from flux_modules._launcher.output import STREAMS, Output
+from flux_modules._launcher.output import Output
 from flux_modules._launcher.pmi import Pmi
 from flux_modules._launcher.protocol import Launch
 from flux_modules._launcher.setting import Setting
 from flux_modules._launcher.starter import Starter, StartError, Task
+from flux_modules._launcher.streams import Streams, close_if_silent
 
 
 class Shell:
@@ -37,17 +38,16 @@ class Shell:
     _killed = False
     _tidying = False
     _finished = False
+    #: None for as long as nothing needs them, which for a short, silent job is all its life.
+    _streams: Streams | None = None
 
     def __init__(self, node: Node, serial: int, launch: Launch) -> None:
         self._node = node
         self._serial = serial
         self._launch = launch
         self.began = time.monotonic()
-        self.setting = setting = Setting(node, launch)
-        self.output = Output(node, serial, launch.nnodes, self._finish_if_done, self._write_failed)
-        self.input = Input(node, serial)
-        self.pmi = Pmi(node, serial, launch, setting.job_name, self.fail)
-        self._starter = Starter(node, launch, setting)
+        self.setting = Setting(node, launch)
+        self._starter = Starter(node, launch, self.setting)
         self.tasks: list[Task] = []
         #: Signals that came while tasks were still being started, which the later ones get too.
         self._signals: list[int] = []
@@ -59,7 +59,22 @@ class Shell:
         )
         node.limits.follow(launch.program.rlimits)
         node.limits.in_use += 1
-        node.loop.blocking(self._start)
+        node.loop.blocking(self._prepare)
+
+    @property
+    def streams(self) -> Streams:
+        return self._streams or self._open_streams()
+
+    def _open_streams(self) -> Streams:
+        node, serial, launch = self._node, self._serial, self._launch
+        self._streams = Streams(
+            Output(node, serial, launch.nnodes, self._finish_if_done, self._write_failed),
+            Input(node, serial),
+            Pmi(node, serial, launch, self.setting.job_name, self.fail),
+        )
+        for task in self.tasks:
+            self._connect(task)
+        return self._streams
 
     # Orders
 
@@ -90,7 +105,7 @@ class Shell:
             return
         path = self.setting.render(getattr(self._launch.program, stream).path, 0)
         if path in self._starter.files and not self._tidying:
-            self.output.write(self._starter.files[path], data, written)
+            self.streams.output.write(self._starter.files[path], data, written)
         else:
             written(len(data))
 
@@ -103,11 +118,11 @@ class Shell:
             self._report("pong")
 
     def abandon(self) -> None:
-        self.output.abandon()
+        self.streams.output.abandon()
         self._finish()
 
     def inspect(self) -> None:
-        in_barrier = set(self.pmi.in_barrier())
+        in_barrier = set(self.streams.pmi.in_barrier())
         tasks = [(task.rank, task.pid, task.status, task.rank in in_barrier) for task in self.tasks]
         step = self._step()
 
@@ -125,11 +140,9 @@ class Shell:
 
     def _inspected(self, state: dict[str, Any]) -> None:
         """Silence is measured last, or a task could be seen past a write that is not counted."""
-        for task in self.tasks:
-            self._connect(task)
-        self.output.read_waiting()
+        self.streams.output.read_waiting()
         for described in state["tasks"]:
-            heard = self.output.last_heard.get(described["rank"])
+            heard = self.streams.output.last_heard.get(described["rank"])
             described["silent"] = heard and time.time() - heard
         self._report("inspected", state)
 
@@ -140,34 +153,42 @@ class Shell:
             return self._starter.step
         if self._tidying:
             return ("closing", files) if files else ("removing", self.setting.tmpdir)
-        if self.output.writing:
+        if self.streams.output.writing:
             return "writing to", files
-        if self.output.paused:
+        if self.streams.output.paused:
             return "waiting for output to be stored", ""
-        if behind := self.input.laggards():
+        if behind := self.streams.input.laggards():
             return f"more input waits until task {IDset(behind)} reads what it has been sent", ""
-        if not self._running and not self.output.done:
+        if not self._running and not self.streams.output.done:
             return "waiting for processes left by the tasks to close their output", ""
         return None
 
     # Starting
 
+    def _prepare(self) -> Work | None:
+        return None if self._attempt(self._starter.prepare) else self._start
+
     def _start(self) -> None:
-        post, failure = self._node.loop.post, None
+        post = self._node.loop.post
+        if not self._attempt(self._starter.run, lambda task: post(partial(self._adopt, task))):
+            post(partial(self._started, None))
+
+    def _attempt(self, step: Callable[..., None], *arguments: object) -> StartError | None:
+        """A step of the start, which ends if the step fails."""
         try:
-            self._starter.run(lambda task: post(partial(self._adopt, task)))
+            step(*arguments)
+            return None
         except StartError as error:
             failure = error
         except Exception as error:
             failure = StartError(f"start failed: {describe(error)}")
-        post(partial(self._started, failure))
+        self._node.loop.post(partial(self._started, failure))
+        return failure
 
     def _adopt(self, task: Task) -> None:
         self.tasks.append(task)
         self._running += 1
-        if task.stdin is not None:
-            self.input.add(task.rank, task.stdin)
-        plain = self._launch.ntasks == 1 and not task.pipes[0].terminal
+        plain = self._launch.ntasks == 1 and not task.pipes[0].terminal and not self._streams
         if not (plain and self._node.rush.put_off(partial(self._connect, task))):
             self._connect(task)
         self._node.children.claim(task.pid, task.exits_before, partial(self._exited, task))
@@ -175,26 +196,10 @@ class Shell:
             signal_group(task.pid, task.status is not None, number)
 
     def _connect(self, task: Task) -> None:
-        if not task.connected:
-            task.connected = True
-            for pipe in task.pipes:
-                self.output.add(pipe)
-            if task.pmi is not None:
-                self.pmi.add(task.rank, task.pmi)
-
-    def _close_if_silent(self, task: Task) -> None:
-        """For a task that has exited before it was connected."""
-        poller = select.poll()
-        for pipe in task.pipes:
-            poller.register(pipe.descriptor, select.POLLIN)
-        if poller.poll(0) != [(pipe.descriptor, select.POLLHUP) for pipe in task.pipes]:
-            self._connect(task)
-            return
-        task.connected = True
-        for pipe in task.pipes:
-            os.close(pipe.descriptor)
-        if task.pmi is not None:
-            os.close(task.pmi)
+        if self._streams and not task.connected:
+            self._streams.connect(task)
+        elif not task.connected:
+            self._open_streams()
 
     def _started(self, failure: StartError | None) -> None:
         self._starting = False
@@ -202,26 +207,13 @@ class Shell:
         for level, message in self._starter.messages:
             self._log(level, message)
         if self._starter.files and not failure:
-            self._log_redirects()
+            self.streams.log_redirects(self._launch, self.setting)
         self._report("started", [task.pid for task in self.tasks])
         if failure:
             self.fail(failure.note, failure.exit_code)
         while self._early_writes:
             self._early_writes.pop(0)()
         self._finish_if_done()
-
-    def _log_redirects(self) -> None:
-        launch = self._launch
-        for stream, to in zip(STREAMS, (launch.program.stdout, launch.program.stderr), strict=True):
-            if not to.path or (to.shared and launch.node):
-                continue
-            ranks_by_path: dict[str, list[int]] = {}
-            for local_id, rank in enumerate(launch.task_ranks):
-                ranks_by_path.setdefault(self.setting.render(to.path, local_id), []).append(rank)
-            for path, ranks in ranks_by_path.items():
-                ids = IDset(f"0-{launch.ntasks - 1}" if to.shared else ranks)
-                text = ids.encode(IDSET_FLAG_RANGE | IDSET_FLAG_BRACKETS)
-                self.output.log("redirect", {"stream": stream, "rank": text, "path": path})
 
     # Running
 
@@ -230,7 +222,9 @@ class Shell:
             self._node.reports.append((name, self._serial, *details))
 
     def _log(self, level: int, message: str) -> None:
-        self.output.log("log", {"rank": self._launch.node, "level": level, "message": message})
+        self.streams.output.log(
+            "log", {"rank": self._launch.node, "level": level, "message": message}
+        )
 
     def fail(self, note: str, code: int = 1) -> None:
         self._exit_code = max(self._exit_code, code)
@@ -246,11 +240,10 @@ class Shell:
         self._cputime += cputime
         self._maxrss = max(self._maxrss, maxrss)
         if not task.connected:
-            self._close_if_silent(task)
-        self.input.close(task.rank)
-        if task.pipes[0].terminal:
-            self.output.hang_up(task.pipes[0])
-        if self.pmi.task_exited(task.rank) and self._launch.ntasks > 1 and not self._deserted:
+            close_if_silent(task)
+            self._connect(task)
+        deserts = self._streams and self._streams.task_exited(task)
+        if deserts and self._launch.ntasks > 1 and not self._deserted:
             self._deserted = True
             self._report("deserted", task.rank, status)
         if self._launch.program.verbose:
@@ -268,8 +261,10 @@ class Shell:
         if self._running:
             return
         if self._killed:
-            self.output.abandon()
-        if not (self._starting or self._tidying) and self.output.done:
+            self.streams.output.abandon()
+        if not (self._starting or self._tidying) and (
+            not self._streams or self._streams.output.done
+        ):
             if not self._awaits_others or self._killed:
                 self._tidy()
         elif self._killed:
@@ -286,7 +281,7 @@ class Shell:
         if not self._starter.files and node.tmpdirs.put_away(tmpdir):
             if not node.rush.put_off(hide := partial(node.tmpdirs.hide, tmpdir)):
                 hide()
-            node.rush.note_exit(silent=not self.output.last_heard)
+            node.rush.note_exit(silent=not (self._streams and self._streams.output.last_heard))
             self._finish()
         else:
             self._node.loop.blocking(self._close_files)

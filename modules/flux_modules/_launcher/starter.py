@@ -12,6 +12,7 @@ from flux._errors import describe
 from flux._jobs.program import Destination
 from flux.idset import IDset
 from flux_modules._launcher import missing_program, spawn, staging, terminal
+from flux_modules._launcher.environment import Environment
 from flux_modules._launcher.node import Node
 from flux_modules._launcher.output import STREAMS, Pipe
 from flux_modules._launcher.protocol import Launch
@@ -60,15 +61,20 @@ class Starter:
         self._setting = setting
         self._cwd = launch.program.cwd
 
-    def run(self, on_task: Callable[[Task], None]) -> None:
-        """Start the tasks one by one. Raises ``StartError``."""
-        launch, program = self._launch, self._launch.program
+    def prepare(self) -> None:
+        """All that comes before the first task and needs no descriptor. Raises ``StartError``."""
         self._check_directory()
         if self._setting.tmpdir:
             self._prepare_tmpdir(self._setting.tmpdir)
-        if program.pmi and (building := self._node.pmi_library.building):
+        if self._launch.program.pmi and (building := self._node.pmi_library.building):
             self.step = ("waiting for the PMI library", self._node.pmi_library.path)
             building.wait(_LIBRARY_SECONDS)
+        self._first_command = self._command(0)
+        self.step = Starter.step
+
+    def run(self, on_task: Callable[[Task], None]) -> None:
+        """Start the tasks one by one. Raises ``StartError``."""
+        launch, program = self._launch, self._launch.program
         to_files = program.stdout.path or program.stderr.path
         for local_id, rank in enumerate(launch.task_ranks):
             files = (
@@ -105,7 +111,8 @@ class Starter:
     def _check_directory(self) -> None:
         self.step = ("looking for the working directory", self._cwd)
         try:
-            if self._cwd:
+            # Only stat tells why, and it costs several times as much.
+            if self._cwd and not os.access(f"{self._cwd}/.", os.F_OK):
                 os.stat(f"{self._cwd}/.")
         except OSError as error:
             host = self._node.attrs["hostname"]
@@ -159,10 +166,17 @@ class Starter:
     def _looking_at(self, path: str) -> None:
         self.step = ("looking for the program at", path)
 
+    def _command(self, local_id: int) -> tuple[list[str], Environment, list[int]]:
+        """A task's words, environment and CPUs."""
+        setting = self._setting
+        argv = [setting.render(word, local_id) for word in self._launch.program.command]
+        return argv, setting.environment(local_id), setting.cpus(local_id)
+
     def _start(self, task: Task, stdin: int | None, files: list[int | None]) -> Task | None:
-        node, program, setting = self._node, self._launch.program, self._setting
-        environment = setting.environment(task.local_id)
-        argv = [setting.render(word, task.local_id) for word in program.command]
+        node, program = self._node, self._launch.program
+        argv, environment, cpus = (
+            self._command(task.local_id) if task.local_id else self._first_command
+        )
         path = spawn.find_program(argv[0], environment.search_path, self._cwd, self._looking_at)
         self.spawning = threading.get_native_id()
         if self.given_up:
@@ -178,7 +192,7 @@ class Starter:
                 preparations += (terminal.take_control,)
             if program.oom_adjustment is not None:
                 preparations = (partial(_adjust_oom, program.oom_adjustment), *preparations)
-            bound = self._bind(task)
+            bound = self._bind(task, cpus)
             task.exits_before = node.children.exits
             task.pid = spawn.spawn(path, argv, environment, self._cwd, descriptors, preparations)
         except BaseException:
@@ -233,9 +247,9 @@ class Starter:
             descriptors.append(theirs[-1])
         return descriptors
 
-    def _bind(self, task: Task) -> bool:
+    def _bind(self, task: Task, cpus: list[int]) -> bool:
         """Move this thread to the task's CPUs, which the task inherits. False if it need not."""
-        binding, cpus = self._launch.program.cpus, self._setting.cpus(task.local_id)
+        binding = self._launch.program.cpus
         if binding.verbose:
             message = f"cpu-affinity: task {task.rank}: cpus: {IDset(cpus)}"
             self.messages.append((syslog.LOG_NOTICE, message))

@@ -44,6 +44,8 @@ class Tmpdirs:
 
     def hide(self, path: str) -> None:
         """Take its job's name from a directory that was put away, unless the next job has it."""
+        if path not in self._spares:
+            return
         try:
             self._spares.remove(path)
             os.rename(path, spare := next(self._names))
