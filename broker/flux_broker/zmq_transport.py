@@ -11,6 +11,7 @@ import asyncio
 import errno
 import os
 import syslog
+import threading
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 
@@ -182,7 +183,11 @@ class ZmqTransport:
         self._close(self._down, _GOODBYE_MILLISECONDS)
         if self._gate:
             self._gate.close(0)
-        self._context.destroy(0)
+        # With a monitor, libzmq now and then never ends a context, whatever the linger (its
+        # issues 1279 and 2330). By then the goodbye has had its time, and we are exiting.
+        ending = threading.Thread(target=self._context.destroy, args=(0,), daemon=True)
+        ending.start()
+        ending.join(2 * _GOODBYE_MILLISECONDS / 1000)
         if self._socket_file:
             with suppress(OSError):
                 os.unlink(self._socket_file)

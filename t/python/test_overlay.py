@@ -1,11 +1,15 @@
 """Requests, streams and events between real brokers: rank 0 above 1 and 2, and 1 above 3."""
 
+import asyncio
 import errno
+from contextlib import closing
 
 import pytest
+import zmq
 
 import flux.kvs
 from flux.constants import FLUX_NODEID_UPSTREAM, FLUX_RPC_STREAMING
+from flux_broker.zmq_transport import ZmqTransport
 
 RANKS = range(4)
 
@@ -127,3 +131,12 @@ def test_a_caller_that_asks_for_too_much_at_once_gets_errors_and_costs_no_broker
                 read.reset()
         assert end.value.errno in (errno.ENODATA, errno.ENOBUFS)
     assert handles[2].rpc("broker.ping", None, 3).get()["rank"] == 3
+
+
+def test_a_broker_exits_though_zeromq_never_ends_its_context(tmp_path):
+    with closing(asyncio.new_event_loop()) as loop:
+        transport = ZmqTransport(loop, {}, print)
+        transport.bind(f"ipc://{tmp_path}/tbon")
+        with zmq.Socket(transport._context, zmq.PAIR):  # Its context waits for it, unawares.
+            transport.close()
+            assert not transport._context.closed and not (tmp_path / "tbon").exists()
