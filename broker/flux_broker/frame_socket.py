@@ -10,6 +10,8 @@ from flux._module import Stage, Turn
 from flux._wire import FrameReader
 
 _READ_SIZE = 1 << 18
+# Shared by the sockets of the one loop. A plain recv would map and unmap this much each time.
+_BUFFER = memoryview(bytearray(_READ_SIZE))
 
 
 class FrameSocket:
@@ -72,7 +74,7 @@ class FrameSocket:
 
     def _read(self) -> None:
         try:
-            data = self._socket.recv(_READ_SIZE)
+            data = bytes(_BUFFER[: self._socket.recv_into(_BUFFER)])
         except BlockingIOError:
             return
         except OSError:

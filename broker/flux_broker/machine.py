@@ -157,6 +157,7 @@ def _kill_session(session: int) -> None:
 class RealMachine:
     log: Callable[[str, int, str], None]
     gives_way = False
+    now = staticmethod(time.time)
 
     def __init__(self, loop: asyncio.AbstractEventLoop, turn: Turn) -> None:
         self.loop = loop
@@ -173,9 +174,6 @@ class RealMachine:
             with suppress(OSError):
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
                 self.gives_way = True
-
-    def now(self) -> float:
-        return time.time()
 
     def token(self) -> int:
         return self._random.getrandbits(63)

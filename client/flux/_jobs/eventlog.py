@@ -7,27 +7,22 @@ from typing import Any
 compact_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
-_MAX_REMEMBERED = 512
-_remembered: dict[str, str] = {}
+class Encoded(dict[str, Any]):
+    """A context that has its JSON at hand, and so may not be changed."""
 
+    __slots__ = ("json",)
 
-def _context_json(context: dict[str, Any]) -> str:
-    """Most contexts are the same for job after job, and ``repr`` costs a fifth of JSON."""
-    key = repr(context)
-    if (text := _remembered.get(key)) is None:
-        if len(_remembered) == _MAX_REMEMBERED:
-            _remembered.clear()
-        text = compact_json(context)
-        if len(key) < 256:
-            _remembered[key] = text
-    return text
+    def __init__(self, context: dict[str, Any], json: str = "") -> None:
+        self.update(context)
+        self.json = json or compact_json(context)
 
 
 def line(timestamp: float, name: str, context: dict[str, Any] | None = None) -> str:
     """One event of our own, whose name needs no escaping."""
     if context is None:
         return f'{{"timestamp":{timestamp:.6f},"name":"{name}"}}\n'
-    return f'{{"timestamp":{timestamp:.6f},"name":"{name}","context":{_context_json(context)}}}\n'
+    text = context.json if type(context) is Encoded else compact_json(context)
+    return f'{{"timestamp":{timestamp:.6f},"name":"{name}","context":{text}}}\n'
 
 
 def data_of(context: dict[str, Any]) -> bytes:

@@ -9,13 +9,13 @@ from functools import cached_property, partial
 from typing import Any
 
 from flux._errors import describe
-from flux._jobs import eventlog, fluid, taskmap
+from flux._jobs import fluid, taskmap
 from flux._jobs.settings import kill_timeouts
-from flux._jobs.status import SIGNAL_BASE, exit_code
+from flux._jobs.status import SIGNAL_BASE
 from flux._module import Request
 from flux.idset import IDset
 from flux_modules._launcher.protocol import PMI_TOO_MUCH, Launch
-from flux_modules.job_exec import output_log
+from flux_modules.job_exec import exec_log, output_log
 from flux_modules.job_exec.barrier import Barrier
 from flux_modules.job_exec.early_exits import EarlyExits
 from flux_modules.job_exec.input_queue import InputQueue
@@ -34,8 +34,8 @@ class RealRun(Run):
     _cause: int | None = None
     _cputime = 0.0
     _maxrss = 0
-    #: The context of ``shell.task-exit``, which is logged only after ``shell.start``.
-    _first_exit = ""
+    #: For ``shell.task-exit``, which is logged only after ``shell.start``.
+    _first_exit: tuple[int, ...] = ()
     _terminating = False
     _input: InputQueue | None = None
     _barrier: Barrier | None = None
@@ -182,12 +182,8 @@ class RealRun(Run):
         self._unstarted -= 1
         if not self._unstarted:
             record, now = self._recorder.record(self.key), self._around.module.now()
-            shells = {"leader-rank": self._leader, "size": len(self._all_parts)}
-            record.exec_lines += (
-                eventlog.line(now, "shell.init", shells),
-                eventlog.line(
-                    now, "shell.start", {"taskmap": {"version": 1, "map": self._taskmap}}
-                ),
+            record.exec_lines.append(
+                exec_log.started(now, self._leader, len(self._all_parts), self._taskmap)
             )
             record.events.append(("start", None))
             if self._first_exit:
@@ -225,11 +221,7 @@ class RealRun(Run):
 
     def _on_exited(self, part: Part, task_rank: int, local_id: int, pid: int, status: int) -> None:
         if first := not self._first_exit:
-            self._first_exit = (
-                f'{{"localid":{local_id},"rank":{task_rank},"state":"Exited","pid":{pid},'
-                f'"wait_status":{status},"signaled":{status & 0x7F},'
-                f'"exitcode":{exit_code(status)}}}'
-            )
+            self._first_exit = (task_rank, local_id, pid, status)
             if not self._unstarted:
                 self._log_first_exit()
             if self._barrier:
@@ -259,8 +251,7 @@ class RealRun(Run):
             self._finish(
                 (self._cause or self._exit_code) << 8,
                 output_log.closing(self._around.module.now(), self.order.spec, self.ntasks),
-                cputime=round(self._cputime, 6),
-                maxrss=self._maxrss,
+                (round(self._cputime, 6), self._maxrss),
             )
             self._answer_pid_requests()
         elif len(self.parts) == 1 and self._leader in self.parts:
@@ -289,10 +280,8 @@ class RealRun(Run):
     # Details
 
     def _log_first_exit(self) -> None:
-        start = f'{{"timestamp":{self._around.module.now():.6f},"name":"shell.task-exit"'
-        self._recorder.record(self.key).exec_lines.append(
-            f'{start},"context":{self._first_exit}}}\n'
-        )
+        line = exec_log.task_exited(self._around.module.now(), *self._first_exit)
+        self._recorder.record(self.key).exec_lines.append(line)
 
     def _end_parts(self, code: int) -> None:
         for part in list(self.parts.values()):

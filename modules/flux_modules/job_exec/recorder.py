@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from flux._jobs import eventlog
 from flux._module import Module
 
 # The first lines of the exec eventlog ride with the next real news, if that comes in this time.
@@ -21,11 +20,12 @@ class Record:
     on_stored: list[Callable[[], None]] = field(default_factory=list)
 
     def appends(self) -> list[tuple[str, bytes]]:
-        parts = (
-            ("guest.exec.eventlog", "".join(self.exec_lines).encode()),
-            ("guest.output", b"".join(self.output)),
-        )
-        return [part for part in parts if part[1]]
+        appends = []
+        if self.exec_lines:
+            appends.append(("guest.exec.eventlog", "".join(self.exec_lines).encode()))
+        if output := b"".join(self.output):
+            appends.append(("guest.output", output))
+        return appends
 
 
 Attempt = tuple[int, int]
@@ -50,10 +50,6 @@ class Recorder:
             self._timer_set = True
             self._module.after(_PATIENCE_SECONDS, self._lose_patience)
         return record
-
-    def log(self, attempt: Attempt, name: str, context: dict[str, Any] | None = None) -> None:
-        """Add an event to the exec eventlog."""
-        self.record(attempt).exec_lines.append(eventlog.line(self._module.now(), name, context))
 
     def flush_soon(self) -> None:
         self._urgent = True

@@ -4,19 +4,19 @@ import asyncio
 import signal
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
 from flux._jobs import eventlog
 from flux._jobs.allocation import Shares
+from flux._jobs.eventlog import Encoded
 from flux._jobs.spec import Spec
 from flux._module import Module
 from flux_modules.job_exec.channel import Channel
 from flux_modules.job_exec.recorder import Record, Recorder
 
 
-@dataclass(frozen=True, slots=True)
-class Order:
+class Order(NamedTuple):
     """The job manager's order to start."""
 
     jobid: int
@@ -36,6 +36,11 @@ class Surroundings:
     #: From SIGTERM to SIGKILL.
     kill_seconds: float
     on_stored: Callable[["Run"], None]
+
+
+@lru_cache(maxsize=64)
+def _status(status: int) -> Encoded:
+    return Encoded({"status": status})
 
 
 class Run:
@@ -86,13 +91,19 @@ class Run:
     def _post(self, name: str, context: dict[str, Any] | None = None) -> None:
         self._recorder.record(self.key).events.append((name, context))
 
-    def _finish(self, status: int, last_output: bytes = b"", **usage: float) -> None:
+    def _finish(
+        self, status: int, last_output: bytes = b"", usage: tuple[float, int] | None = None
+    ) -> None:
         self.finished = True
         for timer in self._timers + self._limit_timers:
             timer.cancel()
         record, now = self._recorder.record(self.key), self._around.module.now()
-        record.exec_lines.append(eventlog.line(now, "complete", {"status": status}))
-        context: dict[str, Any] = {"status": status, **usage}
+        context: dict[str, Any] = _status(status)
+        record.exec_lines.append(eventlog.line(now, "complete", context))
+        if usage:
+            cputime, maxrss = usage
+            text = f'{{"status":{status},"cputime":{cputime},"maxrss":{maxrss}}}'
+            context = Encoded({"status": status, "cputime": cputime, "maxrss": maxrss}, text)
         closing = record
         if self.order.attempt < self.order.spec.conduct.retries:
             closing = Record()
@@ -100,8 +111,7 @@ class Run:
         closing.output.append(last_output)
         if closing is not record:
             # The job manager writes these only if it makes no further attempt.
-            context["closing"] = closing.appends()
-            context["setback"] = self._setback
+            context = {**context, "closing": closing.appends(), "setback": self._setback}
         record.events.append(("finish", context))
         record.on_stored.append(partial(self._around.on_stored, self))
 

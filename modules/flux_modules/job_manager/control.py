@@ -17,7 +17,7 @@ from flux._errors import invalid
 from flux._module import LATER, Module, Request, request
 from flux_modules.job_manager.ingest import check_urgency
 from flux_modules.job_manager.job import CLEANUP, INACTIVE, RUN, SCHED, Execution, Job
-from flux_modules.job_manager.lifecycle import Lifecycle, priority_of
+from flux_modules.job_manager.lifecycle import Lifecycle, priority_context
 
 _JOBS_PER_COMMIT = 1000
 _MAX_NOTE = 4096
@@ -112,5 +112,5 @@ class Control:
         old = job.urgency
         self._jobs.post(job, "urgency", {"userid": job.userid, "urgency": urgency})
         if job.state == SCHED:
-            self._jobs.post(job, "priority", {"priority": priority_of(urgency)})
+            self._jobs.post(job, "priority", priority_context(urgency))
         return self._reply_after_commit(request, {"old_urgency": old})

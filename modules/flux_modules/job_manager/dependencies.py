@@ -100,12 +100,12 @@ class Dependencies:
 
     def _on_commit(self, batch: Batch) -> None:
         for job, entry in batch.items():
-            if not entry.events:
+            if not (entry.events and (job.unmet or self._children or self._by_name is not None)):
                 continue
-            is_new = entry.events[0].name == "submit"
+            is_new = entry.events[0][1] == "submit"
             if self._by_name is not None and (is_new or job.stored_state == INACTIVE):
                 self._count_namesake(job)
-            if job.id in self._children and any(event.name in _NEWS for event in entry.events):
+            if job.id in self._children and not _NEWS.isdisjoint(entry.names):
                 self._tell_children(job.id, _Fate.of_job(job))
             if job.unmet and job.stored_state == INACTIVE:
                 self._drop(job)

@@ -16,11 +16,12 @@ import errno
 import hashlib
 from collections import deque
 from dataclasses import dataclass, field
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 from flux import constants
 from flux._errors import describe, invalid
+from flux._jobs.eventlog import Encoded
 from flux._jobs.spec import Spec, check_environment, load_json
 from flux._jobs.spec_cache import cached_spec
 from flux._jobs.stored import StoredJobspec
@@ -34,6 +35,7 @@ from flux_modules.job_manager.lifecycle import Lifecycle
 from flux_modules.job_manager.queues import Queues
 
 MAX_JOBS_PER_REQUEST = 1024
+_JOBSPEC = Change.JOBSPEC.value
 _FLAGS = constants.FLUX_JOB_DEBUG | constants.FLUX_JOB_WAITABLE | constants.FLUX_JOB_NOVALIDATE
 
 
@@ -41,6 +43,11 @@ _FLAGS = constants.FLUX_JOB_DEBUG | constants.FLUX_JOB_WAITABLE | constants.FLUX
 def cached_environment(text: str) -> Environment:
     check_environment(load_json(text, "the environment"))
     return Environment(hashlib.blake2b(text.encode(), digest_size=16).hexdigest(), text)
+
+
+@cache
+def _submitted(userid: int, urgency: int, flags: int) -> Encoded:
+    return Encoded({"userid": userid, "urgency": urgency, "flags": flags, "version": 1})
 
 
 def check_urgency(urgency: int) -> None:
@@ -73,11 +80,15 @@ class _Follower:
     unsent: deque[list[tuple[Any, ...]]] = field(default_factory=deque)
     paused: bool = False
 
-    def wants(self, event: Event) -> bool:
-        if self.names is None or event.name in self.names:
-            return True
-        failed = event.name == "finish" and event.context and event.context["status"]
-        return bool(failed) and "failure" in self.names
+    def chosen(self, jobid: int, events: list[Event]) -> list[tuple[Any, ...]]:
+        names = self.names
+        return [
+            (jobid, timestamp, name, context)
+            for timestamp, name, context in events
+            if names is None
+            or name in names
+            or (name == "finish" and context and context["status"] and "failure" in names)
+        ]
 
 
 class Ingest:
@@ -190,9 +201,8 @@ class Ingest:
         digest = job.environment.digest if job.environment else None
         stored = StoredJobspec(job.spec.text, digest, job.overrides)
         ledger = self._jobs.ledger
-        ledger.write(job, "jobspec", Change.JOBSPEC.value, stored.encode())
-        context = {"userid": self._userid, "urgency": candidate.urgency, "flags": candidate.flags}
-        ledger.post(job, "submit", context | {"version": 1})
+        ledger.write(job, "jobspec", _JOBSPEC, stored.encode())
+        ledger.post(job, "submit", _submitted(self._userid, candidate.urgency, candidate.flags))
         if candidate.defaults:
             ledger.post(job, "jobspec-update", candidate.defaults)
         for dependency in job.spec.dependencies:
@@ -220,10 +230,7 @@ class Ingest:
         for job, entry in batch.items():
             if not (follower := self._followers.get(job)):
                 continue
-            news = touched.setdefault(follower, [])
-            for event in entry.events:
-                if follower.wants(event):
-                    news.append((job.id, *event))
+            touched.setdefault(follower, []).extend(follower.chosen(job.id, entry.events))
             if job.stored_state == INACTIVE:
                 del self._followers[job]
                 follower.unfinished -= 1

@@ -26,6 +26,7 @@ SCHED = constants.FLUX_JOB_STATE_SCHED
 RUN = constants.FLUX_JOB_STATE_RUN
 CLEANUP = constants.FLUX_JOB_STATE_CLEANUP
 INACTIVE = constants.FLUX_JOB_STATE_INACTIVE
+_PENDING, _RUNNING, _ENDED = map(int, Phase)
 
 Context = dict[str, Any]
 
@@ -216,10 +217,10 @@ class Job:
     def place_in_listing(self) -> tuple[int, float]:
         """Pending jobs by priority, then the others with the latest first."""
         if self.state < RUN:
-            return Phase.PENDING.value, -(self.priority or 0)
+            return _PENDING, -(self.priority or 0)
         if self.state < INACTIVE:
-            return Phase.RUNNING.value, -self.times.get("t_run", 0.0)
-        return Phase.INACTIVE.value, -self.times["t_inactive"]
+            return _RUNNING, -self.times.get("t_run", 0.0)
+        return _ENDED, -self.times["t_inactive"]
 
     def summary(self) -> Context:
         """The attributes of RFC 43."""

@@ -20,7 +20,8 @@ from typing import Any, NamedTuple
 
 from flux._jobs.stored import Phase, StoredJobspec
 from flux._module import Module, Request, stream
-from flux_modules.job_manager.ledger import Batch, Event
+from flux_modules.job_manager.job import Context
+from flux_modules.job_manager.ledger import Batch
 from flux_modules.job_manager.lifecycle import Lifecycle
 
 MAX_BUFFERED_EVENTS = 20_000
@@ -32,7 +33,9 @@ Item = dict[str, Any]
 
 
 class _News(NamedTuple):
-    event: Event
+    timestamp: float
+    name: str
+    context: Context | None
     jobid: int
     #: The jobspec for ``submit``, and R for ``alloc``.
     text: str
@@ -49,7 +52,7 @@ class _Tail:
 
     def extend(self, news: list[_News]) -> None:
         if not self.overflowed:
-            self.news.extend(one for one in news if one.event.timestamp > self.cut)
+            self.news.extend(one for one in news if one.timestamp > self.cut)
         if len(self.news) > MAX_BUFFERED_EVENTS:
             self.overflowed = True
             self.news.clear()
@@ -85,7 +88,7 @@ class Journal:
                         await tail.ready.wait()
                         continue
                     taken = _take(tail.news)
-                    since = taken[-1].event.timestamp
+                    since = taken[-1].timestamp
                     yield _item(taken)
             finally:
                 del self._tails[tail]
@@ -97,8 +100,8 @@ class Journal:
         for job, entry in batch.items():
             resources = next((data for key, _, data in entry.rows if key == "R"), b"")
             texts = {"submit": job.submitted_spec.text, "alloc": resources.decode()}
-            news += [_News(event, job.id, texts.get(event.name, "")) for event in entry.events]
-        news.sort(key=lambda one: one.event.timestamp)
+            news += [_News(*event, job.id, texts.get(event[1], "")) for event in entry.events]
+        news.sort(key=lambda one: one.timestamp)
         for tail in self._tails:
             tail.extend(news)
 
@@ -120,7 +123,7 @@ class Journal:
                 one
                 for record in records["jobs"]
                 for one in _stored_news(*record)
-                if since < one.event.timestamp <= until
+                if since < one.timestamp <= until
             )
             while news:
                 yield _item(_take(news))
@@ -129,8 +132,8 @@ class Journal:
 def _stored_news(jobid: int, log: bytes, jobspec: bytes, resources: list[bytes]) -> Iterable[_News]:
     texts = {"submit": StoredJobspec.decode(jobspec).spec, "alloc": b"".join(resources).decode()}
     for line in map(json.loads, log.splitlines()):
-        event = Event(line["timestamp"], line["name"], line.get("context"))
-        yield _News(event, jobid, texts.get(event.name, ""))
+        name = line["name"]
+        yield _News(line["timestamp"], name, line.get("context"), jobid, texts.get(name, ""))
 
 
 def _take(news: deque[_News]) -> list[_News]:
@@ -146,9 +149,9 @@ def _item(news: list[_News]) -> Item:
     jobs = []
     for jobid, group in groupby(news, lambda one: one.jobid):
         job: Item = {"id": jobid, "events": []}
-        for event, _, text in group:
-            job["events"].append(tuple(event))
+        for timestamp, name, context, _, text in group:
+            job["events"].append((timestamp, name, context))
             if text:
-                job["jobspec" if event.name == "submit" else "R"] = text
+                job["jobspec" if name == "submit" else "R"] = text
         jobs.append(job)
     return {"jobs": jobs}

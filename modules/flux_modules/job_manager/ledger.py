@@ -8,6 +8,7 @@ for it are failed, and jobs that were being submitted are taken out of it.
 import syslog
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import starmap
 from typing import Any, NamedTuple
 
 from flux._errors import describe
@@ -15,7 +16,7 @@ from flux._jobs import eventlog
 from flux._kvs_protocol import Change
 from flux._module import Module, Stage
 from flux._wire import dumps
-from flux_modules.job_manager.job import Context, Job
+from flux_modules.job_manager.job import NEW, Context, Job
 
 _RETRY_SECONDS = 1.0
 _CLOCK_STEP_MICROSECONDS = 10_000_000
@@ -23,10 +24,8 @@ _APPEND = Change.APPEND.value
 _NO_CONTEXT: Context = {}
 
 
-class Event(NamedTuple):
-    timestamp: float
-    name: str
-    context: Context | None
+#: A timestamp, a name and a context.
+Event = tuple[float, str, Context | None]
 
 
 @dataclass(slots=True)
@@ -38,6 +37,10 @@ class Entry:
     rows: list[tuple[str, int, bytes]] = field(default_factory=list)
     #: The job's summary as of these events. Filled in when the commit is made.
     summary: Context = field(default_factory=dict)
+
+    @property
+    def names(self) -> list[str]:
+        return [event[1] for event in self.events]
 
 
 Batch = dict[Job, Entry]
@@ -72,10 +75,10 @@ class Ledger:
         """Apply an event to a job now, and log it with the next commit."""
         timestamp = self.timestamp()
         job.apply(timestamp, name, context or _NO_CONTEXT)
-        self._entry(job).events.append(Event(timestamp, name, context))
+        (self._batch.get(job) or self._new_entry(job)).events.append((timestamp, name, context))
 
     def write(self, job: Job, key: str, kind: int, data: bytes) -> None:
-        self._entry(job).rows.append((key, kind, data))
+        (self._batch.get(job) or self._new_entry(job)).rows.append((key, kind, data))
 
     def when_committed(
         self, on_commit: Callable[[], None], on_failure: Callable[[OSError], None] | None = None
@@ -96,11 +99,9 @@ class Ledger:
         """Forget a job of which nothing is committed."""
         self._batch.pop(job, None)
 
-    def _entry(self, job: Job) -> Entry:
-        entry = self._batch.get(job)
-        if entry is None:
-            entry = self._batch[job] = Entry()
-            self._module.later(self._commit, Stage.COMMIT)
+    def _new_entry(self, job: Job) -> Entry:
+        entry = self._batch[job] = Entry()
+        self._module.later(self._commit, Stage.COMMIT)
         return entry
 
     def _commit(self) -> None:
@@ -159,10 +160,10 @@ def _record(batch: Batch) -> dict[str, Any]:
             rows.append((f"{directory}.{key}", kind, data))
         if not entry.events:
             continue
-        lines = "".join([eventlog.line(*event) for event in entry.events])
+        lines = "".join(starmap(eventlog.line, entry.events))
         rows.append((f"{directory}.eventlog", _APPEND, lines.encode()))
         entry.summary = job.summary()
-        if job.environment and entry.events[0].name == "submit":
+        if job.environment and job.stored_state == NEW:
             environments.add(job.environment)
         jobs.append(
             (

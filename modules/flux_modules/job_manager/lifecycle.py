@@ -5,7 +5,7 @@ is needed after an event, a replay, or the return of the scheduler or job-exec.
 """
 
 import signal
-from functools import partial
+from functools import cache, partial
 
 from flux import constants
 from flux._jobs import eventlog
@@ -26,12 +26,13 @@ from flux_modules.job_manager.job import (
 from flux_modules.job_manager.ledger import Batch, Ledger
 from flux_modules.job_manager.outbox import Outbox
 
-_RELEASE_ALL = {"ranks": "all", "final": True}
+_RELEASE_ALL = eventlog.Encoded({"ranks": "all", "final": True})
 
 
-def priority_of(urgency: int) -> int:
+@cache
+def priority_context(urgency: int) -> Context:
     expedited = urgency == constants.FLUX_JOB_URGENCY_EXPEDITE
-    return constants.FLUX_JOB_PRIORITY_MAX if expedited else urgency
+    return eventlog.Encoded({"priority": constants.FLUX_JOB_PRIORITY_MAX if expedited else urgency})
 
 
 class Lifecycle:
@@ -82,7 +83,7 @@ class Lifecycle:
         if job.state == DEPEND and not job.unmet:
             self.ledger.post(job, "depend")
         if job.state == PRIORITY:
-            self.ledger.post(job, "priority", {"priority": priority_of(job.urgency)})
+            self.ledger.post(job, "priority", priority_context(job.urgency))
         self._update_queue(job)
         if job.state == RUN:
             self._start(job)

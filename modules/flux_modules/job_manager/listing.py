@@ -214,7 +214,7 @@ class Listing:
     def _note_moves(self, batch: Batch) -> None:
         moved, ended = [], []
         for job, entry in batch.items():
-            names = [event.name for event in entry.events]
+            names = entry.names
             if job.stored_state == constants.FLUX_JOB_STATE_INACTIVE:
                 ended.append(job.id)
             elif "submit" not in names and any(name in _MOVING_UP for name in names):

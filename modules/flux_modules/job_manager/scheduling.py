@@ -16,11 +16,20 @@ cannot learn from the stream, so it can be replaced under running jobs.
 """
 
 import errno
+from functools import lru_cache
 
 from flux._jobs.allocation import Shares, describe, encode_r
+from flux._jobs.eventlog import Encoded
 from flux._kvs_protocol import Change
 from flux._module import Request, request, stream
 from flux_modules.job_manager.lifecycle import Lifecycle
+
+_PUT = Change.PUT.value
+
+
+@lru_cache(maxsize=256)
+def _annotated(summary: str) -> Encoded:
+    return Encoded({"annotations": {"sched": {"resource_summary": summary}}})
 
 
 class Scheduling:
@@ -71,7 +80,6 @@ class Scheduling:
             return
         job.queued_priority = 0
         job.shares = shares
-        annotations = {"sched": {"resource_summary": describe(shares).summary}}
-        jobs.ledger.post(job, "alloc", {"annotations": annotations})
+        jobs.ledger.post(job, "alloc", _annotated(describe(shares).summary))
         resources = encode_r(shares, job.times["t_run"], job.expiration)
-        jobs.ledger.write(job, "R", Change.PUT.value, resources.encode())
+        jobs.ledger.write(job, "R", _PUT, resources.encode())

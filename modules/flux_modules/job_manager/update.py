@@ -19,7 +19,7 @@ from flux._module import Module, Request, event, request
 from flux.util import parse_fsd
 from flux_modules.job_manager.control import explain_absence, find_active
 from flux_modules.job_manager.job import RUN, SCHED, Context, Job, merged, updated
-from flux_modules.job_manager.lifecycle import Lifecycle, priority_of
+from flux_modules.job_manager.lifecycle import Lifecycle, priority_context
 from flux_modules.job_manager.queues import Queues
 
 MAX_MEMO = 1 << 16
@@ -63,7 +63,7 @@ class Update:
         else:
             self._jobs.requeue(job, "jobspec-update", changes)
         if job.state == SCHED:
-            self._jobs.post(job, "priority", {"priority": priority_of(job.urgency)})
+            self._jobs.post(job, "priority", priority_context(job.urgency))
         await self._jobs.ledger.committed()
         return {"updates": changes}
 

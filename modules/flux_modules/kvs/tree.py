@@ -60,7 +60,8 @@ class Tree:
     def record(self, rows: list[tuple[str, int, bytes]], root: str) -> None:
         """One commit of keys that need no checks, because only their writer touches them."""
         self.version = version = self.version + 1
-        self._database.insert(_INSERT, [(f"{root}.{k}", version, *rest) for k, *rest in rows])
+        changes = [(f"{root}.{key}", version, kind, data) for key, kind, data in rows]
+        self._database.insert(_INSERT, changes)
 
     @contextmanager
     def commit(self) -> Iterator[set[str]]:
