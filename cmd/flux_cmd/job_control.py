@@ -97,7 +97,8 @@ def raise_on_all(
     handle: Flux, exception: dict[str, Any], states: str | None, user: str | None, dry_run: bool
 ) -> int:
     """Raise an exception on all the jobs in some states, and return how many there are."""
-    request = exception | {"states": _state_mask(states or "active"), "dry_run": dry_run}
+    mask = _state_mask("active" if states is None else states)
+    request = exception | {"states": mask, "dry_run": dry_run}
     if not has_jobs(handle, user):
         return 0
     return int(handle.rpc("job-manager.raiseall", request).get()["count"])

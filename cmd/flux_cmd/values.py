@@ -20,8 +20,11 @@ def ids_or_stdin(given: list[str] | None) -> Iterable[str]:
 
 
 def split_commas(values: Iterable[str] | None) -> list[str]:
-    """The names in the values of an option that may be repeated, each once."""
-    return list(dict.fromkeys(name for text in values or () for name in text.split(",") if name))
+    """The names in the values of an option that may be repeated, each once.
+
+    An empty name stays, or an unset variable in ``-q "$QUEUE"`` would choose everything.
+    """
+    return list(dict.fromkeys(name for text in values or () for name in text.split(",")))
 
 
 def parse_count(option: str, text: str | None) -> int | None:

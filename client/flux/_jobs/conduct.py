@@ -77,9 +77,12 @@ def _stride(placing: Fields) -> int:
 
 def _manual_map(placing: Fields) -> list[list[int]]:
     try:
-        return taskmap.parse(placing.get("value", str))
+        map_blocks = taskmap.parse(placing.get("value", str))
     except ValueError as error:
         raise placing.bad("value", f"is not a task map: {error}") from None
+    if not map_blocks:
+        raise placing.bad("value", "is a task map with no tasks")
+    return map_blocks
 
 
 def _warning(warning: Fields) -> tuple[int, float]:

@@ -67,12 +67,15 @@ def pmi_mapping(map_blocks: list[list[int]]) -> str:
 
 
 def parse(text: str) -> list[list[int]]:
-    """The blocks of a map in JSON, in PMI's form, or in the raw form. Raises ``ValueError``."""
+    """The blocks of a map in JSON, in PMI's form, or in the raw form. Raises ``ValueError``.
+
+    A map with no blocks is one that is unknown.
+    """
     text = text.strip()
     value: Any
     if text.startswith("(vector"):
         value = [[*map(int, block), 1] for block in _PMI_BLOCK.findall(text)]
-    elif text.startswith(("[[", "[ ", "{")):
+    elif text.startswith(("[[", "[ ", "[]", "{")):
         try:
             value = json.loads(text)
         except RecursionError:
@@ -80,7 +83,7 @@ def parse(text: str) -> list[list[int]]:
         value = value.get("map") if isinstance(value, dict) else value
     else:
         value = _parse_raw(text)
-    if not (isinstance(value, list) and value and all(map(_is_block, value))):
+    if not (isinstance(value, list) and all(map(_is_block, value))):
         raise ValueError("each block must be [first node, nodes, tasks on each, repeats]")
     return value
 
@@ -104,7 +107,7 @@ def _parse_raw(text: str) -> list[list[int]]:
 
 def _size(map_blocks: list[list[int]]) -> tuple[int, int]:
     return (
-        max(first + nodes for first, nodes, _, _ in map_blocks),
+        max((first + nodes for first, nodes, _, _ in map_blocks), default=0),
         sum(nodes * each * repeats for _, nodes, each, repeats in map_blocks),
     )
 

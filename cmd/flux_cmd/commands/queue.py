@@ -31,7 +31,8 @@ class _Which(Options):
     verbose: Annotated[bool, Option("-v", "--verbose", help="Count the jobs too.")] = False
 
     def named(self) -> list[str]:
-        return split_commas([*(self.names or ()), *(self.queue or ())])
+        # An empty name is that of the anonymous queue, which is the same as none.
+        return [name for name in split_commas([*(self.names or ()), *(self.queue or ())]) if name]
 
 
 class _Switch(_Which):

@@ -61,9 +61,10 @@ def main(
         print("\n".join(f"{task}: {node}" for task, node in sorted(node_of.items())))
     elif to == "hosts" and hosts:
         print("\n".join(f"{hosts[node]}: {IDset(tasks)}" for node, tasks in enumerate(layout)))
+    elif to:
+        print(taskmap.pmi_mapping(taskmap.blocks(layout)) if layout else "")
     else:
-        blocks = taskmap.blocks(layout)
-        print(taskmap.pmi_mapping(blocks) if to else compact_json(blocks))
+        print(compact_json(taskmap.blocks(layout)))
 
 
 def _is_job(text: str) -> bool:
