@@ -15,6 +15,7 @@ from flux.job.event import EventLogEvent, JobEventWatchFuture, event_watch_async
 from flux_cmd import status_line
 from flux_cmd.job_input import JobInput
 from flux_cmd.job_output import OutputPrinter, watch_tail
+from flux_cmd.terminal import printable
 
 _FORWARDED = [signal.SIGTERM, signal.SIGHUP, signal.SIGALRM, signal.SIGUSR1, signal.SIGUSR2]
 _CAUGHT = [*_FORWARDED, signal.SIGINT, signal.SIGTSTP, signal.SIGWINCH]
@@ -128,7 +129,7 @@ class Attachment:
         self._tell(event, f"{log}.{event.name} {event.context_string}".rstrip())
 
     def _tell(self, event: EventLogEvent, text: str) -> None:
-        _say(f"{event.timestamp - self._began:.3f}s: {text}")
+        _say(f"{event.timestamp - self._began:.3f}s: {printable(text)}")
 
     def _on_signal(self, number: int) -> None:
         second_key = time.monotonic() - self._interrupted_at < _SECOND_KEY_SECONDS

@@ -9,6 +9,7 @@ from flux._jobs.labels import Labeller
 from flux.core.handle import Flux
 from flux.job import JobID
 from flux.job.event import EventLogEvent, JobEventWatchFuture
+from flux_cmd.terminal import printable
 
 _LINE_START = re.compile(rb"(?<=\n)(?=.)", re.DOTALL)
 _LEVELS = {0: "FATAL: ", 3: "ERROR: ", 4: "WARN: ", 7: "DEBUG: "}
@@ -47,7 +48,7 @@ class OutputPrinter:
         self._write(stream, data)
 
     def _say(self, text: str) -> None:
-        self._write("stderr", f"{text}\n".encode(errors="surrogateescape"))
+        self._write("stderr", f"{printable(text)}\n".encode())
 
     def _write(self, stream: str, data: bytes) -> None:
         self._files[stream].write(data)

@@ -15,7 +15,9 @@ def held(instance):
         (["pkill", "--filter=", "precious"], "Invalid filter"),
         (["cancel", "--states="], "Invalid state"),
         (["job", "raiseall", "--force", "--states=", "cancel"], "Invalid state"),
+        (["exec", "--jobid=", "true"], "not a job id"),
         (["submit", "--flags=", "true"], "Unknown flag"),
+        (["submit", "--time-limit=", "true"], "neither minutes nor a duration"),
         (["resource", "list", "--states="], "Invalid resource state"),
     ],
 )

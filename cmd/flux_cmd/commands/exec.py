@@ -81,7 +81,7 @@ def _working_directory(directory: str | None) -> str:
 
 
 def _targets(handle: Flux, jobid: str | None, wanted: str, excluded: str) -> list[int]:
-    ranks = _ranks_of_job(handle, jobid) if jobid else range(int(handle.attr_get("size")))
+    ranks = range(int(handle.attr_get("size"))) if jobid is None else _ranks_of_job(handle, jobid)
     every = IDset(f"0-{len(ranks) - 1}")
     chosen = every if wanted == "all" else IDset(wanted)
     if invalid := chosen - every:

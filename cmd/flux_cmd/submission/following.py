@@ -9,6 +9,7 @@ from flux._jobs.status import exit_code
 from flux.core.handle import Flux
 from flux.job import JobID
 from flux_cmd.submission.outlets import Pair
+from flux_cmd.terminal import printable
 
 if TYPE_CHECKING:
     from flux.job.event import JobEventWatchFuture
@@ -86,7 +87,7 @@ class Follower:
                 self._read_logs(jobid, job)
         elif name == "exception":
             details = f"type={context['type']} severity={context['severity']} {context['note']}"
-            job.outlets.stderr.say(f"{JobID(jobid)}: job.exception: {details}")
+            job.outlets.stderr.say(f"{JobID(jobid)}: job.exception: {printable(details)}")
             job.exit_code = job.exit_code or int(context["severity"] == 0)
         elif name == "finish":
             status = context["status"]

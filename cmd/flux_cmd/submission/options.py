@@ -66,7 +66,7 @@ class JobOptions(EnvironmentOptions, StreamOptions, PlacementOptions):
     def submission(self, jobspec: JobspecV1) -> Submission:
         """Apply the options to a jobspec that has its command and its size."""
         jobspec.cwd = _absolute(self.cwd or os.curdir)
-        if self.time_limit:
+        if self.time_limit is not None:
             jobspec.duration = _seconds(self.time_limit)
         if self.job_name:
             jobspec.setattr("job.name", self.job_name)

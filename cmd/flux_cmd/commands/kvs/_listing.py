@@ -15,6 +15,7 @@ from flux._kvs_protocol import Change
 from flux.core.handle import Flux
 from flux.kvs._requests import key_in, kind_of, list_directory, read_link, read_value
 from flux_cmd.commands.kvs._shared import Namespace, about
+from flux_cmd.terminal import printable, remark
 
 _Recursive = Annotated[bool, Option("-R", "--recursive", help="Go into subdirectories.")]
 _Width = Annotated[
@@ -27,6 +28,11 @@ _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 def _columns(width: int | None) -> int:
     return shutil.get_terminal_size().columns if width is None else width or sys.maxsize
+
+
+def _shown(name: str) -> str:
+    """A script needs the exact name, as it does from ls."""
+    return printable(name) if sys.stdout.isatty() else name
 
 
 def ls(
@@ -55,7 +61,7 @@ def ls(
         try:
             kind = _kind_to_list(handle, given, namespace, follow=not (directory or classify))
         except OSError as error:
-            print(f"{key}: {describe(error)}", file=sys.stderr)
+            remark(f"{key}: {describe(error)}")
             exit_code = 1
             continue
         if kind == Change.MKDIR and not directory:
@@ -64,6 +70,7 @@ def ls(
             singles[key] = kind
 
     def show(entries: dict[str, Change]) -> None:
+        entries = {_shown(name): kind for name, kind in entries.items()}
         names = [name + _MARKS.get(kind, "") * classify for name, kind in entries.items()]
         cell = max(map(len, entries), default=0) + _GAP
         in_a_row = 1 if single else max(_columns(width) // cell, 1)
@@ -75,7 +82,7 @@ def ls(
     for top in directories:
         for key, entries in _listings(handle, top, namespace, recursive):
             if recursive or len(keys) > 1:
-                print(f"{gap}{key}:")
+                print(f"{gap}{_shown(key)}:")
             show(entries)
             gap = "\n"
     return exit_code
@@ -128,14 +135,14 @@ def dir_(
         if kind == Change.MKDIR and recursive and (inside := entries(key)):
             waiting += inside
         elif kind == Change.MKDIR:
-            print(f"{key}.")
+            print(f"{_shown(key)}.")
         elif kind == Change.LINK:
-            print(f"{key} -> {read_link(handle, key, namespace)}")
+            print(_shown(f"{key} -> {read_link(handle, key, namespace)}"))
         elif directory:
-            print(key)
+            print(_shown(key))
         else:
             with about(key):
-                print(_one_line(key, read_value(handle, key, namespace), _columns(width)))
+                print(_one_line(_shown(key), read_value(handle, key, namespace), _columns(width)))
 
 
 def _one_line(key: str, value: bytes, columns: int) -> str:
