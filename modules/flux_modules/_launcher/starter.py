@@ -44,7 +44,7 @@ class StartError(Exception):
 
 
 class Starter:
-    #: Set by the loop. The thread starts no task after it has seen this.
+    #: Set by the loop. The thread starts no task, and changes no output file, once it sees this.
     given_up = False
     #: The thread's id, which it sets before it looks at ``given_up``: one sees the other.
     spawning = 0
@@ -139,15 +139,24 @@ class Starter:
 
     def _output(self, stream: str, local_id: int) -> int | None:
         launch, destination = self._launch, getattr(self._launch.program, stream)
-        if not destination.path or (destination.shared and launch.node):
+        if not destination.path or (destination.shared and launch.node) or self.given_up:
             return None
         path = self._setting.render(destination.path, local_id)
         if path not in self.files:
             # Always O_APPEND, so that jobs and tasks with one file do not write over each other.
             flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
-            flags |= 0 if launch.program.append or launch.attempt else os.O_TRUNC
             self.files[path] = self._open(path, flags, "output")
+            if not (launch.program.append or launch.attempt):
+                self._empty(path)
         return self.files[path]
+
+    def _empty(self, path: str) -> None:
+        """Not by O_TRUNC: if the open hung and we were cancelled, the file may be another job's."""
+        try:
+            if os.fstat(self.files[path]).st_size and not self.given_up:
+                os.ftruncate(self.files[path], 0)
+        except OSError as error:
+            raise StartError(f"error opening output file {path!r}: {error.strerror}") from None
 
     def _input(self, local_id: int) -> int:
         path = self._setting.render(self._launch.program.stdin_path, local_id)

@@ -1,0 +1,33 @@
+"""A start that hangs and is cancelled leaves alone the results of the job that replaces it."""
+
+import fcntl
+import os
+import signal
+from pathlib import Path
+
+from test_node_faults import Jobs, until
+
+
+def test_it_opens_no_further_file(start, tmp_path):
+    jobs = Jobs(start())
+    os.mkfifo(fifo := tmp_path / "stuck")
+    jobid = jobs.submit("true", stdout=fifo, stderr=tmp_path / "errors")
+    jobs.why(jobid, f"opening the output file {fifo}")
+    jobs.cancel(jobid)
+    assert fifo.read_bytes() == b""  # It ends when the launch has closed its files.
+    assert not (tmp_path / "errors").exists()
+
+
+def test_the_file_that_it_was_opening_is_not_emptied(start, tmp_path):
+    jobs = Jobs(start())
+    (result := tmp_path / "result").write_text("42\n")
+    with result.open() as leased:
+        # Whoever else opens the file now waits, and the signal that tells us so is harmless.
+        fcntl.fcntl(leased, fcntl.F_SETSIG, signal.SIGURG)
+        fcntl.fcntl(leased, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+        jobid = jobs.submit("true", stdout=result)
+        jobs.why(jobid, f"opening the output file {result}")
+        (tmpdir,) = Path(jobs.handle.attr_get("rundir")).glob("jobtmp-*")
+        jobs.cancel(jobid)
+    until(lambda: not tmpdir.exists())
+    assert result.read_text() == "42\n"
