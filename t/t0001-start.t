@@ -80,9 +80,10 @@ test_expect_success 'nor killing flux start itself' '
 '
 test_expect_success 'the program of a killed rank 0 is hung up' '
 	cat >orphan <<-\EOT &&
+		sleep 300 &
 		trap "echo hung up; exit" HUP
 		kill -9 $(flux getattr broker.pid)
-		sleep 300 & wait
+		wait
 	EOT
 	mkdir "$TMPDIR/orphan" &&
 	start -s2 --rundir="$TMPDIR/orphan" sh orphan | timeout 120 cat >out &&

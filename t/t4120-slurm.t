@@ -6,7 +6,8 @@ test_description='starting under a real Slurm'
 skip_all_without_slurm
 test_in_private_network
 
-srun() { timeout -k 30 120 srun "$@"; }
+# A job on host0 and host1. Left to itself, Slurm takes others while it tidies up after the last.
+on_two() { timeout -k 30 120 srun -N2 --nodelist='host[0-1]' "$@"; }
 
 test_expect_success 'a Slurm of four nodes starts' '
 	add_hosts 4 && start_slurm 4
@@ -20,23 +21,23 @@ test_expect_success 'the recipe in the manual makes one instance of four hosts' 
 	prints "sample 100" cat result-100.txt
 '
 test_expect_success "the exit code comes back, and Slurm's variables are kept from the program" '
-	test_expect_code 7 srun -N2 --mpi=pmi2 flux start -s2 "flux getattr hostlist; env; exit 7" >out &&
+	test_expect_code 7 on_two --mpi=pmi2 flux start -s2 "flux getattr hostlist; env; exit 7" >out &&
 	grep -x "host\[0-1\]" out && ! grep -E "^(SLURM|PMI)_" out
 '
 srun --mpi=list 2>&1 | grep -q pmix && test_set_prereq PMIX
 test_expect_success PMIX "Slurm's PMIx works as well" '
-	prints "host[0-1]" srun -N2 --mpi=pmix flux start flux getattr hostlist
+	prints "host[0-1]" on_two --mpi=pmix flux start flux getattr hostlist
 '
 test_expect_success 'without PMI, several copies are an error that names the fix' '
-	test_must_fail srun -N2 flux start touch ran 2>err &&
+	test_must_fail on_two flux start touch ran 2>err &&
 	grep "srun started 2 copies, but offers no PMI.*srun --mpi=pmi2" err &&
 	test_path_is_missing ran &&
 	prints "1
-1" srun -N2 flux start -Sbroker.boot-method=single flux getattr size
+1" on_two flux start -Sbroker.boot-method=single flux getattr size
 '
 test_expect_success 'a file that one host lacks ends the start on all' '
 	: >site.toml && on_host host0 cp "$PWD/site.toml" "$TMPDIR" &&
-	test_expect_code 1 srun -N2 --mpi=pmi2 flux start -Sbroker.quorum-timeout=inf \
+	test_expect_code 1 on_two --mpi=pmi2 flux start -Sbroker.quorum-timeout=inf \
 		-c "$TMPDIR/site.toml" true 2>err &&
 	prints 1 grep -c site.toml err && on_host host0 rm "$TMPDIR/site.toml"
 '
@@ -51,7 +52,7 @@ test_expect_success 'srun --pty gives a shell in the instance, or a shell to sta
 	test_expect_code 3 typed "exit \$(flux start -s3 flux getattr size)" sh
 '
 test_expect_success "Slurm's job id leads to the instance, and scancel ends it in order" '
-	keep_instance two srun -N2 --mpi=pmi2 flux start &&
+	keep_instance two on_two --mpi=pmi2 flux start &&
 	job=$(squeue -h -t running -o %i) &&
 	prints "$(cat two.uri)" flux uri slurm:$job &&
 	refused "" flux uri slurm:9999 &&

@@ -74,7 +74,9 @@ test_expect_success 'a closed pipe ends attach quietly, and leaves the job' '
 '
 test_expect_success 'tail shows the last whole lines, and then what follows' '
 	mkfifo go &&
-	id=$(flux submit -u sh -c "seq 20; printf ab; cat go; printf \"c\\n\"; cat go; echo later") &&
+	{ seq 20 && printf ab; } >begun &&
+	id=$(flux submit -u sh -c "cat begun go; echo c; cat go; echo later") &&
+	flux job wait-event -p output $id data &&
 	: >go && flux job wait-event -p output -m "data=\"c\\n\"" $id data &&
 	flux job attach --tail=2 $id </dev/null | { read one && read two && : >go &&
 		echo $one $two $(cat); } >out &&

@@ -112,7 +112,7 @@ test_expect_success 'signals reach the script and the jobs that it runs' '
 	done 2>/dev/null
 	END
 	job=$(flux batch -N2 --output=trapped trap.sh) &&
-	for signal in USR1 TERM; do read _ <ready && flux job kill -s $signal $job || return 1; done &&
+	for signal in USR1 TERM; do read _ && flux job kill -s $signal $job || return 1; done <>ready &&
 	finish $job && prints "script 138 script 143" xargs <trapped
 '
 test_expect_success 'cancelling a batch job ends the tasks inside it' '

@@ -1,6 +1,5 @@
 """Real brokers are killed and paused. Rank 0 is above 1 and 2, and 1 is above 3 and 4."""
 
-import contextlib
 import errno
 import os
 import signal
@@ -8,6 +7,7 @@ import time
 
 import psutil
 import pytest
+from waiting import assert_ends
 
 import flux.job
 from flux.constants import FLUX_RPC_STREAMING
@@ -15,7 +15,8 @@ from flux.constants import FLUX_RPC_STREAMING
 TREE = ("-s5", "-Stbon.topo=kary:2")
 SHORT_TIMEOUT = "-Stbon.peer-timeout=5s"
 # Prints its pid, then each line of a pipe, so that the test says when it goes on and when it ends.
-RELAY = 'echo $$; exec cat "$0"'
+# It opens the pipe first: one that the test has closed by then would have lost its lines.
+RELAY = 'exec <"$0"; echo $$; exec cat'
 
 
 class Task:
@@ -62,13 +63,6 @@ class Task:
     def exception(self):
         (context,) = [event.context for event in self.events() if event.name == "exception"]
         return context
-
-
-def assert_ends(process):
-    """It is not our child, so it may stay a zombie."""
-    with contextlib.suppress(psutil.NoSuchProcess):
-        while process.status() != psutil.STATUS_ZOMBIE:
-            psutil.wait_procs([process], 0.05)
 
 
 def assert_unreachable(future):
@@ -194,8 +188,7 @@ def test_a_pause_past_the_timeout_loses_that_rank_alone_and_it_exits_on_waking(s
         below.assert_undisturbed()
         await_parents(handle, {2: 0, 3: 0, 4: 0})
         inner.resume()
-        assert_ends(inner)
-        assert_ends(doomed.process)
+        assert_ends(inner, doomed.process)
     assert sorted(instance.flux("run", "-N4", "flux", "getattr", "rank").split()) == list("0234")
 
 

@@ -8,6 +8,7 @@ import textwrap
 
 import psutil
 import pytest
+from waiting import assert_ends
 
 import flux.job
 import flux.kvs
@@ -189,5 +190,4 @@ def test_a_module_ends_when_its_broker_is_killed(start, path):
         load(handle, "service", path=path)
         module = psutil.Process(pid_of(handle))
     os.kill(instance.broker_pid(0), signal.SIGKILL)
-    while module.is_running() and module.status() != psutil.STATUS_ZOMBIE:
-        psutil.wait_procs([module], 0.05)
+    assert_ends(module)

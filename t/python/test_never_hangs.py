@@ -5,10 +5,12 @@ import concurrent.futures
 import gc
 import itertools
 import os
+import queue
 import random
 import signal
 import sys
 import threading
+import time
 
 import pytest
 
@@ -42,7 +44,9 @@ def test_every_wait_raises_when_the_broker_dies(start):
 
     executor = flux.job.FluxExecutor(threads=2, handle_args=[instance.uri()])
     jobs = [executor.submit(TRUE, urgency=0) for _ in range(20)]
-    jobs.append(executor.attach(jobs[-1].jobid()))
+    # The events of a job that came later would end the wait on the journal.
+    jobids = [job.jobid() for job in jobs]
+    jobs.append(executor.attach(jobids[-1]))
     with concurrent.futures.ThreadPoolExecutor(len(WAITS)) as threads:
         waits = [threads.submit(wait, code) for code in WAITS.values()]
         ready.wait()
@@ -84,14 +88,20 @@ def ctrl_c():
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     main = threading.main_thread().ident
     # Python drops an interrupt that lands in a finalizer, so none of ours may run meanwhile.
-    timers = []
     gc.disable()
+    # One thread serves them all: an interrupt inside Thread.start can upset the locks there.
+    delays = queue.SimpleQueue()
 
-    def interrupt_after(seconds):
-        timers.append(threading.Timer(seconds, signal.pthread_kill, (main, signal.SIGINT)))
-        timers[-1].start()
+    def keyboard():
+        for seconds in iter(delays.get, None):
+            time.sleep(seconds)
+            signal.pthread_kill(main, signal.SIGINT)
 
-    yield interrupt_after
+    thread = threading.Thread(target=keyboard)
+    thread.start()
+    yield delays.put
+    delays.put(None)
+    thread.join()
     gc.enable()
     signal.signal(signal.SIGINT, previous)
 

@@ -5,32 +5,16 @@ import os
 import resource
 import signal
 import subprocess
-import time
 from pathlib import Path
 
 import psutil
 import pytest
+from waiting import assert_ends, is_gone, until
 
 import flux.job
 from flux_cmd.diagnosis import describe_running
 
 FREEZER = Path("/sys/fs/cgroup/freezer")
-
-
-def until(condition, seconds=60):
-    """For what no event tells of."""
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-    return result
-
-
-def is_gone(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 class Jobs:
@@ -92,7 +76,7 @@ def test_the_tasks_of_a_killed_broker_end_with_all_that_they_started(jobs):
     task = psutil.Process(jobs.pids(jobid)[1])
     (daemon,) = until(task.children)
     os.kill(jobs.instance.broker_pid(1), signal.SIGKILL)
-    until(lambda: is_gone(task.pid) and is_gone(daemon.pid))
+    assert_ends(task, daemon)
     assert "(rank 1)" in jobs.wait(jobid, "exception")["note"]
     jobs.wait(jobid, "clean")
 
@@ -104,7 +88,7 @@ def test_a_node_recovers_from_the_death_of_its_launcher(jobs):
     until(lambda: os.getsid(daemon.pid) == daemon.pid)
     task.parent().kill()
     assert "launcher" in jobs.wait(jobid, "exception")["note"]
-    until(lambda: is_gone(task.pid) and is_gone(daemon.pid))
+    assert_ends(task, daemon)
     assert jobs.one_succeeds()
 
 
@@ -174,6 +158,9 @@ def test_why_shows_each_process_and_the_file_that_it_is_blocked_on(jobs, tmp_pat
     jobid = jobs.submit("[ $FLUX_TASK_RANK = 0 ] && exit 3; echo x; cat $PWD/never; :", tasks=2)
     pids = jobs.pids(jobid)
     jobs.why(jobid, "exited 3")
+    jobs.why(jobid, "/never")
+    # The shell may not have had its turn since it started cat.
+    until(lambda: psutil.Process(pids[1]).status() == psutil.STATUS_SLEEPING)
     _, gone, shell, cat = (line.split() for line in jobs.why(jobid, "/never").splitlines())
     assert gone[0] == "0" and gone[2] == str(pids[0]) and "never" in gone
     assert shell[:5] == ["1", "node0", str(pids[1]), "sh", "sleeping"]
@@ -223,7 +210,7 @@ def test_a_task_that_will_not_die_drains_its_node(jobs):
         (group / "freezer.state").write_text("FROZEN")
         until(lambda: (group / "freezer.state").read_text() == "FROZEN\n")
         jobs.cancel(jobid)
-        assert not is_gone(pid)
+        assert not is_gone(psutil.Process(pid))
         reason = jobs.instance.flux("resource", "drain", "-no", "{ranks} {reason}")
         assert reason == f"0 unkillable processes of job {flux.job.JobID(jobid).f58plain}"
     finally:

@@ -4,6 +4,7 @@ import os
 import signal
 
 import psutil
+from waiting import assert_ends
 
 import flux.job
 
@@ -13,8 +14,7 @@ def kill_leader(instance):
     processes = psutil.Process(instance.process.pid).children(recursive=True)
     os.kill(instance.broker_pid(0), signal.SIGKILL)
     assert instance.stop() != 0
-    _, alive = psutil.wait_procs(processes, 30)
-    assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
+    assert_ends(*processes)
 
 
 def test_all_that_was_acknowledged_is_there_in_a_smaller_instance(start, tmp_path):
