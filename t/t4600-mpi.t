@@ -1,7 +1,7 @@
 #!/bin/sh
 test_description='MPI programs across hosts: MPICH, Open MPI and mpi4py'
 . "$(dirname "$0")/sharness.sh"
-. "$SHARNESS_TEST_DIRECTORY/../sharness/hosts.sh"
+. "$test_library/hosts.sh"
 
 skip_all_unless "MPICH is not installed" command -v mpicc.mpich
 skip_all_unless "Open MPI is not installed" command -v mpicc.openmpi

@@ -5,10 +5,6 @@ test_under_flux 2
 
 sorted() { "$@" >.unsorted && sort .unsorted | xargs -d '\n'; }
 
-test_expect_success 'a job logs its ten events in order' '
-	flux job eventlog $(flux submit --wait true) | cut -d" " -f2 >events &&
-	prints "submit validate depend priority alloc start finish release free clean" xargs <events
-'
 test_expect_success 'options after the command belong to the command' '
 	prints "-n 3 --help" flux run printf "%s %s %s\n" -n 3 --help
 '

@@ -1,6 +1,7 @@
 import pytest
 from hypothesis import HealthCheck, settings
 from instance import Instance
+from pseudo_terminal import Terminal
 
 settings.register_profile(
     "seeded",
@@ -37,3 +38,17 @@ def start(tmp_path):
     yield start_instance
     for running in started:
         running.stop()
+
+
+@pytest.fixture
+def on_terminal(tmp_path):
+    """``on_terminal(*command, **variables)`` runs a command on a terminal, in ``tmp_path``."""
+    opened = []
+
+    def run(*command, **variables):
+        opened.append(Terminal(*command, cwd=tmp_path, **variables))
+        return opened[-1]
+
+    yield run
+    for terminal in opened:
+        terminal.hang_up()

@@ -1,14 +1,10 @@
 """The manual is true: its commands run as written, its links lead somewhere, and it names all."""
 
 import doctest
-import os
 import re
-import select
-import subprocess
 from pathlib import Path
 
 import pytest
-from instance import TIMEOUT
 
 from flux_broker import attributes
 from flux_cmd import dispatch, unsupported
@@ -23,46 +19,24 @@ def page(name):
     return (ROOT / name).read_text(encoding="utf-8")
 
 
-class Terminal:
-    """A shell that is typed at. Its prompt, which inner shells inherit, has the last exit code."""
+@pytest.fixture
+def enter(on_terminal):
+    """``enter(command)`` types at a shell, and returns the exit code and the output."""
+    # Inner shells inherit the prompt. The status line would appear only on a slow machine.
+    shell = on_terminal("sh", "-i", PS1="<<$?>>", FLUX_ATTACH_NONINTERACTIVE="1")
 
-    def __init__(self, directory):
-        self._screen, inner = os.openpty()
-        settings = {"SHELL": "/bin/sh", "PS1": "<<$?>>", "LC_ALL": "C.UTF-8", "TERM": "xterm"}
-        # The status line appears only on a slow machine.
-        settings["FLUX_ATTACH_NONINTERACTIVE"] = "1"
-        self._shell = subprocess.Popen(
-            ["setsid", "--ctty", "sh", "-i"],
-            **dict.fromkeys(("stdin", "stdout", "stderr"), inner),
-            cwd=directory,
-            env=os.environ | settings,
-        )
-        os.close(inner)
-        self._answer()
-        self.type("stty -echo rows 40 cols 120")
-
-    def type(self, command):
-        os.write(self._screen, f"{command}\n".encode())
-        return self._answer()
-
-    def _answer(self):
-        seen = b""
-        while not (prompt := re.search(rb"<<(\d+)>>$", seen[-20:])):
-            assert select.select([self._screen], [], [], TIMEOUT)[0], seen[-2000:].decode()
-            seen += os.read(self._screen, 1 << 16)
-        text = seen.removesuffix(prompt[0]).decode()
+    def answer():
+        prompt = shell.expect(r"<<(\d+)>>")
+        text = prompt.string[: prompt.start()].decode()
         return int(prompt[1]), re.sub(r"\x1b(\[[\d;?]*\w|[78])|\r", "", text)
 
-    def close(self):
-        os.close(self._screen)
-        self._shell.wait(TIMEOUT)
+    def enter_command(command):
+        shell.type(f"{command}\n")
+        return answer()
 
-
-@pytest.fixture
-def terminal(tmp_path):
-    opened = Terminal(tmp_path)
-    yield opened
-    opened.close()
+    answer()
+    enter_command("stty -echo rows 40 cols 120")
+    return enter_command
 
 
 def is_as_shown(shown, output):
@@ -72,16 +46,16 @@ def is_as_shown(shown, output):
     return doctest.OutputChecker().check_output(shown, output, flags)
 
 
-def test_the_readme(terminal):
+def test_the_readme(enter):
     install, first_run, check = (text.strip() for _, _, text in BLOCK.findall(page("README.md")))
     assert (install, check) == ("pip install .", "make check")  # CI does these itself.
-    code, output = terminal.type(first_run)
+    code, output = enter(first_run)
     assert code == 0, output[-2000:]
     assert len(set(re.findall(r"ƒ\w+", output))) == 5000
     assert re.findall(r"([\d.]+)%", output)[-1] in ("100", "100.0"), "the progress bar ends full"
 
 
-def test_the_tutorial(terminal, tmp_path):
+def test_the_tutorial(enter, tmp_path):
     steps = 0
     for file, language, text in BLOCK.findall(page("docs/tutorial.md")):
         if file:
@@ -90,7 +64,7 @@ def test_the_tutorial(terminal, tmp_path):
         assert language == "console", f"this block would not be run: {text}"
         session = [step.partition("\n") for step in re.split(r"(?m)^\$ ", text)[1:]]
         for (command, _, shown), following in zip(session, [*session[1:], [""]], strict=True):
-            code, output = terminal.type(command)
+            code, output = enter(command)
             assert code == 0 or following[0] == "echo $?", f"$ {command}\n{output}"
             assert is_as_shown(shown, output), f"$ {command}\n{output}"
             steps += 1
