@@ -5,7 +5,8 @@ import os
 import signal
 from pathlib import Path
 
-from test_node_faults import Jobs, until
+from shell_jobs import Jobs
+from waiting import until
 
 
 def test_it_opens_no_further_file(start, tmp_path):
