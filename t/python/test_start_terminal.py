@@ -38,7 +38,9 @@ def test_closing_the_terminal_ends_the_instance(on_terminal, options, tmp_path_f
 def test_ctrl_z_stops_every_broker_and_fg_resumes_them(on_terminal):
     terminal = on_terminal("sh", "-i")
     terminal.expect(PROMPT)
-    terminal.type("flux start -s3 sh -c 'echo $((6 * 7)); read _; flux run -N3 true'\n")
+    # Once rank 0 answers, it has finished starting its program.
+    script = "echo $((14 * $(flux getattr size))); read _; flux run -N3 true"
+    terminal.type(f"flux start -s3 sh -c '{script}'\n")
     terminal.expect("42")
     terminal.type("\x1a")
     terminal.expect(PROMPT)
