@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+from waiting import until
 
 import flux.job
 from flux import kvs
@@ -124,7 +125,8 @@ def test_a_cancelled_watch_ends_and_leaves_nothing(handle):
     assert future.get() == 1
     future.cancel()
     assert future.get() is None
-    assert handle.rpc("kvs.stats-get").get()["watched_keys"] == 0
+    # The stream ends at once, and its task unwinds a turn or two later.
+    until(lambda: handle.rpc("kvs.stats-get").get()["watched_keys"] == 0)
 
 
 def test_a_watch_ends_with_its_namespace_even_if_the_name_comes_back(handle):
