@@ -6,7 +6,7 @@ A shell waits for the end of a pipe that only the broker holds open.
 import os
 import signal
 
-_WAIT = "exec >/dev/null 2>&1; read _"
+_WAIT = "trap '' TSTP; exec >/dev/null 2>&1; read _"
 # The id is looked at every second, so it cannot have passed to another process meanwhile.
 _LINGER = 'n={seconds}; while kill -s 0 -- "$0" || exit; [ $((n -= 1)) -ge 0 ]; do sleep 1; done'
 
@@ -27,7 +27,9 @@ class DeadMansSwitch:
             {},
             file_actions=[(os.POSIX_SPAWN_DUP2, theirs, 0)],
             setpgroup=0,
-            setsigmask=(),
+            # A Ctrl-Z from before it left our group would stop it where fg cannot resume it,
+            # and us with it, since we wait for its exec.
+            setsigmask={signal.SIGTSTP},
         )
         os.close(theirs)
 
