@@ -32,3 +32,10 @@ def test_the_file_that_it_was_opening_is_not_emptied(start, tmp_path):
         jobs.cancel(jobid)
     until(lambda: not tmpdir.exists())
     assert result.read_text() == "42\n"
+
+
+def test_an_output_file_that_stays_empty_is_as_new_as_its_job(instance, tmp_path):
+    (output := tmp_path / "empty").touch()
+    os.utime(output, (1, 1))
+    instance.flux("run", f"--output={output}", "true")
+    assert output.stat().st_mtime > 1

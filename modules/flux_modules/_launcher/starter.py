@@ -2,6 +2,7 @@
 
 import errno
 import os
+import stat
 import syslog
 import threading
 from collections.abc import Callable
@@ -153,8 +154,12 @@ class Starter:
     def _empty(self, path: str) -> None:
         """Not by O_TRUNC: if the open hung and we were cancelled, the file may be another job's."""
         try:
-            if os.fstat(self.files[path]).st_size and not self.given_up:
-                os.ftruncate(self.files[path], 0)
+            found = os.fstat(file := self.files[path])
+            if stat.S_ISREG(found.st_mode) and not self.given_up:
+                if found.st_size:
+                    os.ftruncate(file, 0)
+                else:
+                    os.utime(file)  # As O_TRUNC does, and make relies on.
         except OSError as error:
             raise StartError(f"error opening output file {path!r}: {error.strerror}") from None
 
