@@ -17,6 +17,7 @@ from flux.idset import IDSET_FLAG_BRACKETS, IDSET_FLAG_RANGE, IDset
 from flux.rpc import RPC
 from flux_cmd.cli import warn
 from flux_cmd.stdin import StdinPump
+from flux_cmd.terminal import printable, remark
 
 _SECOND_INTERRUPT_SECONDS = 1.0
 
@@ -79,12 +80,12 @@ class RemoteCommands:
         self._tell(f"{len(self._ranks)} tasks complete with code {self._exit_code}")
         if not self._quiet:
             for failure, ranks in self._failures.items():
-                print(f"{_in_brackets(ranks)}: {failure}", file=sys.stderr)
+                remark(f"{_in_brackets(ranks)}: {failure}")
         return self._exit_code
 
     def _tell(self, step: str) -> None:
         if self._verbose:
-            print(f"{(time.monotonic() - self._began) * 1000:f}ms: {step}", file=sys.stderr)
+            remark(f"{(time.monotonic() - self._began) * 1000:f}ms: {step}")
 
     def _send_input(self, data: bytes, end: bool) -> list[Future]:
         chunk = {"token": self._token, "data": data, "end": end}
@@ -122,6 +123,8 @@ class RemoteCommands:
             self._handle.reactor_stop()
 
     def _write(self, rank: int, name: str, data: bytes) -> None:
+        if name == "remark":
+            name, data = "stderr", f"{printable(os.fsdecode(data[:-1]))}\n".encode()
         if self._label_io:
             data = self._labeller.labelled((rank, name), b"%d: " % rank, data)
         file = sys.stdout.buffer if name == "stdout" else sys.stderr.buffer

@@ -14,11 +14,14 @@ SHOWN = r"a\x1b[2J\r"
         ["run", f"--output={NAME}", "true"],
         ["submit", "--wait", NAME],
         ["kvs", "ls", NAME],
+        ["exec", "-r0", f"--dir=/{NAME}", "true"],
+        ["exec", "-r0", "--verbose", NAME],
     ],
-    ids=["exception", "log", "redirect", "sweep", "kvs"],
+    ids=["exception", "log", "redirect", "sweep", "kvs", "remark", "step"],
 )
 def test_messages_show_control_characters_as_escapes(instance, command):
-    assert SHOWN in instance.run("flux", *command).stderr
+    messages = instance.run("flux", *command).stderr
+    assert SHOWN in messages and "\x1b" not in messages
 
 
 @pytest.mark.parametrize("listing", ["ls", "dir"])

@@ -133,10 +133,10 @@ class Rexec(Module):
             self._give_credit(command, len(data))
 
     def _on_remarks(self, command: _Command, lines: bytes) -> None:
-        """What the launcher logs for a job, such as a missing directory, is standard error here."""
+        """What the launcher logs for a job, such as a missing directory, is a stream of its own."""
         for event in map(json.loads, lines.splitlines()):
             if event["name"] == "log":
-                self._on_output(command, "stderr", os.fsencode(event["context"]["message"] + "\n"))
+                self._on_output(command, "remark", os.fsencode(event["context"]["message"] + "\n"))
 
     def _give_credit(self, command: _Command, size: int) -> None:
         command.owed += size
