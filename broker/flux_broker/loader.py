@@ -60,6 +60,7 @@ def plug_in(router: Router, make: Callable[[Callable[[Message], None]], M]) -> t
     """Make a module and give it a port. Its services are not offered yet."""
     port = ModulePort()
     port.module = module = make(partial(router.receive, port))
+    module.note_backlog = port.note_backlog
     router.attach(port)
     return module, port
 

@@ -37,6 +37,8 @@ class Conduct(NamedTuple):
     #: For a job that is only simulated: its seconds, and its wait status.
     simulation: tuple[float, int] | None
     retries: int
+    #: Whether to run again after an interruption. None leaves that to the job's queue.
+    requeue: bool | None
     #: The bytes of each stream that the KVS keeps.
     output_limit: int
     #: These may be for a site's plugins. flux-core too would run the job without those.
@@ -63,9 +65,17 @@ def parse_conduct(tasks_per: tuple[str, int], system: Fields, options: Fields) -
         warning=_warning(options.within("signal")) if "signal" in options.table else None,
         simulation=_simulation(system),
         retries=retries,
+        requeue=_requeue(system),
         output_limit=_output_limit(options.within("output")),
         ignored_options=tuple(ascii(name) for name in options.table if name not in _KNOWN),
     )
+
+
+def _requeue(system: Fields) -> bool | None:
+    # A bare --setattr=requeue makes it 1.
+    if (value := system.table.get("requeue")) not in (None, False, True):
+        raise system.bad("requeue", "must be true or false")
+    return None if value is None else bool(value)
 
 
 def _stride(placing: Fields) -> int:

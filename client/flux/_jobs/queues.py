@@ -23,6 +23,7 @@ class QueueConfig(NamedTuple):
     min_size: tuple[float, ...] = (0, 0, 0)
     max_size: tuple[float, ...] = (math.inf, math.inf, math.inf)
     backfill: bool = True
+    default_requeue: bool = False
 
 
 class Queues(NamedTuple):
@@ -54,7 +55,7 @@ def _defaults(policy: Fields) -> Fields:
     policy.within("jobspec").only("defaults")
     policy.within("jobspec").within("defaults").only("system")
     defaults = policy.within("jobspec").within("defaults").within("system")
-    defaults.only("duration", "queue")
+    defaults.only("duration", "queue", "requeue")
     return defaults
 
 
@@ -73,6 +74,7 @@ def _with_policy(base: QueueConfig, policy: Fields) -> QueueConfig:
         _sizes(size.within("min"), base.min_size, 0),
         _sizes(size.within("max"), base.max_size, math.inf),
         order == "easy",
+        _defaults(policy).get("requeue", bool, base.default_requeue),
     )
 
 

@@ -66,6 +66,8 @@ class Module:
         self._counts = dict.fromkeys((REQUEST, RESPONSE, EVENT, CONTROL), 0)
         self._closed = False
         self.last_active = host.loop.time()
+        #: Tell this how many bytes of accepted work wait here, so that senders can be held back.
+        self.note_backlog: Callable[[int], None] = lambda _: None
         self._handlers[f"{name}.ping", False] = self._ping
         self._handlers[f"{name}.stats-get", False] = lambda _: self._all_stats()
         self.serve(self)

@@ -4,8 +4,9 @@ from typing import Annotated
 from typer import Argument, Option
 
 import flux
+from flux._reading import in_words, read_text
 from flux_cmd.submission.directives import find_directives
-from flux_cmd.submission.files import MAX_CARRIED, in_words, packed, read_text
+from flux_cmd.submission.files import MAX_CARRIED, packed
 from flux_cmd.submission.nest import NestOptions
 from flux_cmd.submission.options import submit_one, whole_jobspec
 from flux_cmd.syntax import Syntax

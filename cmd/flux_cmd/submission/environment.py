@@ -124,7 +124,8 @@ def _flattened(rules: tuple[str, ...], depth: int) -> list[str]:
 
 @lru_cache(maxsize=_MAX_FILE_DEPTH)  # Once for a whole sweep: the file may be a pipe.
 def _rules_in(path: str) -> tuple[str, ...]:
-    from flux_cmd.submission.files import MAX_CARRIED, read_text
+    from flux._reading import read_text
+    from flux_cmd.submission.files import MAX_CARRIED
 
     lines = (line.strip() for line in read_text(os.path.expanduser(path), MAX_CARRIED).split("\n"))
     rules = tuple(line for line in lines if line and not line.startswith("#"))

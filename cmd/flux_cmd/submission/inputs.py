@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from flux_cmd.submission.files import read_text
+from flux._reading import read_text
 
 _MAX_LIST_BYTES = 64 << 20
 _DELIMITERS = (":::", ":::+", "::::", "::::+")

@@ -142,7 +142,8 @@ def _absolute(directory: str) -> str:
 def _attribute(setting: str) -> tuple[str, object]:
     if not setting.startswith("^"):
         return parse_setting(setting)
-    from flux_cmd.submission.files import MAX_CARRIED, read_text
+    from flux._reading import read_text
+    from flux_cmd.submission.files import MAX_CARRIED
 
     key, _, path = setting[1:].partition("=")
     text = read_text(path, MAX_CARRIED)

@@ -38,6 +38,10 @@ class PlacementOptions(Options):
         str | None,
         Option("--retries", metavar="N", help="Run a job that fails again, up to N times."),
     ] = None
+    requeue: Annotated[
+        bool,
+        Option("--requeue", help="Run the job again if it is interrupted, but not if it fails."),
+    ] = False
 
     def apply_placement(self, jobspec: JobspecV1) -> None:
         if self.queue:
@@ -57,6 +61,8 @@ class PlacementOptions(Options):
             jobspec.setattr("dependencies", dependencies)
         if retries := parse_count("--retries", self.retries):
             jobspec.setattr("retries", retries)
+        if self.requeue:
+            jobspec.setattr("requeue", True)
 
 
 def _bytes(text: str) -> int:

@@ -10,10 +10,11 @@ import ctypes
 import os
 import select
 import signal
+import struct
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 
 Callback = Callable[[], object]
@@ -21,6 +22,8 @@ Callback = Callable[[], object]
 Work = Callable[[], "Work | None"]
 
 _TAKE_OVER_SECONDS = 0.02
+# Of struct signalfd_siginfo, only the number of the signal.
+_SIGNAL_INFO = struct.Struct("I124x")
 
 
 class Loop:
@@ -40,7 +43,7 @@ class Loop:
         self._calls = 0
         # Before any thread starts, so that all of them block these.
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGCHLD, signal.SIGIO})
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGCHLD, signal.SIGIO, signal.SIGTERM})
         self._wakeups = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self.watch(self._wakeups, lambda: os.eventfd_read(self._wakeups))
 
@@ -48,15 +51,16 @@ class Loop:
         self._epoll.register(descriptor, events)
         self._callbacks[descriptor] = callback
 
-    def watch_signal(self, number: int, callback: Callback) -> None:
-        """For SIGCHLD and SIGIO."""
+    def watch_signals(self, callbacks: Mapping[int, Callback]) -> None:
+        """For the signals that we block. Of those that come together, the lowest is first."""
         libc, mask = ctypes.CDLL(None), ctypes.create_string_buffer(128)
-        libc.sigaddset(mask, int(number))
+        for number in callbacks:
+            libc.sigaddset(mask, int(number))
         descriptor = libc.signalfd(-1, mask, os.O_NONBLOCK | os.O_CLOEXEC)
 
         def signalled() -> None:
-            os.read(descriptor, 1024)
-            callback()
+            for (number,) in _SIGNAL_INFO.iter_unpack(os.read(descriptor, 1024)):
+                callbacks[number]()
 
         self.watch(descriptor, signalled)
 

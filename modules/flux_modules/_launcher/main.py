@@ -34,7 +34,9 @@ class Launcher:
         self._buffer = memoryview(bytearray(1 << 18))
         self._children = Children()
         self._loop = Loop(self._end_turn)
-        self._loop.watch_signal(signal.SIGCHLD, self._children.reap)
+        self._loop.watch_signals(
+            {signal.SIGTERM: self._on_sigterm, signal.SIGCHLD: self._children.reap}
+        )
         self._loop.watch(connection.fileno(), self._read)
         self._node: Node | None = None
         self._reporter = Reporter(connection)
@@ -55,6 +57,11 @@ class Launcher:
                 node.pmi_library.remove()
         finally:
             os._exit(0 if hung_up else 1)  # Threads may be stuck for good.
+
+    def _on_sigterm(self) -> None:
+        """A batch system sends this to every process. We stay, so that tasks have time to save."""
+        for shell in self._node.launches.values() if self._node else ():
+            shell.note_sigterm()
 
     def _end_turn(self) -> float | None:
         if not (node := self._node):

@@ -35,7 +35,7 @@ class PmiLibrary:
         self._loop = loop
         self._children = children
         self._fail = fail
-        loop.watch_signal(signal.SIGIO, self._opened)
+        loop.watch_signals({signal.SIGIO: self._opened})
         self._leased = self._lease()
         if self._leased is None:
             self.building = threading.Event()

@@ -29,6 +29,8 @@ Reports:
     ("barrier", serial, values)
     ("exited", serial, task rank, local id, pid, wait status)   the first task, and first failure
     ("deserted", serial, task rank, wait status)   the first to exit with PMI unfinalized
+    ("signalled", serial)         the launcher got SIGTERM, and so the running tasks probably did
+    ("cut_short", serial)         "terminate" came before all the tasks had exited
     ("pong", serial)
     ("inspected", serial, state)  see ``inspection``
     ("read", serial, text)

@@ -86,6 +86,8 @@ class Shell:
 
     def terminate(self, number: int) -> None:
         self._starter.given_up = True
+        if self._running or self._starting:
+            self._report("cut_short")
         self._killed |= number == signal.SIGKILL
         self.signal(number)
         if self._starting:
@@ -116,6 +118,10 @@ class Shell:
     def ping(self) -> None:
         if self._running or self._starting:
             self._report("pong")
+
+    def note_sigterm(self) -> None:
+        if self._running:
+            self._report("signalled")
 
     def abandon(self) -> None:
         self.streams.output.abandon()

@@ -77,7 +77,7 @@ class RealRun(Run):
     @cached_property
     def _output(self) -> OutputFlow:
         limit = self.order.spec.conduct.output_limit
-        return OutputFlow(self.serial, self.parts, self._leader, limit)
+        return OutputFlow(self.serial, self.parts, self._leader, limit, self._around.output_room)
 
     @cached_property
     def _early_exits(self) -> EarlyExits:
@@ -231,6 +231,12 @@ class RealRun(Run):
 
     def _on_deserted(self, part: Part, task_rank: int, status: int) -> None:
         self._early_exits.deserted(part.host, task_rank, status)
+
+    def _on_signalled(self, _: Part) -> None:
+        self._signalled = True
+
+    def _on_cut_short(self, _: Part) -> None:
+        self._cut_short = True
 
     def _on_pong(self, _: Part) -> None:
         self._early_exits.others_run()

@@ -13,6 +13,7 @@ from flux._jobs.eventlog import Encoded
 from flux._jobs.spec import Spec
 from flux._module import Module
 from flux_modules.job_exec.channel import Channel
+from flux_modules.job_exec.output_flow import OutputRoom
 from flux_modules.job_exec.recorder import Record, Recorder
 
 
@@ -32,6 +33,7 @@ class Order(NamedTuple):
 class Surroundings:
     module: Module
     recorder: Recorder
+    output_room: OutputRoom
     channel_to: Callable[[int], Channel]
     #: From SIGTERM to SIGKILL.
     kill_seconds: float

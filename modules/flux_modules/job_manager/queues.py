@@ -66,6 +66,8 @@ class Queues:
         config = self._config.by_name.get(name)
         if config and config.default_duration and not spec.demand.duration:
             changes["attributes.system.duration"] = config.default_duration
+        if config and config.default_requeue and spec.conduct.requeue is None:
+            changes["attributes.system.requeue"] = True
         return changes
 
     def check(self, spec: Spec, entering: bool = True) -> None:
