@@ -110,7 +110,9 @@ _OWN_TOPICS = {"event.subscribe", "event.unsubscribe", "service.add", "service.r
 
 
 class Listener:
-    def __init__(self, host: Host, router: Router, path: str) -> None:
+    """Clients can connect at once, and wait in the socket's backlog until ``start_accepting``."""
+
+    def __init__(self, host: Host, router: Router, path: str, accepting: bool = True) -> None:
         self.host = host
         self.router = router
         self.clients: dict[Client, None] = {}
@@ -123,7 +125,8 @@ class Listener:
             self._socket.close()
             raise OSError(error.errno or errno.ENAMETOOLONG, f"{path}: {describe(error)}") from None
         self._socket.listen(socket.SOMAXCONN)
-        self._listen()
+        if accepting:
+            self.start_accepting()
 
     def close(self) -> None:
         self.host.loop.remove_reader(self._socket.fileno())
@@ -135,7 +138,7 @@ class Listener:
         except FileNotFoundError:
             pass
 
-    def _listen(self) -> None:
+    def start_accepting(self) -> None:
         if self._socket.fileno() >= 0:
             self.host.loop.add_reader(self._socket.fileno(), self._accept)
 
@@ -147,7 +150,7 @@ class Listener:
                 _raise_descriptor_limit()
                 # Clients wait in the backlog until a descriptor is free.
                 self.host.loop.remove_reader(self._socket.fileno())
-                self.host.loop.call_later(_ACCEPT_RETRY, self._listen)
+                self.host.loop.call_later(_ACCEPT_RETRY, self.start_accepting)
             return
         credentials = connection.getsockopt(
             socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size
