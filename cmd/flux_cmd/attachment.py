@@ -6,15 +6,18 @@ import sys
 import time
 from dataclasses import dataclass
 
+from flux._errors import describe
 from flux._jobs.status import exit_code, in_words
 from flux.core.handle import Flux
 from flux.future import Future
 from flux.job import JobID
 from flux.job._control import cancel_async, kill_async
+from flux.job._hold import Hold
 from flux.job.event import EventLogEvent, JobEventWatchFuture, event_watch_async
 from flux_cmd import status_line
 from flux_cmd.job_input import JobInput
 from flux_cmd.job_output import OutputPrinter, watch_tail
+from flux_cmd.submission.following import INSTANCE_GONE, cut_off, why_again
 from flux_cmd.terminal import printable
 
 _FORWARDED = [signal.SIGTERM, signal.SIGHUP, signal.SIGALRM, signal.SIGUSR1, signal.SIGUSR2]
@@ -41,9 +44,11 @@ class Attachment:
 
     def run(self) -> int:
         """Follow the job to its end, and return its exit code."""
+        # The eventlog may have been sent to its end before we ask for the output.
+        hold = Hold(self.handle, [self.jobid])
         self._began = 0.0
         self._status: int | None = None
-        self._failed = self._detached = self._allocated = False
+        self._failed = self._detached = self._allocated = self._requeued = False
         self._interrupted_at = float("-inf")
         self._input = JobInput(self.handle, self.jobid, self.stdin_ranks)
         self._status_line = None
@@ -62,10 +67,14 @@ class Attachment:
         except OSError as error:
             if error.errno == errno.ENOENT and not self._began:
                 problem = f"Failed to attach to {self.jobid}: No such job"
-                raise OSError(errno.ENOENT, problem) from None
+                hint = describe(error).removeprefix("unknown job id")
+                raise OSError(errno.ENOENT, problem + hint) from None
+            if error.errno in INSTANCE_GONE and self._began and self._status is None:
+                raise cut_off(error, f"job {self.jobid}") from None
             raise
         finally:
             self._input.stop()
+            hold.close()
         if self._detached:
             return 0
         if self._status:
@@ -106,13 +115,14 @@ class Attachment:
             self._status_line.follow(name, event.timestamp)
         if name in ("finish", "retry"):
             self._input.stop()
+        if name in ("alloc", "retry"):
+            self._requeued = bool(context.get("interrupted"))
         if name == "exception":
             self._failed |= context["severity"] == 0
             details = f"type={context['type']} severity={context['severity']}"
             self._tell(event, f"job.exception {self.jobid} {details} {context.get('note', '')}")
         elif name == "retry":
-            reason = context.get("note") or in_words(context.get("status", 0))
-            self._tell(event, f"job.retry {self.jobid} {reason}")
+            self._tell(event, f"job.retry {self.jobid} {why_again(context)}")
         elif self.show_events or (self.verbose and name == "alloc"):
             self._show("job", event)
         if name == "alloc" and not self._allocated:
@@ -154,8 +164,12 @@ class Attachment:
             future.get()
         except OSError:
             # Nothing runs yet to take the signal, and whoever sent it wants us gone.
-            if number in (signal.SIGTERM, signal.SIGHUP):
-                cancel_async(self.handle, self.jobid, f"flux job attach got signal {number}")
+            if number not in (signal.SIGTERM, signal.SIGHUP):
+                return
+            if self._requeued:  # The signal is the allocation's end, which the job is to outlast.
+                problem = f"job {self.jobid} was interrupted, and stays in the queue unfinished"
+                raise OSError(errno.EINTR, problem) from None
+            cancel_async(self.handle, self.jobid, f"flux job attach got signal {number}")
 
 
 def _say(text: str) -> None:

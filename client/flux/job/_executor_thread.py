@@ -12,6 +12,7 @@ from collections import deque
 from concurrent.futures import BrokenExecutor
 from typing import Any
 
+from flux._errors import describe
 from flux.constants import FLUX_RPC_STREAMING
 from flux.core.handle import Flux
 from flux.job._executor_future import FluxExecutorFuture
@@ -174,8 +175,8 @@ class ExecutorThread(threading.Thread):
         try:
             event = watch.get_event()
         except OSError as error:
-            unknown = error.errno == errno.ENOENT
-            self._drop(future, ValueError("job ID does not match any job") if unknown else error)
+            unknown = ValueError(f"job ID does not match any job: {describe(error)}")
+            self._drop(future, unknown if error.errno == errno.ENOENT else error)
             return
         if event is None:
             self._drop(future, OSError(errno.EPROTO, "the job's eventlog ended with no result"))

@@ -81,7 +81,10 @@ class JournalConsumer:
     """Reads the events of all jobs in the order of time, each once, however slowly it is read.
 
     With ``full``, it begins with the stored events that are later than ``since``. A timestamp is a
-    cursor: to resume, pass that of the last event that you have handled.
+    cursor: to resume, pass that of the last event that you have handled. If a job with
+    an event after the cursor has been purged, ``poll`` raises ``OSError`` with ``ESTALE``. So it
+    does for a reader that has fallen far behind the purging. Without ``since``, the past is that
+    of the jobs which are stored at the start.
     """
 
     def __init__(

@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 import flux
 from flux.job import JobID
+from flux.job._hold import Hold
 from flux.job.event import JobEventWatchFuture, event_watch_async
 from flux.job.list import JobList
 from flux.util import parse_datetime
@@ -60,8 +61,13 @@ def main(
         max_entries=count,
         since=start,
     )
+    until_chosen = Hold(handle, existing=True)
     listing = query.fetch_jobs()
     jobs = listing.get_jobs()
+    chosen = sorted(job["id"] for job in jobs)
+    follower = Follower(handle, "clean", True, label_io, verbose)
+    follower.hold_jobs(chosen)
+    until_chosen.close()
     for error in listing.errors:
         cli.warn(error)
     if not jobs:
@@ -70,12 +76,12 @@ def main(
     if verbose:
         cli.warn(f"Watching {len(jobs)} jobs", "INFO")
     bar = progress_bar(len(jobs), min(job["t_submit"] for job in jobs)) if progress else None
-    follower = Follower(handle, "clean", True, label_io, verbose)
-    _Window(follower, sorted(job["id"] for job in jobs), Outlets(bar).terminal).fill()
-    if bar:
-        bar.run(handle, follower.tally)
-    else:
-        handle.reactor_run()
+    _Window(follower, chosen, Outlets(bar).terminal).fill()
+    with follower.explaining_the_end():
+        if bar:
+            bar.run(handle, follower.tally)
+        else:
+            handle.reactor_run()
     return follower.exit_code
 
 

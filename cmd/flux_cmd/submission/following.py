@@ -1,13 +1,17 @@
 """Follows many jobs by their events: counts them, shows their output, and finds the exit code."""
 
+import errno
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from flux._jobs.status import exit_code
+from flux._errors import describe
+from flux._jobs.status import exit_code, in_words
 from flux.core.handle import Flux
 from flux.job import JobID
+from flux.job._hold import Hold
 from flux_cmd.submission.outlets import Pair
 from flux_cmd.terminal import printable
 
@@ -15,6 +19,9 @@ if TYPE_CHECKING:
     from flux.job.event import JobEventWatchFuture
     from flux_cmd.job_output import OutputPrinter
     from flux_cmd.submission.progress import Progress
+
+#: What a request fails with when its instance, or the module that served it, has gone.
+INSTANCE_GONE = (errno.ECONNRESET, errno.EHOSTUNREACH, errno.ENOSYS, errno.ESHUTDOWN)
 
 
 @dataclass(slots=True)
@@ -24,6 +31,8 @@ class _Job:
     exit_code: int = 0
     is_running: bool = False
     has_logs_open: bool = False
+    #: What keeps it from being purged: its events, and each log that is still being read.
+    unread: int = 1
 
 
 @dataclass
@@ -42,10 +51,31 @@ class Follower:
         self._jobs: dict[int, _Job] = {}
         self._running = self.open_logs = 0
         self._reads_exec = self.wait_event.startswith("exec.") or self.verbose > 1
+        # Events come with the submission's own stream, but logs are read from what is stored.
+        self._hold = Hold(self.handle) if self.show_output or self._reads_exec else None
 
     @property
     def is_idle(self) -> bool:
         return not self._jobs and not self.open_logs
+
+    @property
+    def hold_name(self) -> str | None:
+        """For a submission's ``hold``, so that no job is purged before its logs have been read."""
+        return self._hold.name if self._hold else None
+
+    def hold_jobs(self, ids: list[int]) -> None:
+        """The same, for jobs that exist already."""
+        if self._hold:
+            self._hold.add(ids)
+
+    @contextmanager
+    def explaining_the_end(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno not in INSTANCE_GONE or not self._jobs:
+                raise
+            raise cut_off(error, f"{len(self._jobs)} of the jobs") from None
 
     def events_needed(self, for_tally: bool) -> list[str] | None:
         """Their names for ``job-manager.submit-follow``, or None for all."""
@@ -73,6 +103,12 @@ class Follower:
         if job := self._jobs.pop(jobid, None):
             self._running -= job.is_running
             self.count(job.exit_code)
+            self._one_less_to_read(jobid, job)
+
+    def _one_less_to_read(self, jobid: int, job: _Job) -> None:
+        job.unread -= 1
+        if self._hold and not job.unread:
+            self._hold.release(jobid)
 
     def on_event(self, jobid: int, timestamp: float, name: str, context: Any) -> None:
         if not (job := self._jobs.get(jobid)):
@@ -83,10 +119,15 @@ class Follower:
         if name in ("alloc", "retry"):
             self._running += (name == "alloc") - job.is_running
             job.is_running, job.exit_code = name == "alloc", 0
+            if name == "retry" and context.get("interrupted"):
+                job.outlets.stderr.say(
+                    f"{JobID(jobid)}: job.retry: {printable(why_again(context))}"
+                )
             if not job.has_logs_open:
                 self._read_logs(jobid, job)
         elif name == "exception":
-            details = f"type={context['type']} severity={context['severity']} {context['note']}"
+            details = f"type={context['type']} severity={context['severity']} "
+            details += context.get("note", "")
             job.outlets.stderr.say(f"{JobID(jobid)}: job.exception: {printable(details)}")
             job.exit_code = job.exit_code or int(context["severity"] == 0)
         elif name == "finish":
@@ -106,43 +147,63 @@ class Follower:
 
         job.has_logs_open = True
         self.open_logs += self.show_output + self._reads_exec
+        job.unread += self.show_output + self._reads_exec
         if self.show_output:
             files: Any = job.outlets
             printer = OutputPrinter(files[0], files[1], self.label_io, f"{JobID(jobid)}: ")
-            event_watch_async(self.handle, jobid, "guest.output").then(self._on_output, printer)
+            log = event_watch_async(self.handle, jobid, "guest.output")
+            log.then(self._on_output, jobid, job, printer)
         if self._reads_exec:
             log = event_watch_async(self.handle, jobid, "guest.exec.eventlog")
             log.then(self._on_exec, jobid, job)
 
-    def _on_output(self, log: "JobEventWatchFuture", printer: "OutputPrinter") -> None:
+    def _on_output(
+        self, log: "JobEventWatchFuture", jobid: int, job: _Job, printer: "OutputPrinter"
+    ) -> None:
         if event := log.get_event():
             printer.show(event)
         else:
-            self._log_ended()
+            self._log_ended(jobid, job)
 
     def _on_exec(self, log: "JobEventWatchFuture", jobid: int, job: _Job) -> None:
         if not (event := log.get_event(autoreset=False)):
-            self._log_ended()
+            self._log_ended(jobid, job)
             return
         if self.verbose > 1:
             _tell(jobid, job, event.timestamp, f"exec.{event.name}", event.context)
         if f"exec.{event.name}" == self.wait_event:
             log.cancel()
             self.done(jobid)
-            self._log_ended()
+            self._log_ended(jobid, job)
         else:
             log.reset()
 
-    def _log_ended(self) -> None:
+    def _log_ended(self, jobid: int, job: _Job) -> None:
+        self._one_less_to_read(jobid, job)
         self.open_logs -= 1
         self.on_log_end()
+
+
+def why_again(retry: dict[str, Any]) -> str:
+    """The context of a ``retry`` event, in words."""
+    note: str = retry.get("note", "")
+    if retry.get("interrupted"):
+        return f"interrupted, and back in the queue{f': {note}' if note else ''}"
+    return note or in_words(retry.get("status", 0))
+
+
+def cut_off(error: OSError, which: str) -> OSError:
+    """The error for a command that has lost the instance while it waited for jobs."""
+    sentence = f"the instance ended, or stopped serving, before {which} had finished"
+    return OSError(error.errno, f"{sentence}: {describe(error)}")
 
 
 def _tell(jobid: int, job: _Job, timestamp: float, what: str, context: Any) -> None:
     from flux._jobs.eventlog import compact_json
 
     details = f" {compact_json(context)}" if context else ""
-    job.outlets.stderr.say(f"{JobID(jobid)}: {timestamp - job.began:.3f}s: {what}{details}")
+    text = printable(what + details)
+    job.outlets.stderr.say(f"{JobID(jobid)}: {timestamp - job.began:.3f}s: {text}")
 
 
 def progress_bar(total: int, began: float | None = None) -> "Progress | None":

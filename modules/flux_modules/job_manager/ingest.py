@@ -3,7 +3,8 @@
 ``job-manager.submit`` has ``specs`` and ``environments``, each a list of JSON texts, and ``jobs``,
 each ``[spec index, environment index or None, overrides, urgency, flags]``. So what many jobs
 share is sent, checked and stored once. The reply comes after the commit: ``ids`` has an id for
-each job, or ``[errnum, sentence]`` where it was refused.
+each job, or ``[errnum, sentence]`` where it was refused. Whatever goes wrong with one job refuses
+that one alone. ``hold`` may name an open ``kvs.jobs-hold``, to which the jobs are then added.
 
 ``job-manager.submit-follow`` is the same as a stream. After the ids come lists of ``[id,
 timestamp, name, context]``: the jobs' events, or only those named in ``events``, where
@@ -15,6 +16,7 @@ for a caller that has no credit, so one that is slow is never dropped for its ba
 import errno
 import hashlib
 from collections import deque
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import cache, lru_cache, partial
 from typing import Any
@@ -35,6 +37,8 @@ from flux_modules.job_manager.lifecycle import Lifecycle
 from flux_modules.job_manager.queues import Queues
 
 MAX_JOBS_PER_REQUEST = 1024
+# About what a waiting request, and each job in it, take in memory besides their texts.
+_OVERHEAD_BYTES = 256
 _JOBSPEC = Change.JOBSPEC.value
 _FLAGS = constants.FLUX_JOB_DEBUG | constants.FLUX_JOB_WAITABLE | constants.FLUX_JOB_NOVALIDATE
 
@@ -64,6 +68,8 @@ class _Candidate:
     flags: int
     #: What its queue adds to the jobspec.
     defaults: dict[str, Any] | None = None
+    #: What it asks of the scheduler, once its queue has accepted it.
+    demand: Hashable = None
     refusal: OSError | None = None
 
     @property
@@ -91,6 +97,15 @@ class _Follower:
         ]
 
 
+@dataclass(slots=True)
+class _Submission:
+    request: Request
+    follower: _Follower | None
+    hold: str | None
+    size: int
+    candidates: list[_Candidate | OSError] = field(default_factory=list)
+
+
 class Ingest:
     def __init__(
         self, module: Module, jobs: Lifecycle, ids: Ids, queues: Queues, dependencies: Dependencies
@@ -101,22 +116,28 @@ class Ingest:
         self._jobs = jobs
         self._ids = ids
         self._userid = int(module.host.attrs["security.owner"])
-        self._waiting: deque[tuple[Request, _Follower | None]] = deque()
+        self._waiting: deque[_Submission] = deque()
+        self._waiting_bytes = 0
         self._checking = False
         self._followers: dict[Job, _Follower] = {}
         jobs.ledger.listeners.append(self._on_commit)
 
     @request("job-manager.submit")
     def _submit(self, request: Request) -> Any:
-        self._waiting.append((request, None))
-        self._module.later(self._take_next)
+        self._enqueue(request, None)
         return LATER
 
     @stream("job-manager.submit-follow")
     def _submit_and_follow(self, request: Request) -> None:
         names = request.get("events", list, None)
         follower = _Follower(request, None if names is None else frozenset(map(str, names)))
-        self._waiting.append((request, follower))
+        self._enqueue(request, follower)
+
+    def _enqueue(self, request: Request, follower: _Follower | None) -> None:
+        submission = _Submission(request, follower, request.get("hold", str, None), _size(request))
+        self._waiting.append(submission)
+        self._waiting_bytes += submission.size
+        self._module.note_backlog(self._waiting_bytes)
         self._module.later(self._take_next)
 
     def _take_next(self) -> None:
@@ -125,21 +146,20 @@ class Ingest:
             return
         taken, count = [], 0
         while self._waiting and count < MAX_JOBS_PER_REQUEST:
-            request, follower = self._waiting.popleft()
-            try:
-                taken.append((request, follower, _candidates(request)))
-                count += len(taken[-1][2])
-            except OSError as error:
-                request.fail(error)
-        parsed = [c for *_, some in taken for c in some if isinstance(c, _Candidate)]
-        parsed = [candidate for candidate in parsed if self._suits_queue(candidate)]
-        demands = list({candidate.whole_spec.demand: None for candidate in parsed})
+            taken.append(submission := self._waiting.popleft())
+            self._waiting_bytes -= submission.size
+            submission.candidates = _candidates(submission.request)
+            count += len(submission.candidates)
+        self._module.note_backlog(self._waiting_bytes)
+        parsed = [c for some in taken for c in some.candidates if isinstance(c, _Candidate)]
+        demands: dict[Hashable, None] = {}
+        parsed = [candidate for candidate in parsed if self._suits_queue(candidate, demands)]
 
         def checked(reasons: list[str | None]) -> None:
             if any(reasons):
                 reason_for = dict(zip(demands, reasons, strict=True))
                 for candidate in parsed:
-                    if reason := reason_for[candidate.whole_spec.demand]:
+                    if reason := reason_for[candidate.demand]:
                         candidate.refusal = invalid(reason)
             if dependent := [c for c in parsed if c.spec.dependencies and not c.refusal]:
                 self._module.spawn(check_parents(dependent))
@@ -147,56 +167,76 @@ class Ingest:
                 admit()
 
         async def check_parents(dependent: list[_Candidate]) -> None:
-            try:
-                refusals = await self._dependencies.refusals([c.spec for c in dependent])
-                for candidate, refusal in zip(dependent, refusals, strict=True):
-                    candidate.refusal = refusal
-            finally:
-                admit()
+            await self._check_parents(dependent)
+            admit()
 
         def admit() -> None:
             self._checking = False
             if self._waiting:
                 self._module.after(0, self._take_next)
             if not self._jobs.closed:
-                for request, follower, candidates in taken:
-                    self._admit(request, follower, candidates)
+                for submission in taken:
+                    self._admit(submission)
 
         # With no scheduler to ask, jobs are taken on trust, and it denies them when it comes.
         self._checking = True
-        self._module.call("sched.check", {"demands": demands}, checked, lambda _: checked([]))
+        self._module.call("sched.check", {"demands": [*demands]}, checked, lambda _: checked([]))
 
-    def _suits_queue(self, candidate: _Candidate) -> bool:
+    def _suits_queue(self, candidate: _Candidate, demands: dict[Hashable, None]) -> bool:
+        """If it does, its demand is added to ``demands``."""
         try:
             candidate.defaults = self._queues.defaults(candidate.spec)
-            self._queues.check(candidate.whole_spec)
-        except OSError as error:
-            candidate.refusal = error
+            self._queues.check(spec := candidate.whole_spec)
+            candidate.demand = spec.demand
+            demands[candidate.demand] = None
+        except Exception as error:
+            candidate.refusal = _refusal(error)
         return not candidate.refusal
 
-    def _admit(
-        self,
-        request: Request,
-        follower: _Follower | None,
-        candidates: list[_Candidate | OSError],
-    ) -> None:
+    async def _check_parents(self, dependent: list[_Candidate]) -> None:
+        try:
+            refusals = await self._dependencies.refusals([c.spec for c in dependent])
+        except Exception as error:
+            if len(dependent) > 1:
+                for candidate in dependent:  # One by one, to find the one at fault.
+                    await self._check_parents([candidate])
+                return
+            refusals = [_refusal(error)]
+        for candidate, refusal in zip(dependent, refusals, strict=True):
+            candidate.refusal = refusal
+
+    def _admit(self, submission: _Submission) -> None:
         answers: list[Any] = []
         jobs = []
-        for candidate in candidates:
-            if isinstance(candidate, _Candidate):
-                candidate = candidate.refusal or candidate
-            if isinstance(candidate, OSError):
-                answers.append((candidate.errno, describe(candidate)))
+        for candidate in submission.candidates:
+            outcome = candidate if isinstance(candidate, OSError) else self._create(candidate)
+            if isinstance(outcome, OSError):
+                answers.append((outcome.errno or errno.EINVAL, describe(outcome)))
             else:
-                jobs.append(self._create(candidate))
-                answers.append(jobs[-1].id)
+                jobs.append(outcome)
+                answers.append(outcome.id)
+        if submission.hold:
+            held = {"name": submission.hold, "ids": [job.id for job in jobs]}
+            self._module.send("kvs.jobs-hold-more", held)
         self._jobs.ledger.when_committed(
-            partial(self._accepted, request, follower, jobs, answers),
-            partial(self._not_stored, request, jobs),
+            partial(self._accepted, submission.request, submission.follower, jobs, answers),
+            partial(self._not_stored, submission.request, jobs),
         )
 
-    def _create(self, candidate: _Candidate) -> Job:
-        job = Job(self._ids.next(), candidate.spec, candidate.environment, candidate.overrides)
+    def _create(self, candidate: _Candidate) -> Job | OSError:
+        if candidate.refusal:
+            return candidate.refusal
+        job = None
+        try:
+            job = Job(self._ids.next(), candidate.spec, candidate.environment, candidate.overrides)
+            self._post_first_events(job, candidate)
+        except Exception as error:
+            if job:
+                self._jobs.ledger.discard(job)
+            return _refusal(error)
+        return job
+
+    def _post_first_events(self, job: Job, candidate: _Candidate) -> None:
         job.deadline = self._jobs.deadline
         digest = job.environment.digest if job.environment else None
         stored = StoredJobspec(job.spec.text, digest, job.overrides)
@@ -208,7 +248,6 @@ class Ingest:
         for dependency in job.spec.dependencies:
             ledger.post(job, "dependency-add", {"description": dependency.description})
         self._jobs.post(job, "validate")
-        return job
 
     def _accepted(
         self, request: Request, follower: _Follower | None, jobs: list[Job], answers: list[Any]
@@ -255,29 +294,49 @@ class Ingest:
         self._report(follower)
 
 
-def _candidates(request: Request) -> list[_Candidate | OSError]:
+def _size(request: Request) -> int:
+    """About how many bytes a submission takes. A malformed one is refused here, as a whole."""
     specs, environments = request.get("specs", list), request.get("environments", list)
     entries = request.get("jobs", list)
     if len(entries) > MAX_JOBS_PER_REQUEST:
         raise invalid(f"one request may submit at most {MAX_JOBS_PER_REQUEST} jobs")
-    candidates: list[_Candidate | OSError] = []
+    texts = [*specs, *environments]
+    if not all(isinstance(text, str) for text in texts):
+        raise _malformed("jobspecs and environments must be JSON texts")
     for entry in entries:
+        match entry:
+            case [int(spec), int() | None as base, dict(overrides), int(), int()]:
+                if not (0 <= spec < len(specs) and (base is None or 0 <= base < len(environments))):
+                    raise _malformed("a job names a jobspec or an environment that was not sent")
+                if overrides:
+                    texts += [t for pair in overrides.items() for t in pair if isinstance(t, str)]
+            case _:
+                raise _malformed("a job must be [spec, environment, overrides, urgency, flags]")
+    return sum(map(len, texts)) + _OVERHEAD_BYTES * (1 + len(entries))
+
+
+def _malformed(why: str) -> OSError:
+    return OSError(errno.EPROTO, f"the submission is malformed: {why}")
+
+
+def _refusal(error: Exception) -> OSError:
+    if isinstance(error, OSError):
+        return error
+    return invalid(f"the job manager cannot handle this job: {error!r}")
+
+
+def _candidates(request: Request) -> list[_Candidate | OSError]:
+    specs, environments = request.get("specs", list), request.get("environments", list)
+    candidates: list[_Candidate | OSError] = []
+    for spec, base, overrides, urgency, flags in request.get("jobs", list):
         try:
-            candidates.append(_candidate(entry, specs, environments))
-        except OSError as error:
-            candidates.append(error)
-        except (AttributeError, IndexError, TypeError, ValueError) as error:
-            raise OSError(errno.EPROTO, f"the submission is malformed: {error}") from None
-    return candidates
-
-
-def _candidate(entry: Any, specs: list[Any], environments: list[Any]) -> _Candidate:
-    match entry:
-        case [int(spec), int() | None as base, dict(overrides), int(urgency), int(flags)]:
             check_urgency(urgency)
             if flags & ~_FLAGS:
                 raise invalid(f"the submission flags {flags & ~_FLAGS:#x} are not supported")
             check_environment(overrides)
             environment = None if base is None else cached_environment(environments[base])
-            return _Candidate(cached_spec(specs[spec]), environment, overrides, urgency, flags)
-    raise TypeError("a job must be [spec, environment, overrides, urgency, flags]")
+            parsed = cached_spec(specs[spec])
+            candidates.append(_Candidate(parsed, environment, overrides, urgency, flags))
+        except Exception as error:
+            candidates.append(_refusal(error))
+    return candidates

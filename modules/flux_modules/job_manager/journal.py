@@ -8,9 +8,13 @@ and from there on events as they are committed.
 
 No two events share a timestamp, so a timestamp is a cursor. A reader that falls behind costs no
 memory and misses nothing: its buffer is dropped, and it catches up from the stored eventlogs.
+
+No job is purged while the past is being read. But a reader that merely stalls must not stop all
+purging for good. So if a job with an event after the cursor is gone, the stream ends with ESTALE.
 """
 
 import asyncio
+import errno
 import json
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable
@@ -23,6 +27,7 @@ from flux._module import Module, Request, stream
 from flux_modules.job_manager.job import Context
 from flux_modules.job_manager.ledger import Batch
 from flux_modules.job_manager.lifecycle import Lifecycle
+from flux_modules.job_manager.purge import existing_jobs_held
 
 MAX_BUFFERED_EVENTS = 20_000
 _EVENTS_PER_ITEM = 1000
@@ -75,9 +80,11 @@ class Journal:
             self._tails[tail] = None
             try:
                 if since is not None:
-                    async with aclosing(self._past(since, tail.cut)) as past:
-                        async for item in past:
-                            yield item
+                    await self._jobs.ledger.committed()
+                    with existing_jobs_held(self._module):
+                        async with aclosing(self._past(since, tail.cut)) as past:
+                            async for item in past:
+                                yield item
                 since = tail.cut
                 if not sentinel_sent:
                     sentinel_sent = True
@@ -106,7 +113,12 @@ class Journal:
             tail.extend(news)
 
     async def _past(self, since: float, until: float) -> AsyncGenerator[Item, None]:
-        await self._jobs.ledger.committed()
+        if since > 0 and (horizon := await self._module.rpc("kvs.jobs-horizon")) > since:
+            raise OSError(
+                errno.ESTALE,
+                f"the journal has a gap: jobs with events after {since:.6f} were purged;"
+                f" it is whole from {horizon:.6f}",
+            )
         # The active ones first, so that a job which ends meanwhile is not missed.
         found, after = set(self._jobs.active), None
         page = {"phase": Phase.INACTIVE.value}

@@ -9,9 +9,11 @@ job-list.latest      {count} -> {ids}
 job-list.job-stats   -> {job_states: {name: count}, successful, failed, ..., queues: [the same]}
 
 Summaries are stored encoded. Those that a client wants whole reach it without being decoded here.
+No job that a listing began with is purged before the listing ends.
 """
 
 import asyncio
+import errno
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 from functools import partial
@@ -26,6 +28,7 @@ from flux_modules.job_manager import filters
 from flux_modules.job_manager.filters import Filter, Summary
 from flux_modules.job_manager.ledger import Batch
 from flux_modules.job_manager.lifecycle import Lifecycle
+from flux_modules.job_manager.purge import existing_jobs_held
 
 _STATUSES_OF = {
     Phase.PENDING: constants.FLUX_JOB_STATE_PENDING,
@@ -96,21 +99,23 @@ class Listing:
     @stream("job-list.list")
     async def _list_in_parts(self, request: Request) -> AsyncIterator[dict[str, Any]]:
         version = {"version": 1}
-        async for page in self._stream(request):
-            yield {"jobs": loads(page), **version}
-            version = {}
+        async with aclosing(self._stream(request)) as pages:
+            async for page in pages:
+                yield {"jobs": loads(page), **version}
+                version = {}
         if version:
             yield {"jobs": [], **version}
 
     @stream("job-list.stream")
-    async def _stream(self, request: Request) -> AsyncIterator[bytes]:
+    async def _stream(self, request: Request) -> AsyncGenerator[bytes, None]:
         names, ids = _wanted_attributes(request), request.get("ids", list, None)
-        async for page in self._matching(request) if ids is None else self._identified(ids):
-            if names is not None:
-                page = [dumps(_chosen(loads(data), names)) for data in page]
-            step = max(_BYTES_PER_RESPONSE // max(map(len, page), default=1), 1)
-            for start in range(0, len(page), step):
-                yield b"".join([_LIST_START, *page[start : start + step], _LIST_END])
+        with existing_jobs_held(self._module):
+            async for page in self._matching(request) if ids is None else self._identified(ids):
+                if names is not None:
+                    page = [dumps(_chosen(loads(data), names)) for data in page]
+                step = max(_BYTES_PER_RESPONSE // max(map(len, page), default=1), 1)
+                for start in range(0, len(page), step):
+                    yield b"".join([_LIST_START, *page[start : start + step], _LIST_END])
 
     async def _identified(self, ids: list[Any]) -> AsyncIterator[list[bytes]]:
         async def summary(jobid: Any) -> bytes:
@@ -183,7 +188,11 @@ class Listing:
         return LATER
 
     async def _look_up(self, request: Request, jobid: int) -> dict[str, Summary]:
-        summary = loads(await self._module.rpc("kvs.jobs-summary", {"id": jobid}))
+        try:
+            summary = loads(await self._module.rpc("kvs.jobs-summary", {"id": jobid}))
+        except FileNotFoundError:
+            why = await self._module.rpc("kvs.jobs-explain", {"id": jobid})
+            raise OSError(errno.ENOENT, why) from None
         return {"job": _chosen(summary, _wanted_attributes(request))}
 
     @request("job-list.latest")

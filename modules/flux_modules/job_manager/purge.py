@@ -1,22 +1,40 @@
 """Deletes the records of inactive jobs, on request or by the settings in ``[job-manager]``.
 
-job-manager.purge  {age_limit, num_limit, ids, force} -> {count, inactive}
+job-manager.purge  {age_limit, num_limit, ids, force} -> {count, inactive, held}
 
-Without ``force`` it only counts. ``inactive`` is how many there were.
+Without ``force`` it only counts. ``inactive`` is how many there were. ``held`` is how many of
+the chosen jobs were left because they are being read, or because a job that depends on them has
+yet to leave DEPEND. The settings come back to those by themselves.
 """
 
+import asyncio
 import errno
 import math
 import syslog
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 
 from flux._errors import describe, invalid
 from flux._jobs import fluid
 from flux._jobs.settings import purge_limits
 from flux._module import Module, Request, request
+from flux_modules.job_manager.job import DEPEND
 from flux_modules.job_manager.lifecycle import Lifecycle
 
 _PERIOD_SECONDS = 2.0
 _JOBS_PER_COMMIT = 500
+
+
+@contextmanager
+def existing_jobs_held(module: Module) -> Iterator[None]:
+    """None of the jobs that are stored now is purged meanwhile."""
+    hold = {"existing": True}
+    tag = module.call("kvs.jobs-hold", hold, lambda _: None, lambda _: None, streaming=True)
+    try:
+        yield
+    finally:
+        module.cancel(tag)
 
 
 class Purge:
@@ -37,9 +55,10 @@ class Purge:
             for jobid in named:
                 await self._check_inactive(jobid)
             doomed = list(dict.fromkeys(named))
+        count, held = len(doomed), 0
         if request.get("force", bool, False):
-            await self._delete(doomed)
-        return {"count": len(doomed), "inactive": inactive}
+            count, held = await self._delete(doomed)
+        return {"count": count, "inactive": inactive, "held": held}
 
     async def _check_inactive(self, jobid: int) -> None:
         try:
@@ -55,11 +74,43 @@ class Purge:
         doomed, inactive = await self._module.rpc("kvs.jobs-past-limits", limits)
         return doomed, inactive
 
-    async def _delete(self, ids: list[int]) -> None:
-        for start in range(0, len(ids), _JOBS_PER_COMMIT):
-            some = ids[start : start + _JOBS_PER_COMMIT]
-            reply = await self._module.rpc("kvs.jobs-purge", {"ids": some})
+    async def _delete(self, ids: list[int]) -> tuple[int, int]:
+        """Returns how many were deleted, and how many were held."""
+        parents = self._awaited_parents() if ids else set()
+        free = [jobid for jobid in ids if jobid not in parents]
+        count, held = 0, len(ids) - len(free)
+        for start in range(0, len(free), _JOBS_PER_COMMIT):
+            deleted, left = await self._delete_unheld(free[start : start + _JOBS_PER_COMMIT])
+            count, held = count + deleted, held + left
+        return count, held
+
+    def _awaited_parents(self) -> set[int | None]:
+        """Their fates would have to be looked up again after a restart."""
+        waiting = (job for job in self._jobs.active.values() if job.stored_state <= DEPEND)
+        return {dependency.parent for job in waiting for dependency in job.spec.dependencies}
+
+    def _delete_unheld(self, ids: list[int]) -> "asyncio.Future[tuple[int, int]]":
+        """With callbacks, so that no reader can begin between the question and the deletion."""
+        done: asyncio.Future[tuple[int, int]] = self._module.host.loop.create_future()
+
+        def delete(free: list[int]) -> None:
+            on_reply = partial(deleted, len(ids) - len(free))
+            if free:
+                self._module.call("kvs.jobs-purge", {"ids": free}, on_reply, failed)
+            else:
+                on_reply({"count": 0})
+
+        def deleted(held: int, reply: dict[str, int]) -> None:
             self._jobs.purged += reply["count"]
+            if not done.done():
+                done.set_result((reply["count"], held))
+
+        def failed(error: OSError) -> None:
+            if not done.done():
+                done.set_exception(error)
+
+        self._module.call("kvs.jobs-unheld", {"ids": ids}, delete, failed)
+        return done
 
     def _look(self) -> None:
         self._module.spawn(self._obey_settings())

@@ -10,13 +10,13 @@ Request: ``namespace``, ``key``, and optionally
 Each response has ``changes`` (each ``[version, kind, data]``), ``since``, and ``complete``: the
 version up to which all changes have now been sent. A reader is only a cursor, so when it joins,
 and how slowly it reads, change nothing in what it sees. A watch of a job's key ends with the job.
-Links are followed once, at the start.
+Links are followed once, at the start. A job is not purged while one of its keys is being read.
 """
 
 import asyncio
 import errno
 from collections.abc import AsyncIterator, Hashable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,7 +24,8 @@ from flux._errors import invalid, plain
 from flux._jobs.stored import Phase
 from flux._kvs_protocol import PRIMARY_NAMESPACE, Change
 from flux._module import Request, stream
-from flux_modules.kvs import keys
+from flux_modules.kvs import keys, purge
+from flux_modules.kvs.holds import Holds
 from flux_modules.kvs.storage import Storage
 from flux_modules.kvs.tree import Page
 
@@ -60,7 +61,7 @@ class _Cursor:
             self._start(root, self.since)
         elif root != self.root:
             raise OSError(errno.ENOTSUP, "the namespace was removed")
-        sealed = self.jobid is not None and jobs.phase(self.jobid) == Phase.INACTIVE
+        sealed = self.jobid is not None and self._phase(self.jobid) == Phase.INACTIVE
         tree.check_held(self.key, max(self.after, self.since))
         until = tree.version if self.watch else self.since
         page = tree.page(self.key, self.after, until)
@@ -72,6 +73,12 @@ class _Cursor:
                 page.changes[at] = (version, Change.PUT, jobs.whole_jobspec(data))
         return page
 
+    def _phase(self, jobid: int) -> Phase:
+        try:
+            return self.storage.jobs.phase(jobid)
+        except FileNotFoundError:
+            raise OSError(errno.ENOENT, purge.why_missing(self.storage.database, jobid)) from None
+
     def _start(self, root: str, since: int) -> None:
         tree = self.storage.tree
         if not 0 <= since <= tree.version:
@@ -80,12 +87,18 @@ class _Cursor:
         self.jobid = job[0] if (job := keys.job_of(self.key)) else None
         kind = tree.kind(self.key)
         if kind is None and self.jobid is not None:
-            self.storage.jobs.phase(self.jobid)  # An unknown job is the better explanation.
+            self._phase(self.jobid)  # An unknown job is the better explanation.
         if kind == Change.MKDIR and not self.resumed:
             raise plain(errno.EISDIR)
         if kind is None and not (self.resumed or self.waitcreate):
             raise plain(errno.ENOENT)
         self.after = tree.value_start(self.key, since) if self.base else since
+
+
+def _job_named(namespace: str, name: str) -> int | None:
+    """The job that a key is in, unless a link leads there. It is held before the first read."""
+    root = keys.builtin_root(namespace)
+    return job[0] if root and (job := keys.job_of(f"{root}.{name}")) else None
 
 
 def _responses(page: Page, since: int | None) -> Iterator[dict[str, Any]]:
@@ -102,9 +115,9 @@ def _responses(page: Page, since: int | None) -> Iterator[dict[str, Any]]:
     yield {"changes": changes, "since": since, "complete": page.complete}
 
 
-class Readers:
+class Readers(Holds):
     def __init__(self, storage: Storage) -> None:
-        self._storage = storage
+        super().__init__(storage)
         #: The latest version that has been committed.
         self.version = storage.tree.version
         #: By stored key, and by the id of the job whose end also ends the watch.
@@ -128,8 +141,11 @@ class Readers:
             resumed=since is not None,
             since=since,
         )
-        page = await self._storage.read(cursor.advance)
-        with self._watching(cursor) as changed:
+        cursor.jobid = _job_named(cursor.namespace, cursor.name)
+        with ExitStack() as stack:
+            stack.enter_context(self.holding(cursor))
+            page = await self._storage.read(cursor.advance)
+            changed = stack.enter_context(self._watching(cursor))
             for response in _responses(page, cursor.since):
                 yield response
             while not cursor.finished:

@@ -5,6 +5,7 @@ from typer import Argument, Option
 import flux
 from flux.job import JobID
 from flux.util import parse_fsd
+from flux_cmd import cli
 from flux_cmd.values import parse_count
 
 
@@ -17,8 +18,10 @@ def main(
         str | None, Option("--num-limit", metavar="COUNT", help="All but the latest COUNT.")
     ] = None,
     force: Annotated[bool, Option("-f", "--force", help="Do it. Else only count.")] = False,
-) -> None:
+) -> int:
     """Delete the records and output of inactive jobs, and free their disk space.
+
+    A job is left alone while it is being read, or while a job that depends on it still waits.
 
     Example: flux job purge --force --age-limit=7d
     """
@@ -36,3 +39,7 @@ def main(
         print(f"purged {count} inactive jobs, {inactive - count} remaining")
     else:
         print(f"use --force to purge {count} of {inactive} inactive jobs")
+    if held := reply["held"]:
+        why = "they are being read, or a waiting job depends on them"
+        cli.warn(f"{held} jobs were not purged: {why}", "ERROR" if jobids else "WARNING")
+    return int(bool(held and jobids))
