@@ -1,6 +1,8 @@
 """A command's options and arguments, read from its typer declarations, and parsed as Flux does.
 
 * A long option may be abbreviated.
+* ``-n=4`` is ``-n4``. A value that starts with ``=`` needs two, or a word of its own, unless it is
+  just ``=``, as in ``-d=``.
 * Options stop at the first word of a parameter named ``command``: the rest is the user's.
 * A parameter named ``verbatim`` gets all the words, options too, unless they are just ``--help``.
 * An option whose metavar is in brackets, like ``[WHEN]``, may go without a value, and is then "".
@@ -14,6 +16,7 @@ of a short command. Of a declaration, this reads the names, ``metavar``, ``count
 """
 
 import inspect
+import math
 import re
 from collections import deque
 from collections.abc import Callable
@@ -26,6 +29,8 @@ from flux_cmd import unsupported
 
 REQUIRED = inspect.Parameter.empty
 _PLAIN_VALUES = {"[N]": r"-?\d+", "[WHEN]": "always|never|auto"}
+# Any text would do for these, so a forgotten value would swallow the next option unnoticed.
+_NEVER_AN_OPTION = ("NAME", "FILE", "TEMPLATE", "DIR", "PATH", "KEY=VALUE", "NAME=FILE")
 
 
 class Options:
@@ -84,6 +89,8 @@ class Parameter:
         except ValueError:
             what = "a whole number" if self.kind is int else "a number"
             raise UsageError(f"{label} must be {what}, not {text!r}") from None
+        if self.kind is float and math.isnan(number):
+            raise UsageError(f"{label} must be a number, not {text!r}")
         if (least := self.declared.min) is not None and not number >= least:
             raise UsageError(f"{label} must be at least {least}, not {text}")
         if (most := self.declared.max) is not None and not number <= most:
@@ -136,11 +143,7 @@ class Syntax:
                 given.append(flag := self._unabbreviated(name))
                 self._take(values, flag, attached if equals else None, rest)
             elif word.startswith("-") and word != "-":
-                for end, letter in enumerate(word[1:], 2):
-                    takes_value = self._option(flag := f"-{letter}").takes_value
-                    self._take(values, flag, (takes_value and word[end:]) or None, rest)
-                    if takes_value:
-                        break
+                self._take_letters(values, word, rest)
             else:
                 positional.append(word)
                 if "command" in names:
@@ -180,6 +183,18 @@ class Syntax:
         hint = f" (did you mean {similar[0]}?)" if similar else ""
         raise UsageError(f"No such option: {flag}{hint}")
 
+    def _take_letters(self, values: dict[str, Any], word: str, rest: deque[str]) -> None:
+        """A word such as ``-xn4``: short options, of which the last may have a value."""
+        name, first = word.partition("=")[0], self.options.get(word[:2])
+        if len(name) > 2 and f"-{name}" in self.options and first and first.takes_value:
+            raise UsageError(f"No such option: {name} (did you mean -{name}?)")
+        for end, letter in enumerate(word[1:], 2):
+            if self._option(flag := f"-{letter}").takes_value or word.startswith("=", end):
+                attached = word[end:]
+                self._take(values, flag, attached.removeprefix("=") or attached or None, rest)
+                return
+            self._take(values, flag, None, rest)
+
     def _take(self, values: dict[str, Any], flag: str, text: str | None, rest: deque[str]) -> None:
         option = self._option(flag)
         if not option.takes_value:
@@ -194,6 +209,10 @@ class Syntax:
             if not rest:
                 raise UsageError(f"{flag} requires a value")
             text = rest.popleft()
+            leading = text.partition("=")[0] if text.startswith("--") else text[:2]
+            if option.metavar in _NEVER_AN_OPTION and leading in self.options:
+                hint = f"if that is the value, write {flag}={text}"
+                raise UsageError(f"{flag} requires a value, and {text} is an option; {hint}")
         if option.is_list:
             values.setdefault(option.name, []).append(option.convert(flag, text))
         else:

@@ -2,11 +2,11 @@
 
 import json
 import signal
-import sys
 from collections.abc import Iterable
 from typing import Any
 
 from flux import constants
+from flux._reading import read_lines
 
 _URGENCIES = {
     "hold": constants.FLUX_JOB_URGENCY_HOLD,
@@ -16,7 +16,7 @@ _URGENCIES = {
 
 
 def ids_or_stdin(given: list[str] | None) -> Iterable[str]:
-    return given or (word for line in sys.stdin for word in line.removeprefix("\ufeff").split())
+    return given or (word for line in read_lines("-") for word in line.split())
 
 
 def split_commas(values: Iterable[str] | None) -> list[str]:

@@ -1,5 +1,5 @@
 import re
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -52,23 +52,32 @@ def main(
 def _read(path: str) -> str:
     # A script may carry an archive at its end, but its first line is text.
     script = read_text(path, MAX_CARRIED, nul_ok=True)
-    if "\0" in script.partition("\n")[0]:
-        raise ValueError(f"{in_words(path)} is not a script in UTF-8; to run a program, use --wrap")
+    if "\0" in script[:4] + script.partition("\n")[0]:
+        hint = "save a script as UTF-8, or run a program with --wrap"
+        raise ValueError(f"{in_words(path)} is not UTF-8 text: {hint}")
     return re.sub(r"\A\s+(?=#!)", "", script)
 
 
 def _add_directives(options: NestOptions, script: str, name: str) -> None:
     """A list starts with the script's values. Otherwise the last value counts."""
     syntax = Syntax(NestOptions, "batch")
-    for number, words in reversed(find_directives(script, name)):
+    in_script: dict[str, Any] = {}
+    order: list[str] = []
+    for number, words in find_directives(script, name):
         try:
             values, given = syntax.parse(words)
         except ValueError as error:
             raise ValueError(f"{name}: line {number}: {error}") from None
-        options.given = given + options.given
+        order += given
         for key, value in values.items():
-            later = vars(options)[key]
             if isinstance(value, list):
-                vars(options)[key] = value + (later or [])
-            elif later == getattr(NestOptions, key):
-                vars(options)[key] = value
+                in_script.setdefault(key, []).extend(value)
+            else:
+                in_script[key] = value
+    options.given = order + options.given
+    for key, value in in_script.items():
+        typed = vars(options)[key]
+        if isinstance(value, list):
+            vars(options)[key] = value + (typed or [])
+        elif typed == getattr(NestOptions, key):
+            vars(options)[key] = value

@@ -9,8 +9,9 @@ from flux_cmd.submission.inputs import Inputs
 from flux_cmd.submission.outlets import Outlets
 from flux_cmd.submission.replacements import Replacements
 from flux_cmd.submission.sweep import MAX_JOBS, Filler, Sweep, copies
+from flux_cmd.terminal import printable
 
-_SEPARATORS = {"none": None, r"\0": "\0", r"\n": "\n", r"\t": "\t"}
+_SEPARATORS = {"none": None, r"\0": "\0", r"\n": "\n", r"\r\n": "\n", r"\t": "\t"}
 _SHORT_NAMES = {
     "ntasks": "-n",
     "nodes": "-N",
@@ -43,7 +44,7 @@ def main(
     """
     if not sep:
         raise ValueError("--sep must not be empty")
-    inputs = Inputs(command or [], _SEPARATORS.get(sep, sep))
+    inputs = Inputs(command or [], _SEPARATORS.get(sep.lower(), sep))
     replacements = Replacements(define or [], len(inputs.lists))
     sweep = Sweep(options, inputs.command, replacements.occur_in)
     total = _total(options, inputs, replacements)
@@ -63,9 +64,9 @@ def main(
         return Bulk(options, entries(), total).run()
     terminal = Outlets(None).terminal
     for seq in order:
-        cc = "{cc}" if options.cc or options.bcc else ""
+        cc = None if options.cc or options.bcc else ""
         fill = partial(replacements.fill, inputs.combination(seq), seq, cc)
-        terminal.stdout.say(" ".join(["bulksubmit: submit", *_in_words(sweep, fill)]))
+        terminal.stdout.say(printable(" ".join(["bulksubmit: submit", *_in_words(sweep, fill)])))
     return 0
 
 
@@ -87,7 +88,7 @@ def _total(options: BulkOptions, inputs: Inputs, replacements: Replacements) -> 
     if not total:
         raise ValueError("no jobs provided for bulk submission: an input list is empty")
     if total > MAX_JOBS:
-        raise ValueError(f"that makes {total} jobs, and one command may submit {MAX_JOBS}")
+        raise ValueError(f"that makes {total} jobs, and the limit for one command is {MAX_JOBS}")
     return total
 
 

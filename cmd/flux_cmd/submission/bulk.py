@@ -157,7 +157,9 @@ class Bulk:
 
     def _refused(self, sentence: str, outlets: Pair) -> None:
         if outlets.stderr is not self._outlets.terminal.stderr:
-            outlets.stderr.say(sentence)
+            from flux_cmd.terminal import printable
+
+            outlets.stderr.say(printable(sentence))
         if sentence not in self._refusals:
             if self._progress:
                 self._progress.make_room(whole_lines=True)

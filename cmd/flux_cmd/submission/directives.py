@@ -1,8 +1,9 @@
 """Options written in a batch script, on lines such as ``# flux: -N4`` (RFC 36)."""
 
 import re
-import shlex
 from collections.abc import Iterator
+
+from flux_cmd.submission.near_misses import excerpt, warn_of_first
 
 _SENTINEL = re.compile(r"(\W*)(?:flux|FLUX):")
 _PIECE = re.compile(
@@ -13,10 +14,28 @@ _PIECE = re.compile(
       | (?P<stray> .)""",
     re.VERBOSE,
 )
+_NEAR_MISS = re.compile(
+    r"""(?: \W* f[lux]{2,4} \s* [:;\uff1a] \s*                 # "# Flux:", "#FLUX :", "#FULX:"
+          | \s* (?: \# | -- | // | % ) \W* flux (?: [\s=.,]+ | (?= -- | -\w\d ) )   # "#flux -n1"
+            # This would be a command that is commented out.
+            (?! -[prvh]\b | --(?:parent|root|verbose|version|help) )
+          | (?:\#!)? [^'"\#]* \s \# \s* flux: \s*              # after a command, on its line
+        ) [-\u2010-\u2015]{1,2} [a-z]""",
+    re.VERBOSE | re.IGNORECASE,
+)
+_FOREIGN = re.compile(r"^#(?:SBATCH|PBS|BSUB)[ \t]+-", re.MULTILINE)
+#: What is plain text in a directive, though it was seldom meant so. Quoting it says that it was.
+_UNQUOTED_HABITS = (
+    (re.compile("[\u2018\u201c\u201d\u201e]"), "curly quotes do not quote; type straight ones"),
+    (re.compile("#"), "a # starts a comment only after a space"),
+    (re.compile(r";$|(?:^|=)~/"), "no shell reads a directive, so ~ and ; are plain text"),
+)
+_EXPANSION = re.compile(r"\$[\w{(]|`")
 
 
 def find_directives(script: str, name: str) -> list[tuple[int, list[str]]]:
     """The line number and the words of each directive."""
+    warn_of_first(_near_misses(script, name))
     lines = _directive_lines(script, name)
     found = []
     for number, text in lines:
@@ -25,9 +44,40 @@ def find_directives(script: str, name: str) -> list[tuple[int, list[str]]]:
         except _Malformed as error:
             raise ValueError(f"{name}: line {number}: {error}") from None
         if words and not words[0].startswith("-"):
-            raise ValueError(f"{name}: line {number}: the directive {words[0]!r} is not an option")
-        found.append((number, words))
-    return [(number, words) for number, words in found if words]
+            problem = f"the directive {excerpt(words[0])!r} is not an option, which starts with -"
+            raise ValueError(f"{name}: line {number}: {problem}")
+        if words:
+            found.append((number, words))
+    if not found and (foreign := _FOREIGN.search(script)):
+        advice = "write options on lines such as '# flux: -N4'"
+        warn_of_first([f"{name}: the {foreign[0].split()[0]} lines are ignored; {advice}"])
+    return found
+
+
+def _near_misses(script: str, name: str) -> Iterator[str]:
+    """A warning for each line that will not do what it seems to say."""
+    for number, line in enumerate(script.split("\n"), 1):
+        if sentinel := _SENTINEL.match(line):
+            if habit := _shell_habit(line[sentinel.end() :]):
+                yield f"{name}: line {number}: {habit}"
+        elif _NEAR_MISS.match(line):
+            advice = "a directive has a line of its own, such as '# flux: -N4'"
+            yield f"{name}: line {number}: {excerpt(line.strip())!r} is no directive; {advice}"
+
+
+def _shell_habit(text: str) -> str | None:
+    if not text.lstrip().startswith("-"):
+        return None  # It is refused, or else is a line between triple quotes.
+    is_expanded = "--env" in text  # Its rules fill in $NAME themselves.
+    for piece in _PIECE.finditer(text):
+        if not (usual := piece["usual"]) or usual[0] in "'\\":
+            continue
+        for pattern, warning in _UNQUOTED_HABITS if usual[0] != '"' else ():
+            if pattern.search(usual):
+                return f"{excerpt(usual)}: {warning}"
+        if not is_expanded and _EXPANSION.search(usual):
+            return f"{excerpt(usual)}: no shell reads a directive, so this is not expanded"
+    return None
 
 
 class _Malformed(Exception):
@@ -65,10 +115,19 @@ def _words(text: str, following: Iterator[tuple[int, str]]) -> list[str]:
             indent = text[: len(text) - len(text.lstrip())]
             words[-1].append(_literal(piece["opening"], indent, following))
         elif piece["usual"]:
-            words[-1] += shlex.split(piece["usual"])
+            words[-1].append(_unquoted(piece["usual"]))
+        elif piece["stray"] == "\\":
+            raise _Malformed("a \\ does not continue a directive; start another one")
         else:
             raise _Malformed("a quotation is not closed")
     return ["".join(pieces) for pieces in words if pieces]
+
+
+def _unquoted(piece: str) -> str:
+    # shlex does the same, but in time that is quadratic in a word's length.
+    if piece[0] == '"':
+        return re.sub(r'\\(["\\])', r"\1", piece[1:-1])
+    return piece[1:-1] if piece[0] == "'" else piece.removeprefix("\\")
 
 
 def _literal(quote: str, indent: str, lines: Iterator[tuple[int, str]]) -> str:

@@ -2,12 +2,15 @@
 
 import math
 import os
-from collections.abc import Iterator
+import re
 from typing import NamedTuple
 
-from flux._reading import read_text
+from flux._reading import in_words, read_text
+from flux_cmd.submission.near_misses import excerpt, warn_once
+from flux_cmd.submission.sweep import MAX_JOBS
 
 _MAX_LIST_BYTES = 64 << 20
+_UTF16_MARKS = ("\udcff\udcfe", "\udcfe\udcff")
 _DELIMITERS = (":::", ":::+", "::::", "::::+")
 
 
@@ -25,6 +28,8 @@ class Inputs:
         for word in words:
             if word in _DELIMITERS:
                 groups.append([])
+            elif re.match(r":::|::\+?$|\+:::", word):
+                warn_once(f"{excerpt(word)} starts no list; write ::: or :::: as a word of its own")
             groups[-1].append(word)
         self.command = groups.pop(0) or ["{}"]
         if not groups and os.isatty(0):
@@ -51,12 +56,32 @@ def _list(group: list[str], separator: str | None) -> _List:
     if delimiter.startswith("::::"):
         if len(words) != 1:
             raise ValueError(f"{delimiter} must be followed by one file")
-        words = list(_items(words[0], separator))
+        words = _items(words[0], separator)
     return _List(words, delimiter.endswith("+"))
 
 
-def _items(path: str, separator: str | None) -> Iterator[str]:
-    text = read_text(path, _MAX_LIST_BYTES, nul_ok=separator == "\0")
+def _items(path: str, separator: str | None) -> list[str]:
+    name, text = in_words(path), read_text(path, _MAX_LIST_BYTES, nul_ok=True)
+    if text.startswith(_UTF16_MARKS):
+        raise ValueError(f"{name} is not UTF-8 text: save it as UTF-8, not UTF-16")
     if separator != "\0":
+        if "\0" in text:
+            hint = r"if its NUL bytes separate the items, give --sep='\0'"
+            raise ValueError(f"{name} is not UTF-8 text; {hint}")
         text = text.rstrip("\n")
-    return (item for item in text.split(separator) if item.strip())
+    if separator and "\n" not in separator:
+        has_lines = "\n" in text.rstrip("\n")
+        if separator not in text and (has_lines or len(separator) > 1):
+            warn_once(f"{name} is one item, because --sep={separator} does not occur in it")
+        elif has_lines and separator != "\0":
+            warn_once(f"{name} is split at --sep={separator} alone, so its items hold line ends")
+    if comment := re.search(r"(?m)^#(?: .*)?$", text):
+        warn_once(f"{name}: a list has no comments, so {excerpt(comment[0])!r} is an input too")
+    items: list[str] = []
+    while text:  # In portions, since far too many short items would fill the memory.
+        portion = text.split(separator, MAX_JOBS)
+        text = portion.pop() if len(portion) > MAX_JOBS else ""
+        items += filter(str.strip, portion)
+        if len(items) > MAX_JOBS:
+            raise ValueError(f"{name} is over the limit of {MAX_JOBS} items")
+    return items

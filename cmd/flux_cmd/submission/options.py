@@ -2,6 +2,7 @@
 
 import json
 import os
+from functools import lru_cache
 from typing import Annotated
 
 from typer import Option
@@ -12,6 +13,7 @@ from flux.job import JobID, JobspecV1
 from flux.job._submission import Submission, encode_environment, requests, split
 from flux.util import parse_fsd
 from flux_cmd.submission.environment import EnvironmentOptions
+from flux_cmd.submission.near_misses import check_key, excerpt, warn_once
 from flux_cmd.submission.placement import PlacementOptions
 from flux_cmd.submission.size import TaskOptions
 from flux_cmd.submission.streams import StreamOptions
@@ -78,14 +80,17 @@ class JobOptions(EnvironmentOptions, StreamOptions, PlacementOptions):
             from flux_cmd.submission.files import added_file
 
             files = jobspec.attributes["system"].setdefault("files", {})
-            files |= map(added_file, self.add_file)
+            for name, entry in map(added_file, self.add_file):
+                if files.get(name, entry) != entry:
+                    warn_once(f"--add-file: only the last {name} is added; name each with NAME=")
+                files[name] = entry
         self.apply_placement(jobspec)
         self.apply_streams(jobspec)
         environment = self.apply_environment(jobspec)
         for setting in self.setopt or ():
-            jobspec.setattr_shell_option(*parse_setting(setting))
+            jobspec.setattr_shell_option(*_setting("--setopt", setting))
         for setting in self.setattr or ():
-            jobspec.setattr(*_attribute(setting))
+            jobspec.setattr(*_setting("--setattr", setting))
         if added := jobspec.environment:
             if not isinstance(added, dict):
                 raise ValueError("--setattr: the environment must be a mapping")
@@ -139,15 +144,27 @@ def _absolute(directory: str) -> str:
         raise ValueError("the current directory no longer exists; leave it, or use --cwd") from None
 
 
-def _attribute(setting: str) -> tuple[str, object]:
+def _setting(option: str, setting: str) -> tuple[str, object]:
+    """KEY=VALUE, or ^KEY=FILE for a value that is in a file of JSON."""
+    key, _, text = setting.removeprefix("^").partition("=")
+    if not key:
+        raise ValueError(f"{option}={setting}: expected KEY=VALUE")
+    check_key(option, key)
     if not setting.startswith("^"):
-        return parse_setting(setting)
+        value = parse_setting(setting)[1]
+        if value == text and text.startswith(("{", '["', "['", "[{")) and text[:2] != "{{":
+            warn_once(f"{option}: {excerpt(text)} is not valid JSON, so {key} is set to that text")
+        return key, value
+    content = _text_of(text)
+    try:
+        return key, json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{text} is not valid JSON: {error}") from None
+
+
+@lru_cache(maxsize=8)  # Once for a whole sweep: the file may be a pipe.
+def _text_of(path: str) -> str:
     from flux._reading import read_text
     from flux_cmd.submission.files import MAX_CARRIED
 
-    key, _, path = setting[1:].partition("=")
-    text = read_text(path, MAX_CARRIED)
-    try:
-        return key, json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from None
+    return read_text(path, MAX_CARRIED)

@@ -1,95 +1,175 @@
-"""The replacement strings of ``flux bulksubmit``: ``{}``, ``{1./%}``, ``{seq:04d}``, ``{cc}``.
+"""The replacement strings of a sweep: ``{}``, ``{1./%}``, ``{.name[0]}``, ``{seq:04d}``, ``{cc}``.
 
 A text is filled in one pass, so nothing in an input is ever taken for a replacement string. Braces
-that are not ours, as in ``{{id}}``, ``${HOME}`` and ``{print $1}``, stay as they are.
+that are not ours, as in ``{{id}}``, ``${HOME}`` and ``{print $1}``, stay as they are. So do those
+that are nearly ours, but with a warning.
 """
 
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from itertools import count
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from flux_cmd.submission.near_misses import excerpt, warn_once
 
 Method = Callable[[str], object]
 
 _MAX_WIDTH_DIGITS = 4
-_PLACEHOLDER = re.compile(
-    r"\{\{[\w.]+\}\}"
-    r"|\{(?P<source>\w*)(?:\.(?P<method>[\w%/]+))?(?::(?P<format>[^{}'\"]*))?\}"
-)
-_NUMBERS = ("seq", "seq1", "cc")
+# These patterns are compiled when they are first used, since most jobs have no braces.
+_STEP = r"\.([\w%/]+)|\[([^\[\]{}]+)\]"
+_FIELD = rf"""(?x) \{{ (?P<source> \d{{0,9}} | seq1? | cc )
+    (?: \. (?P<method> [\w%/]+ ) (?P<steps> (?:{_STEP})* ) )?
+    (?: ! (?P<conversion> [sra] ) )?
+    (?: : (?P<format> [^{{}}'"]* | (?: [^{{}}'"\s] | \{{[^{{}}]*\}} )* ) )? \}}"""
+_UNKNOWN_NAME = r"\{(?!(?:print|next|exit|getline)\})\w+(?:\.[\w%/]+)?(?::[^{}'\"\s$]*)?\}"
+_NEAR_MISS = r"""(?xi)
+    \{ \s* (?: (?: [-+]?\d+ [./%\#]* | [./%\#]+ ) \s* )? \}      # { 0 }, {-1}, {.}, {1/}, {\#}
+  | \{ \s* (?: \d*\.[a-z_%/] | \d*[\[!] | (?:seq1?|cc)\b | \d+\s?[-+*] )
+           (?: [^{},;$(] | \( [^{}()]* \) )* \}                  # {.up()}, {0[1]}, {seq+1}
+  | \{ [a-z_]\w* (?: \.\w+ | \[\w+\] | !\w )+ (?: :[^{}\s]* )? \}  # {name[0]}
+  | \{ = [^{}]* = \}                                             # GNU parallel's Perl
+  | \{ (?: \d+ | (?:seq1?|cc) (?:\.\w+)? | \d*\.[^\s{},]+ )
+           [\])]? (?= [\s{] | $ )                                # {0 that is never closed
+"""
 _METHODS: dict[str, Method] = {
     "%": lambda text: os.path.splitext(text)[0],
     "/": os.path.basename,
     "/%": lambda text: os.path.splitext(os.path.basename(text))[0],
     "//": os.path.dirname,
 }
+_CONVERSIONS: dict[str, Callable[[object], str]] = {"s": str, "r": repr, "a": ascii}
 
 
 class _Field(NamedTuple):
     text: str
     source: int | str
     method: Method | None
-    format: str
+    #: What is then taken from the method's result: for each step, an attribute or else an index.
+    steps: list[tuple[str, str]]
+    conversion: Callable[[object], str] | None
+    format: "list[str | _Field]"
+
+    def formatted(self, value: Any, spec: str) -> str:
+        if self.method:
+            value = self.method(str(value))
+            for attribute, key in self.steps:
+                index = int(key) if key.removeprefix("-").isdecimal() else key
+                value = getattr(value, attribute) if attribute else value[index]
+            if callable(value):
+                raise ValueError("it gives a function, which only the code of --define can call")
+            if isinstance(value, list):
+                value = " ".join(map(str, value))
+        if self.conversion:
+            value = self.conversion(value)
+        if not spec:
+            return format(value)
+        if re.search(rf"\d{{{_MAX_WIDTH_DIGITS + 1}}}", spec):
+            raise ValueError(f"a width has at most {_MAX_WIDTH_DIGITS} digits")
+        # Python pads text on the right, which would make 700 of 7.
+        if isinstance(value, str) and re.fullmatch(r"0\d+|.*d", spec):
+            value = int(value)
+        return format(value, spec)
 
 
 class Replacements:
-    """``definitions`` are NAME=CODE, where the Python expression CODE has the input in ``x``."""
+    """``definitions`` are NAME=CODE, where the Python expression CODE has the input in ``x``.
+
+    With no inputs, as in ``flux submit``, only ``{cc}`` is a replacement string.
+    """
 
     def __init__(self, definitions: list[str], input_count: int) -> None:
         self._methods = _METHODS | dict(map(_defined, definitions))
         self._input_count = input_count
-        self._parts = cache(self._parse)
+        self._parts = cache(lambda text: self._parse(text, count()))
 
     def occur_in(self, text: str) -> bool:
-        return len(self._parts(text)) > 1
+        return "{" in text and len(self._parts(text)) > 1
 
-    def fill(self, inputs: Sequence[str], seq: int, cc: str, text: str, is_rule: bool) -> str:
-        filled = []
-        for part in self._parts(text):
-            if isinstance(part, str):
-                filled.append(part)
-                continue
-            if isinstance(part.source, int):
-                value: object = inputs[part.source]
-            else:
-                value = cc if part.source == "cc" else seq + (part.source == "seq1")
-            try:
-                value = format(part.method(str(value)) if part.method else value, part.format)
-            except Exception as error:  # The method is the user's own code.
-                raise ValueError(f"{part.text} fails on {value!r}: {error}") from None
-            filled.append(value.replace("$", "$$") if is_rule else value)
-        return "".join(filled)
+    def fill(
+        self, inputs: Sequence[str], seq: int, cc: str | None, text: str, is_rule: bool
+    ) -> str:
+        """A ``cc`` of None leaves ``{cc}`` as it was written."""
+        return _filled(self._parts(text), inputs, seq, cc, is_rule)
 
-    def _parse(self, text: str) -> list[str | _Field]:
+    def _parse(self, text: str, automatic: Iterator[int]) -> list[str | _Field]:
         parts: list[str | _Field] = []
-        position, automatic = 0, count()
-        for match in _PLACEHOLDER.finditer(text):
-            name, method, spec = match["source"], match["method"], match["format"] or ""
-            is_ours = name in ("", *_NUMBERS) or (name or "").isdecimal()
-            follows_dollar = text.endswith("$", 0, match.start())
-            if name is None or (follows_dollar and (spec or not is_ours)):
-                continue
-            if not is_ours:
-                raise ValueError(f"Invalid replacement string: '{match[0]}'")
-            source = name if name in _NUMBERS else int(name or next(automatic))
-            if isinstance(source, int) and source >= self._input_count:
-                raise ValueError(f"'{text}' needs input list {source}, counting from 0")
-            if method and method not in self._methods:
-                raise ValueError(f"Unknown input string method '.{method}'")
-            if re.search(rf"\d{{{_MAX_WIDTH_DIGITS + 1}}}", spec):
-                raise ValueError(f"{match[0]}: a width has at most {_MAX_WIDTH_DIGITS} digits")
-            field = _Field(match[0], source, self._methods.get(method), spec)
-            parts += [text[position : match.start()], field]
-            position = match.end()
-        return [*parts, text[position:]]
+        taken = position = 0
+        while (start := text.find("{", position)) >= 0:
+            position = start + 1
+            follows_dollar = text.endswith("$", 0, start)
+            if tag := re.compile(r"\{(\{[^{}]*\})\}").match(text, start):
+                position = tag.end()
+                inner = self._match(tag[1], 0)
+                if inner and inner["method"] in (None, *self._methods):
+                    warn_once(f"{excerpt(tag[0])} stays as it is (did you mean {tag[1]}?)")
+            elif not (match := self._match(text, start)):
+                if not follows_dollar:
+                    self._check_unreplaced(text, start)
+            elif not (follows_dollar and (match["format"] or match["conversion"])):
+                parts += [text[taken:start], self._field(match, automatic)]
+                taken = position = match.end()
+        return [*parts, text[taken:]]
+
+    def _match(self, text: str, start: int) -> re.Match[str] | None:
+        match = re.compile(_FIELD).match(text, start)
+        if match and not self._input_count and (match["source"] != "cc" or match["method"]):
+            return None
+        return match
+
+    def _field(self, match: re.Match[str], automatic: Iterator[int]) -> _Field:
+        name, method = match["source"], match["method"]
+        source = int(name or next(automatic)) if not name or name.isdecimal() else name
+        if isinstance(source, int) and source >= self._input_count:
+            raise ValueError(f"'{match.string}' needs input list {source}, counting from 0")
+        if method and method not in self._methods:
+            raise ValueError(f"Unknown input string method '.{method}'")
+        return _Field(
+            match[0],
+            source,
+            self._methods.get(method),
+            re.findall(_STEP, match["steps"] or ""),
+            _CONVERSIONS.get(match["conversion"]),
+            self._parse(match["format"], automatic) if match["format"] else [],
+        )
+
+    def _check_unreplaced(self, text: str, start: int) -> None:
+        unknown = re.compile(_UNKNOWN_NAME).match(text, start)
+        if unknown and self._input_count:
+            raise ValueError(f"Invalid replacement string: '{unknown[0]}'")
+        patterns = (re.compile(pattern).match(text, start) for pattern in (_FIELD, _NEAR_MISS))
+        if match := unknown or next(filter(None, patterns), None):
+            known = "{0}, {./%} or {seq}" if self._input_count else "{cc}"
+            warn_once(f"{excerpt(match[0])} stays as it is: it is no replacement, such as {known}")
+
+
+def _filled(
+    parts: list[str | _Field], inputs: Sequence[str], seq: int, cc: str | None, is_rule: bool
+) -> str:
+    filled = []
+    for part in parts:
+        if isinstance(part, str):
+            filled.append(part)
+            continue
+        if isinstance(part.source, int):
+            value: object = inputs[part.source]
+        else:
+            value = cc if part.source == "cc" else seq + (part.source == "seq1")
+        spec = _filled(part.format, inputs, seq, cc, False) if part.format else ""
+        try:
+            text = part.text if value is None else part.formatted(value, spec)
+        except Exception as error:  # The method is the user's own code.
+            raise ValueError(f"{part.text} fails on {excerpt(repr(value))}: {error}") from None
+        filled.append(text.replace("$", "$$") if is_rule else text)
+    return "".join(filled)
 
 
 def _defined(definition: str) -> tuple[str, Method]:
     name, _, expression = definition.partition("=")
     try:
         code = compile(expression.strip(), "--define", "eval")
-    except SyntaxError as error:
-        raise ValueError(f"--define={definition}: expected NAME=CODE: {error.msg}") from None
-    return name, lambda text: eval(code, {"x": text})
+    except (SyntaxError, RecursionError, MemoryError) as error:
+        reason = error.msg if isinstance(error, SyntaxError) else "it is nested too deep"
+        raise ValueError(f"--define={definition}: expected NAME=CODE: {reason}") from None
+    return name.strip(), lambda text: eval(code, {"x": text})

@@ -44,9 +44,10 @@ class TaskOptions(NodeOptions):
     def sized_jobspec(self, command: list[str]) -> JobspecV1:
         per_task = (self.ntasks, self.cores_per_task, self.gpus_per_task)
         per_resource = (self.cores, self.tasks_per_node, self.tasks_per_core, self.gpus_per_node)
-        if any(per_task) and any(per_resource):
+        is_per_resource = any(value is not None for value in per_resource)
+        if is_per_resource and any(value is not None for value in per_task):
             raise ValueError("Per-resource options can't be used with per-task options")
-        jobspec = self._per_resource(command) if any(per_resource) else self._per_task(command)
+        jobspec = self._per_resource(command) if is_per_resource else self._per_task(command)
         if self.taskmap:
             scheme, _, value = self.taskmap.partition(":")
             extra = {"value": value} if value else {}
@@ -66,15 +67,16 @@ class TaskOptions(NodeOptions):
         )
 
     def _per_resource(self, command: list[str]) -> JobspecV1:
-        if self.tasks_per_node and self.tasks_per_core:
+        per_node, per_core = map(self._count, ("tasks_per_node", "tasks_per_core"))
+        if per_node is not None and per_core is not None:
             raise ValueError("--tasks-per-node can't be used with --tasks-per-core")
-        unit = "node" if self.tasks_per_node else "core" if self.tasks_per_core else None
+        unit = "node" if per_node is not None else "core" if per_core is not None else None
         return JobspecV1.per_resource(
             command,
             ncores=self._count("cores"),
             nnodes=self._count("nodes"),
             per_resource_type=unit,
-            per_resource_count=self._count(f"tasks_per_{unit}") if unit else None,
+            per_resource_count=per_core if per_node is None else per_node,
             gpus_per_node=self._count("gpus_per_node"),
             exclusive=self.exclusive,
             environment={},

@@ -6,6 +6,7 @@ plus the differences, so the instance stores it once.
 
 import copy
 import json
+import re
 from collections.abc import Callable, Iterable
 
 from flux._jobs.eventlog import compact_json
@@ -26,15 +27,18 @@ def copies(cc: str | None, bcc: str | None) -> tuple[int, Iterable[str]]:
         return 1, [""]
     if cc is not None and bcc is not None:
         raise ValueError("specify only one of --cc or --bcc")
-    from flux.idset import IDset
+    from flux.idset import IDSET_INVALID_ID, IDset
 
     option = "--bcc" if cc is None else "--cc"
+    text, limit = cc or bcc or "", f"{option} must name from 1 to {MAX_JOBS} copies"
     try:
-        ids = IDset(cc or bcc or "")
+        ids = IDset(text)
     except ValueError as error:
+        if re.search("[1-9][0-9]{9}", text):
+            raise ValueError(f"{limit}, with ids below the limit of {IDSET_INVALID_ID}") from None
         raise ValueError(f"{option}: {error}") from None
     if not 0 < len(ids) <= MAX_JOBS:
-        raise ValueError(f"{option} must name from 1 to {MAX_JOBS} copies")
+        raise ValueError(f"{limit}, which is the limit for one command")
     return len(ids), map(str, ids)
 
 
@@ -46,12 +50,13 @@ class Sweep:
             raise ValueError("job command and arguments are missing")
         self._options = options
         self._command = command
-        self._command_varies = any(map(has_placeholder, command))
+        # Every text is looked at, so that a bad one is refused before the first job is made.
+        self._command_varies = any([*map(has_placeholder, command)])
         self.varying = {
             name: value
             for name, value in vars(options).items()
             if isinstance(value, (str, list))
-            and any(map(has_placeholder, [value] if isinstance(value, str) else value))
+            and any([*map(has_placeholder, [value] if isinstance(value, str) else value)])
         }
         self._options_vary = bool(self.varying.keys() - _OF_THE_SWEEP)
         self._first: Submission | None = None
