@@ -149,7 +149,8 @@ test_expect_success 'a name stays text, and on one line' '
 	job=$(flux submit --dry-run true | jq ".attributes.system.job.name = \"NAME\"" |
 		sed "s/NAME/{id}\\\\u001b[2J\\\\n%s\\\\udcffé/" | flux job submit) &&
 	prints "{id}\\x1b[2J\\n%s\\xffé" flux jobs -a -no "{name}" --name="$name" &&
-	prints "{id}\\x1b[2J\\n%s\\xff\\xe9" env PYTHONIOENCODING=ascii flux jobs -no "{name}" $job
+	prints "{id}\\x1b[2J\\n%s\\xff\\xe9" env PYTHONIOENCODING=ascii \
+		flux python -m flux_cmd jobs -no "{name}" $job
 '
 test_expect_success 'a closed pipe ends a listing quietly' '
 	flux submit --cc=1-1500 --urgency=hold --quiet true &&

@@ -45,7 +45,10 @@ def of_slurm_job(jobid: str, here: bool) -> str:
                         return f"local://{path}"
         raise OSError(errno.ENOENT, f"Slurm job {jobid} has no Flux instance on its first node")
     srun = ["srun", "--overlap", f"--jobid={jobid}", "-N1", "-n1", "--relative=0", "--mpi=none"]
-    search = [sys.executable, "-m", "flux_cmd", "uri", f"slurm:{jobid}?here&remote"]
+    # The path is ours, so that the user's directory and PYTHON* variables cannot change it.
+    ours = [os.path.dirname(os.path.dirname(__file__)), *filter(os.path.isabs, sys.path)]
+    code = f"import sys; sys.path += {ours!a}; from flux_cmd.main import main; main()"
+    search = [sys.executable, "-I", "-c", code, "uri", f"slurm:{jobid}?here&remote"]
     result = subprocess.run(
         [*srun, f"--immediate={_SRUN_SECONDS}", *search],
         stdin=subprocess.DEVNULL,

@@ -1,5 +1,6 @@
 """The entry point of ``flux``. Whatever goes wrong here, the user gets a line, not a traceback."""
 
+import binascii
 import gc
 import io
 import os
@@ -26,6 +27,23 @@ def main() -> NoReturn:
         cli.warn(error)
     _flush_quietly()
     os._exit(code)  # Tearing the interpreter down would take a tenth of a short command's time.
+
+
+def main_from_shell() -> NoReturn:
+    """For the script ``flux``: first undo what its shell did to our variables and our name."""
+    count = int(os.environ.pop("FLUX_GIVEN_PIECES", "0"))
+    if given := "".join(os.environ[f"FLUX_GIVEN_{index}"] for index in range(count)):
+        entries = (entry.partition(b"=") for entry in binascii.a2b_base64(given).split(b"\0"))
+        variables = {name: value for name, equals, value in entries if name and equals}
+        for name in os.environb.keys() - variables.keys() - {b""}:
+            del os.environb[name]
+        os.environb.update(variables.items() - os.environb.items())
+    try:
+        with open("/proc/self/comm", "wb") as process_name:
+            process_name.write(os.fsencode(os.path.basename(sys.argv[0])))
+    except OSError:
+        pass  # Some sandboxes forbid it, and only ps would show it.
+    main()
 
 
 def _prepare_process() -> None:
