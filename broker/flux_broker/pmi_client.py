@@ -6,7 +6,7 @@ Slurm reads once for each request, so every request is one whole line in one wri
 import errno
 import socket
 
-from flux._pmi import format_line, parse_line
+from flux._pmi import MAX_LINE, format_line, parse_line
 
 
 class PmiClient:
@@ -62,10 +62,12 @@ class PmiClient:
 
     def _reply(self, command: str) -> dict[str, str]:
         try:
-            reply = parse_line(self._lines.readline())
+            line = self._lines.readline(MAX_LINE + 1)
         except ConnectionError:
-            reply = {}
-        if not reply:
+            line = b""
+        if len(line) > MAX_LINE:
+            raise OSError(errno.EPROTO, f"PMI {command} failed: the reply is over {MAX_LINE} bytes")
+        if not line.endswith(b"\n") or not (reply := parse_line(line)):
             raise OSError(errno.ECONNRESET, f"PMI {command} failed: the launcher hung up")
         if reply.get("rc", "0") != "0":
             cause = ": another broker has exited" if command == "barrier_in" else ""

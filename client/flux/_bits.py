@@ -20,11 +20,24 @@ def to_idset(bits: int) -> str:
     return ",".join(str(a) if b == a + 1 else f"{a}-{b - 1}" for a, b in _runs(bits))
 
 
-def from_idset(ids: str | IDset) -> int:
+def ranges_of(ids: str | IDset) -> list[tuple[int, int]]:
+    """The first and last member of each run, if all would fit in a bit set."""
     ranges = IDset(ids)._ranges
-    if ranges and ranges[-1][1] >= MAX_BIT:
-        raise ValueError(f"{ids}: ranks, cores and GPUs are numbered below {MAX_BIT}")
-    return sum((2 << last) - (1 << first) for first, last in ranges)
+    if ranges and (highest := ranges[-1][1]) >= MAX_BIT:
+        raise ValueError(f"{highest}: ranks, cores and GPUs are numbered below {MAX_BIT}")
+    return ranges
+
+
+def from_idset(ids: str | IDset, below: int = MAX_BIT) -> int:
+    """Members from ``below`` up are left out."""
+    # As binary digits, because a sum would cost the whole width for each range.
+    digits, end = [], 0
+    for first, last in ranges_of(ids):
+        if first < below:
+            stop = min(last + 1, below)
+            digits += ["0" * (first - end), "1" * (stop - first)]
+            end = stop
+    return int("".join(digits)[::-1] or "0", 2)
 
 
 def lowest(bits: int, count: int) -> int:

@@ -5,19 +5,25 @@ from collections.abc import Callable
 
 MAX_KEY = 64
 MAX_VALUE = 1024
-_MAX_LINE = 4096
+MAX_LINE = 16384
 
 
 def parse_line(line: bytes) -> dict[str, str]:
     """The fields of one line. ``value`` comes last, and may hold spaces and ``=``."""
-    head, has_value, value = line.decode("latin-1").rstrip("\n").partition(" value=")
-    fields = dict(word.partition("=")[::2] for word in head.split())
-    return fields | {"value": value} if has_value else fields
+    head, has_value, value = line.rstrip(b"\n").partition(b" value=")
+    # As text, some of the bytes in a UTF-8 key would count as spaces.
+    fields = dict(word.decode("latin-1").partition("=")[::2] for word in head.split())
+    return fields | {"value": value.decode("latin-1")} if has_value else fields
 
 
 def format_line(command: str, **fields: object) -> bytes:
     words = (f"{name}={value}" for name, value in {"cmd": command, **fields}.items())
     return f"{' '.join(words)}\n".encode("latin-1")
+
+
+def _check_length(request: bytes) -> None:
+    if len(request) > MAX_LINE:
+        raise OSError(errno.EPROTO, f"a PMI request is over {MAX_LINE} bytes")
 
 
 class Server:
@@ -45,7 +51,7 @@ class Server:
         self._fresh: dict[str, str] = {}
         self._partial: dict[int, bytes] = {}
         #: The ranks that are in the barrier, and those between init and finalize.
-        self.waiting: list[int] = []
+        self.waiting: dict[int, None] = {}
         self.active: set[int] = set()
         self._broken = False
         self._fixed_replies = {
@@ -66,10 +72,10 @@ class Server:
     def feed(self, rank: int, data: bytes) -> None:
         """Take bytes from a rank. Raises ``OSError`` when they are not PMI."""
         *lines, self._partial[rank] = (self._partial.get(rank, b"") + data).split(b"\n")
-        if len(self._partial[rank]) > _MAX_LINE:
-            raise OSError(errno.EPROTO, f"a PMI request is over {_MAX_LINE} bytes")
         for line in lines:
+            _check_length(line)
             self._serve(rank, line)
+        _check_length(self._partial[rank])
 
     def leave_barrier(self, values: dict[str, str]) -> None:
         self._values.update(values)
@@ -81,7 +87,7 @@ class Server:
         self._release(-1)
 
     def _release(self, code: int) -> None:
-        waiting, self.waiting = self.waiting, []
+        waiting, self.waiting = self.waiting, {}
         for rank in waiting:
             self._send(rank, format_line("barrier_out", rc=code))
 
@@ -101,14 +107,19 @@ class Server:
             case {"cmd": "get"}:
                 self._send(rank, format_line("get_result", rc=-1))
             case {"cmd": "barrier_in"}:
-                self.waiting.append(rank)
+                if rank in self.waiting:
+                    raise OSError(errno.EPROTO, "it entered a PMI barrier that it was already in")
+                self.waiting[rank] = None
                 if self._broken:
                     self._release(-1)
                 elif len(self.waiting) == self._local_size:
                     fresh, self._fresh = self._fresh, {}
                     self._on_barrier(fresh)
             case {"cmd": "abort", **fields}:
-                code = fields.get("exitcode", "").removeprefix("-")
-                self._on_abort(rank, int(fields["exitcode"]) & 0xFF if code.isdecimal() else 1)
+                try:
+                    code = int(fields.get("exitcode", "")) & 0xFF
+                except ValueError:
+                    code = 1
+                self._on_abort(rank, code)
             case _:
                 raise OSError(errno.EPROTO, f"unsupported PMI request {line[:80]!r}")

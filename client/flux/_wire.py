@@ -98,9 +98,33 @@ def dumps(value: Any) -> bytes:
         raise OSError(errno.EINVAL, f"cannot put that in a message: {error}") from None
 
 
+def _decimal(parts: Any, _immutable: bool) -> Any:
+    from decimal import Decimal
+
+    exponent, digits = parts
+    return Decimal(f"{digits:d}e{exponent:d}")
+
+
+def _fraction(parts: Any, _immutable: bool) -> Any:
+    from fractions import Fraction
+
+    numerator, denominator = parts
+    return Fraction(f"{numerator:d}/{denominator:d}")
+
+
+def _refuse_tag(_value: Any, _immutable: bool) -> Any:
+    raise ValueError("Flux does not use this tag")
+
+
+# Numbers go through text because Python limits its digits, and their cost is the square of those.
+# We never write the other tags: 5 costs as much, the references 25 and 29 let a few bytes stand
+# for a value without end, and 36 gives a value that cannot be passed on.
+_TAGS = {4: _decimal, 30: _fraction, **dict.fromkeys((5, 25, 29, 36), _refuse_tag)}
+
+
 def loads(data: bytes) -> Any:
     try:
-        return cbor2.loads(data, str_errors="surrogateescape")
+        return cbor2.loads(data, str_errors="surrogateescape", semantic_decoders=_TAGS)
     except cbor2.CBORDecodeError as error:
         raise OSError(errno.EPROTO, f"received a damaged message: {error}") from None
 

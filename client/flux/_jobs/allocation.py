@@ -9,6 +9,8 @@ from flux._jobs.eventlog import compact_json
 from flux.hostlist import Hostlist
 from flux.idset import IDset
 
+_MAX_MENTIONS = 2 * _bits.MAX_BIT
+
 
 class Share(NamedTuple):
     """A part of one node. Cores and GPUs are bit sets."""
@@ -107,7 +109,10 @@ def encode_r(shares: Shares, starttime: float = 0.0, expiration: float = 0.0) ->
 
 def decode_r(text: str | bytes) -> Shares:
     """The shares of an R. How its slots lay on the nodes is not recorded in it."""
-    return shares_of(json.loads(text))
+    try:
+        return shares_of(json.loads(text))
+    except RecursionError:
+        raise ValueError("invalid R: it is nested too deeply") from None
 
 
 def shares_of(r: Any) -> Shares:
@@ -124,25 +129,31 @@ def shares_of(r: Any) -> Shares:
         raise ValueError(f"invalid R: {error}") from None
 
 
-def _ranks(ids: str) -> list[int]:
-    return _bits.members(_bits.from_idset(ids))
-
-
 def _shares_of(execution: dict[str, Any]) -> Shares:
+    mentions = 0
+
+    def ranks_in(ids: str) -> list[int]:
+        nonlocal mentions
+        ranks = [rank for first, last in _bits.ranges_of(ids) for rank in range(first, last + 1)]
+        if (mentions := mentions + len(ranks)) > _MAX_MENTIONS:
+            raise ValueError(f"its entries and properties name over {_MAX_MENTIONS} ranks in all")
+        return ranks
+
     content: dict[int, tuple[int, int]] = {}
     for entry in execution["R_lite"]:
         cores, gpus = (_bits.from_idset(entry["children"].get(k, "")) for k in ("core", "gpu"))
-        for rank in _ranks(entry["rank"]):
+        for rank in ranks_in(entry["rank"]):
             known = content.get(rank)
             content[rank] = (cores | known[0], gpus | known[1]) if known else (cores, gpus)
-    properties: dict[int, tuple[str, ...]] = {}
+    properties: dict[int, list[str]] = {}
     for name, ranks in sorted(execution.get("properties", {}).items()):
-        for rank in _ranks(ranks):
-            properties[rank] = (*properties.get(rank, ()), name)
+        name.encode(errors="surrogateescape")  # No message could carry a name that fails this.
+        for rank in ranks_in(ranks):
+            properties.setdefault(rank, []).append(name)
     hosts = Hostlist(execution["nodelist"])
     if len(hosts) != len(content):
         raise ValueError(f"it has {len(content)} ranks, but {len(hosts)} hosts")
     return tuple(
-        Share(rank, host, *content[rank], 0, properties.get(rank, ()))
+        Share(rank, host, *content[rank], 0, tuple(properties.get(rank, ())))
         for rank, host in zip(sorted(content), hosts, strict=True)
     )

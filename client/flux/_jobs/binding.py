@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from flux._jobs.fields import Fields
 
+_MAX_MAP = 1 << 16
 _MASK = re.compile(r"0x[0-9a-f]+(,(0x[0-9a-f]{1,8})?)*", re.IGNORECASE)
 _RANGE = re.compile(r"([0-9]{1,4})(?:-([0-9]{1,4}))?")
 
@@ -24,6 +25,8 @@ def parse_binding(options: Fields, key: str) -> Binding:
     modes = [*(words - {"verbose", "dry-run"}), *(["map"] if has_map else [])] or ["on"]
     if len(modes) > 1 or not (has_map or modes[0] in ("on", "off", "per-task")):
         raise options.bad(key, "must be one of: on, off, per-task, map:LIST")
+    if len(listed) > _MAX_MAP:
+        raise options.bad(key, f"has a map of over {_MAX_MAP} characters")
     sets = tuple(_bit_set(text) for text in listed.split(";")) if has_map else ()
     if not all(sets):
         raise options.bad(key, f"has the map {listed!r}, which is not like 0-1;2,3;0x30")

@@ -1,13 +1,14 @@
 """Which nodes a job may use (RFC 31), in a form that can be hashed and compared."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import lru_cache, reduce
 from operator import and_, or_
 from typing import Any
 
 from flux import _bits
 from flux._errors import invalid
-from flux.hostlist import Hostlist
+from flux._jobs.fields import refusal
+from flux.hostlist import MAX_HOSTS, Hostlist
 
 #: An operator, then its values: texts, or constraints for and, or and not. Empty matches all.
 Constraint = tuple[Any, ...]
@@ -19,11 +20,24 @@ _PREFIXES = {"properties": "", "hostlist": "host:", "ranks": "rank:"}
 
 def check_property(name: Any) -> str:
     if not isinstance(name, str) or not name or any(c in name for c in _NOT_IN_PROPERTY):
-        raise invalid(f"{name!r} is not a property: that is a name without {_NOT_IN_PROPERTY}")
+        raise refusal(f"{name!r} is not a property: that is a name without {_NOT_IN_PROPERTY}")
+    try:
+        name.encode(errors="surrogateescape")
+    except UnicodeEncodeError:
+        raise refusal(f"{name!r} is not a property: it is not valid text") from None
     return name
 
 
-def parse_constraint(table: Any, depth: int = 0) -> Constraint:
+def parse_constraint(table: Any) -> Constraint:
+    constraint, hosts = _all_terms(table, 0), 0
+    for operator, value in _operands(constraint):
+        hosts += _check_operand(operator, value)
+        if hosts > MAX_HOSTS:
+            raise invalid(f"a constraint may name at most {MAX_HOSTS} hosts in all")
+    return constraint
+
+
+def _all_terms(table: Any, depth: int) -> Constraint:
     if not isinstance(table, dict):
         raise invalid("a constraint must be a mapping from an operator to a list")
     if depth > MAX_DEPTH:
@@ -34,27 +48,34 @@ def parse_constraint(table: Any, depth: int = 0) -> Constraint:
 
 def _term(operator: str, values: Any, depth: int) -> Constraint:
     if operator not in (*_PREFIXES, "and", "or", "not"):
-        raise invalid(f"unknown constraint operator: {operator}")
+        raise refusal(f"unknown constraint operator: {operator}")
     if not isinstance(values, list):
         raise invalid(f"the constraint operator {operator} takes a list")
     if operator not in _PREFIXES:
-        return (operator, *(parse_constraint(value, depth + 1) for value in values))
-    for value in values:
-        if not isinstance(value, str):
-            raise invalid(f"the constraint operator {operator} takes strings")
-        _check_operand(operator, value)
+        return (operator, *(_all_terms(value, depth + 1) for value in values))
+    if not all(isinstance(value, str) for value in values):
+        raise invalid(f"the constraint operator {operator} takes strings")
     return (operator, *values)
 
 
+def _operands(constraint: Constraint) -> Iterator[tuple[str, str]]:
+    for value in constraint[1:]:
+        yield from [(constraint[0], value)] if isinstance(value, str) else _operands(value)
+
+
 @lru_cache(maxsize=8)  # A long list of hosts is slow to expand.
-def _check_operand(operator: str, value: str) -> None:
-    if operator == "properties":
-        check_property(value.removeprefix("^"))
-        return
+def _check_operand(operator: str, value: str) -> int:
+    """Returns how many hosts it names."""
     try:
-        (Hostlist if operator == "hostlist" else _bits.from_idset)(value)
+        if operator == "hostlist":
+            return len(Hostlist(value))
+        if operator == "ranks":
+            _bits.ranges_of(value)
+        else:
+            check_property(value.removeprefix("^"))
     except ValueError as error:
-        raise invalid(f"constraint: {error}") from None
+        raise refusal(f"constraint: {error}") from None
+    return 0
 
 
 def matching_ranks(
@@ -75,7 +96,8 @@ def matching_ranks(
             case ("hostlist", *texts):
                 return reduce(or_, map(of_host, Hostlist(texts)), 0)
             case ("ranks", *texts):
-                return reduce(or_, map(_bits.from_idset, texts), 0)
+                size = everything.bit_length()
+                return reduce(or_, (_bits.from_idset(text, size) for text in texts), 0)
             case ("or", *terms) if terms:
                 return reduce(or_, map(evaluate, terms))
             case ("not", *terms):

@@ -12,6 +12,14 @@ T = TypeVar("T")
 _REQUIRED: Any = object()
 _KINDS = {dict: "a mapping", list: "a list", str: "a string", int: "an integer", bool: "a boolean"}
 MAX_COUNT = 1 << 24
+_MAX_SENTENCE = 600
+
+
+def refusal(sentence: str) -> OSError:
+    """The error for a sentence that quotes its input: one short line that can be sent and shown."""
+    if len(sentence) > _MAX_SENTENCE:
+        sentence = f"{sentence[: _MAX_SENTENCE // 2]}...{sentence[-_MAX_SENTENCE // 2 :]}"
+    return invalid("".join(c if c.isprintable() else ascii(c)[1:-1] for c in sentence))
 
 
 def os_text(value: Any, what: str) -> str:
@@ -21,18 +29,18 @@ def os_text(value: Any, what: str) -> str:
             return str(value)
     except (AttributeError, UnicodeEncodeError):
         pass
-    raise invalid(f"{what} must be a valid string with no NUL in it")
+    raise refusal(f"{what} must be a valid string with no NUL in it")
 
 
 class Fields:
     def __init__(self, table: Any, path: str) -> None:
         if not isinstance(table, dict):
-            raise invalid(f"{path or 'a jobspec'} must be a mapping")
+            raise refusal(f"{path or 'a jobspec'} must be a mapping")
         self.table: dict[str, Any] = table
         self._prefix = f"{path}." if path else ""
 
     def bad(self, key: str, problem: str) -> OSError:
-        return invalid(f"{self._prefix}{key} {problem}")
+        return refusal(f"{self._prefix}{key} {problem}")
 
     def only(self, *keys: str) -> None:
         for key in self.table.keys() - keys:

@@ -36,6 +36,8 @@ def _file(path: str, entry: Fields) -> File:
             raise entry.bad("size", "is not the size of a file")
         return File(path, mode, b"", size)
     data = _content(entry, stat.S_ISLNK(mode))
+    if stat.S_ISLNK(mode) and b"\0" in data:
+        raise entry.bad("data", "is the target of a link, and cannot have a NUL in it")
     return File(path, mode, data, len(data))
 
 

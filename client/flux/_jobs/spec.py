@@ -8,11 +8,13 @@ from flux._errors import invalid
 from flux._jobs.conduct import Conduct, parse_conduct
 from flux._jobs.constraints import Constraint, parse_constraint
 from flux._jobs.dependencies import Dependency, parse_dependencies
-from flux._jobs.fields import MAX_COUNT, Fields, os_text
+from flux._jobs.fields import MAX_COUNT, Fields, os_text, refusal
 from flux._jobs.program import Program, parse_program
 
 MAX_JOBSPEC = 8 << 20
 MAX_NESTING = 100
+#: A program goes to its nodes in one message, with its environment.
+_MAX_PROGRAM = 3 * MAX_JOBSPEC
 
 
 class Demand(NamedTuple):
@@ -91,13 +93,15 @@ def parse_spec(text: str) -> Spec:
         demand = demand._replace(memory=_memory_per_slot(system, demand, conduct))
     listed = _listed(demand, program, conduct, system)
     dependencies = parse_dependencies(system)
-    return Spec(text, demand, program, program.encode(), conduct, listed, dependencies)
+    if len(program_data := program.encode()) > _MAX_PROGRAM:
+        raise invalid(f"a job's command, options and files are over {_MAX_PROGRAM >> 20} MiB")
+    return Spec(text, demand, program, program_data, conduct, listed, dependencies)
 
 
 def check_environment(variables: Any) -> None:
     for name, value in Fields(variables, "the environment").table.items():
         if not name or "=" in os_text(name, "a variable's name"):
-            raise invalid(f"{name!r} cannot be the name of a variable")
+            raise refusal(f"{name!r} cannot be the name of a variable")
         if value is not None:
             os_text(value, f"the variable {name}")
 

@@ -40,7 +40,8 @@ class StoredJobspec(NamedTuple):
     def whole(self, base: str | None) -> bytes:
         """The jobspec as it was submitted."""
         if base is None and not self.overrides:
-            return self.spec.encode()
+            # A byte that is not UTF-8 can only be in a string, where this is JSON's own escape.
+            return self.spec.encode(errors="backslashreplace")
         jobspec = json.loads(self.spec)
         jobspec["attributes"]["system"]["environment"] = json.loads(base or "{}") | self.overrides
         return compact_json(jobspec).encode()

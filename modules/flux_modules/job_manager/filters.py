@@ -7,13 +7,15 @@ jobs that fail it are never read.
 import operator
 import re
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import lru_cache, reduce
 from typing import Any, NamedTuple
 
 from flux import constants
 from flux._errors import invalid
+from flux._jobs.fields import refusal
 from flux._wire import dumps
-from flux.hostlist import Hostlist
+from flux.hostlist import MAX_HOSTS, Hostlist
 from flux.idset import IDset
 
 Summary = dict[str, Any]
@@ -41,8 +43,19 @@ class Filter(NamedTuple):
         return bool(status & self.statuses) and (not self.test or self.test(job))
 
 
-def parse(constraint: Any, owner: int, depth: int = 0) -> Filter:
+@dataclass(slots=True)
+class _Parsing:
+    owner: int
+    #: How many the terms so far have named.
+    hosts: int = 0
+
+
+def parse(constraint: Any, owner: int) -> Filter:
     """``owner`` is the user whose instance it is, and so all of its jobs."""
+    return _all_terms(constraint, _Parsing(owner), 0)
+
+
+def _all_terms(constraint: Any, parsing: _Parsing, depth: int) -> Filter:
     if not isinstance(constraint, dict) or not all(
         isinstance(v, list) for v in constraint.values()
     ):
@@ -50,9 +63,9 @@ def parse(constraint: Any, owner: int, depth: int = 0) -> Filter:
     if depth > _MAX_DEPTH:
         raise invalid(f"a constraint may be nested at most {_MAX_DEPTH} deep")
     try:
-        return _all_of([_operator(*term, owner, depth) for term in constraint.items()])
+        return _all_of([_operator(*term, parsing, depth) for term in constraint.items()])
     except (TypeError, ValueError, AttributeError) as error:
-        raise invalid(f"bad constraint: {error}") from None
+        raise refusal(f"bad constraint: {error}") from None
 
 
 def _all_of(parts: list[Filter]) -> Filter:
@@ -94,13 +107,14 @@ def _placed(attribute: str, overlaps: Callable[[str], bool]) -> Filter:
     return Filter(test=lambda job: attribute in job and remembered(job[attribute]))
 
 
-def _operator(name: str, values: list[Any], owner: int, depth: int) -> Filter:
+def _operator(name: str, values: list[Any], parsing: _Parsing, depth: int) -> Filter:
     if name in ("and", "or", "not"):
-        parts = [parse(value, owner, depth + 1) for value in values]
+        parts = [_all_terms(value, parsing, depth + 1) for value in values]
         combined = _any_of(parts) if name == "or" else _all_of(parts)
         return _negated(combined) if name == "not" else combined
     if name == "userid":
-        return Filter() if owner in values or constants.FLUX_USERID_UNKNOWN in values else Filter(0)
+        ours = parsing.owner in values or constants.FLUX_USERID_UNKNOWN in values
+        return Filter() if ours else Filter(0)
     if name in ("name", "queue"):
         names = frozenset(values)
         containing = dumps(name) + dumps(values[0]) if len(values) == 1 else b""
@@ -114,10 +128,13 @@ def _operator(name: str, values: list[Any], owner: int, depth: int) -> Filter:
     if name == "hostlist":
         if len(hostlist := Hostlist(values)) > _MAX_HOSTS:
             raise ValueError(f"a hostlist may name at most {_MAX_HOSTS} hosts")
+        parsing.hosts += len(hostlist)
+        if parsing.hosts > MAX_HOSTS:
+            raise ValueError(f"its hostlists may name at most {MAX_HOSTS} hosts in all")
         hosts = set(hostlist)
         return _placed("nodelist", lambda nodelist: not hosts.isdisjoint(Hostlist(nodelist)))
     if name == "ranks":
-        ranks = IDset().union(*map(str, values))
+        ranks = IDset(",".join(filter(None, (str(IDset(str(ids))) for ids in values))))
         return _placed("ranks", lambda assigned: bool(ranks.intersect(assigned)))
     if name in _TIMES and len(values) == 1 and (match := re.fullmatch("([<>]=?)(.+)", values[0])):
         compare, limit = _COMPARISONS[match[1]], float(match[2])
