@@ -7,7 +7,6 @@ import queue
 import random
 import signal
 import socket
-import sys
 import syslog
 import threading
 import time
@@ -16,6 +15,8 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from flux import _hardware
+from flux._helper_python import python_command
+from flux._leftovers import Tripwire
 from flux._module import Turn
 from flux._wire import frame_body
 from flux_broker.frame_socket import FrameSocket
@@ -62,7 +63,10 @@ class Thread:
 
 
 class HelperProcess:
-    """A helper leads a session of its own, so all that it started can be found if it is killed."""
+    """A helper and its ``keeper``, which is our child and ends last.
+
+    They have a session of their own, so all that they started can be found if the keeper is killed.
+    """
 
     def __init__(
         self,
@@ -86,6 +90,9 @@ class HelperProcess:
 
     def close(self) -> None:
         self._socket.close()
+        if self._pid:
+            with suppress(ProcessLookupError):
+                os.killpg(self._pid, signal.SIGCONT)
         self._machine.loop.call_later(_HELPER_EXIT_SECONDS, self._kill)
 
     def _kill(self) -> None:
@@ -97,9 +104,17 @@ class HelperProcess:
             if self._machine.gives_way:
                 os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
             with self._theirs:
-                self._pid = self._spawn()
-            # Unreaped, the helper keeps its pid, and so its session id, from being used again.
+                # If they are stopped when we end, they must go on, to kill what they started.
+                waker = Tripwire(signal.SIGCONT)
+                try:
+                    self._pid = self._spawn()
+                except OSError:
+                    waker.remove()
+                    raise
+            waker.aim(self._pid)
+            # Unreaped, the keeper keeps its pid, and so its session id, from being used again.
             result = os.waitid(os.P_PID, self._pid, os.WEXITED | os.WNOWAIT)
+            waker.remove()
             if result and result.si_status:
                 _kill_session(self._pid)
         except Exception as error:  # Whatever it is, the helper's owner must hear of its end.
@@ -108,23 +123,23 @@ class HelperProcess:
         call_from_thread(self._machine.loop, self._exited)
 
     def _spawn(self) -> int:
-        # The path is ours, so that the user's directory and PYTHON* variables cannot change it.
-        path = [entry for entry in sys.path if os.path.isabs(entry)]
-        # The helper makes its own session: conda's Python has no setsid in posix_spawn.
-        code = (
-            f"import os, sys; os.setsid(); sys.path[:] = {path!a}; "
+        # It makes its own session: conda's Python has no setsid in posix_spawn.
+        command = python_command(
+            "import os; os.setsid(); from flux_broker.keeper import fork_helper; "
+            f"fork_helper({os.getpid()}, {_HELPER_DESCRIPTOR}); "
             f"from {self._module} import main; main({_HELPER_DESCRIPTOR})"
         )
         return os.posix_spawn(
-            sys.executable,
-            [sys.executable, "-c", code],
+            command[0],
+            command,
             os.environ,
             file_actions=[
                 (os.POSIX_SPAWN_DUP2, self._theirs.fileno(), _HELPER_DESCRIPTOR),
                 (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
                 (os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0),
             ],
-            setsigmask=(),
+            # A batch system sends this to every process, and may do so while Python starts.
+            setsigmask={signal.SIGTERM},
         )
 
     def _exited(self) -> None:

@@ -12,24 +12,22 @@ import signal
 import socket
 import sys
 import syslog
-import threading
-import time
 import traceback
 from collections.abc import Callable
 from typing import Any
 
 from flux._errors import describe
+from flux._leftovers import Tripwire, signal_at_parents_death
 from flux._wire import FrameReader, frame, loads
 from flux.brokermod import resolve_entry_point
 from flux.constants import FLUX_MSGTYPE_REQUEST, FLUX_POLLIN
 from flux.core.handle import Flux
 from flux.message import Message
 
-# A broker kills a module that will not stop. This is for when the broker itself has been killed.
-_ORPHAN_SECONDS = 10.0
-
 
 def main(descriptor: int) -> None:
+    _end_with_keeper()
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
     control = socket.socket(fileno=descriptor)
     control.set_inheritable(False)
     os.dup2(2, 1)
@@ -46,7 +44,6 @@ def main(descriptor: int) -> None:
             pass
 
     report("pid", os.getpid())
-    threading.Thread(target=_outlive_no_broker, args=(descriptor,), daemon=True).start()
     os.environ["FLUX_URI"] = order["uri"]
     sys.argv = [order["path"], *order["args"]]
     handle = None
@@ -65,10 +62,13 @@ def main(descriptor: int) -> None:
     control.detach()
 
 
-def _outlive_no_broker(descriptor: int) -> None:
-    select.select([descriptor], [], [])
-    time.sleep(_ORPHAN_SECONDS)
-    os.killpg(0, signal.SIGKILL)
+def _end_with_keeper() -> None:
+    """The keeper kills a module that will not stop. This is for when it has been killed itself."""
+    os.setpgid(0, 0)
+    Tripwire(signal.SIGKILL).aim(os.getpid())
+    signal_at_parents_death(signal.SIGKILL)
+    if os.getppid() != os.getsid(0):
+        os._exit(1)
 
 
 def _connect(name: str, descriptor: int, on_running: Callable[[], None]) -> Flux:
@@ -98,6 +98,9 @@ def _import(path: str) -> Callable[..., object]:
     spec = importlib.util.spec_from_file_location("__flux_module__", path)
     assert spec is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    # This Python has ignored the variable, so that it could not displace our own imports.
+    if wanted := os.environ.get("PYTHONPATH"):
+        sys.path[:0] = map(os.path.abspath, wanted.split(os.pathsep))
     sys.path.append(os.path.dirname(path))
     # Not through the loader, whose cache would miss an edit within the second of the last load.
     with open(path, "rb") as source:

@@ -11,6 +11,7 @@ import threading
 from contextlib import suppress
 
 from flux._errors import describe, invalid
+from flux._leftovers import Tripwire
 from flux_broker import signals
 from flux_broker.dead_mans_switch import DeadMansSwitch
 from flux_broker.machine import call_from_thread
@@ -148,7 +149,7 @@ class InitialProgram:
         if self.is_nested and self._own_group:
             # The parent kills only our own group, and then gives our cores to its next job. So
             # this one stays armed, for what the program leaves behind.
-            DeadMansSwitch(-pid, [(0, "KILL")])
+            Tripwire(signal.SIGKILL).aim(pid)
         elif self._ends_with_us:
             self._switch = DeadMansSwitch(-pid if self._own_group else pid, _WHEN_ORPHANED)
 

@@ -2,7 +2,6 @@
 
 import errno
 import os
-import shutil
 import socket
 import stat
 import tempfile
@@ -10,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from flux._errors import invalid
+from flux._leftovers import remove_tree
 
 # A socket's path holds 107 bytes, and ours end in something like /local-1048575.
 _MAX_SOCKET_PATH = 107
@@ -53,7 +53,7 @@ def rundir(requested: str | None, cleanup: str | None) -> Iterator[tuple[str, bo
         yield path, temporary
     finally:
         if temporary:
-            shutil.rmtree(path, ignore_errors=True)
+            remove_tree(path)
 
 
 def make_room_for_socket(path: str) -> None:

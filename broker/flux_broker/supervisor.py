@@ -3,12 +3,10 @@
 Everything is imported once, before the forks, so brokers start at once and share their code.
 """
 
-import ctypes
 import gc
 import importlib
 import os
 import selectors
-import shutil
 import signal
 import socket
 import sys
@@ -19,13 +17,13 @@ from dataclasses import dataclass
 
 from flux import _hardware, _pmi
 from flux._errors import describe
+from flux._leftovers import Lifeline, remove_tree, signal_at_parents_death
 from flux_broker import program, signals
 from flux_broker.loader import catalogue
 from flux_broker.pmi_client import PmiClient
 from flux_broker.process import Launch, run_broker
 from flux_broker.rundir import rundir
 
-_PR_SET_PDEATHSIG = 1
 # Even with no exit timeout, a broker that has said goodbye gets time to finish exiting.
 _LEAST_EXIT_SECONDS = 3.0
 _LONGEST_WAIT = 86400.0
@@ -71,11 +69,14 @@ class _Brokers:
         self._removes_rundir = removes_rundir
         self._ranks: dict[int, int] = {}
         self._connections: list[socket.socket] = []
+        # Each is named for those who hold it.
+        self._supervisor, self._leader, self._both = Lifeline(), Lifeline(), Lifeline()
 
     def start(self) -> None:
         try:
             for rank in range(1 if self._plan.only_leader_starts else self._plan.size):
                 self._ranks[self._fork(rank)] = rank
+            self._leader.let_go()
             _serve_pmi(self._connections)
         finally:
             for connection in self._connections:
@@ -149,7 +150,7 @@ class _Brokers:
             traceback.print_exc()
         finally:
             if rank == 0 and self._removes_rundir and os.getppid() != supervisor:
-                shutil.rmtree(self._launch.attrs["rundir"], ignore_errors=True)
+                remove_tree(self._launch.attrs["rundir"])
             os._exit(code)
 
     def _be_broker(self, rank: int, pmi: socket.socket | None) -> int:
@@ -160,8 +161,13 @@ class _Brokers:
             os.setpgid(0, 0)
             # Outside the foreground group, a log line must not stop the broker.
             signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTTOU})
+        # A broker that is stopped could not see the instance end, and would keep its tasks.
+        self._supervisor.hang_on(signal.SIGCONT)
         if rank == 0:
-            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+            signal_at_parents_death(signal.SIGTERM)
+        else:
+            self._leader.hang_on(signal.SIGCONT)
+            self._both.hang_on(signal.SIGKILL)
         if self._plan.hosts:
             self._launch.attrs["hostname"] = self._plan.hosts[rank]
         return run_broker(self._launch, PmiClient(pmi, rank, self._plan.size) if pmi else None)

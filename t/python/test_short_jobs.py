@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import psutil
+from waiting import until
 
 import flux.job
 
@@ -34,5 +35,5 @@ def test_no_output_is_lost_and_nothing_is_left_open_or_lying_about(start):
         for n, future in enumerate(futures):
             assert output(future) == EXPECTED.get(n % 30, ("", "")), n
         output(submit("sleep 0.1"))
-        assert launcher.num_fds() == descriptors
+        until(lambda: launcher.num_fds() <= descriptors)  # Spare tripwires go a little later.
         assert not list(Path(handle.attr_get("rundir")).glob("jobtmp-*"))

@@ -1,18 +1,21 @@
-"""The launcher's child processes: who hears of their exits, and how they are all ended."""
+"""The launcher's child processes: who hears of their exits, and which were left behind."""
 
 import ctypes
 import os
 import signal
+import time
 from collections.abc import Callable
+from contextlib import suppress
+
+from flux._leftovers import adopt_orphans
 
 #: Gets the wait status, the CPU seconds and the peak bytes.
 OnExit = Callable[[int, float, int], None]
 
-_PR_SET_CHILD_SUBREAPER = 36
 _PF_FORKNOEXEC = 0x40
 _OUR_PROGRAM = os.readlink("/proc/self/exe")
 _MAX_UNCLAIMED = 4096
-_KILL_WAIT_SECONDS = 3.0
+_LISTING_BYTES = 2048
 # The usual answer of these calls is "none", which the os module makes a costly exception of.
 _libc = ctypes.PyDLL(None)
 
@@ -20,7 +23,13 @@ _libc = ctypes.PyDLL(None)
 class Children:
     def __init__(self) -> None:
         # Orphaned descendants of tasks become ours, so that none outlives the instance.
-        _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        adopt_orphans()
+        #: When each of them was first seen.
+        self._orphans: dict[int, float] = {}
+        self._listing: int | None = None
+        with suppress(OSError):
+            # Linux gives orphans to the first thread.
+            self._listing = os.open(f"/proc/self/task/{os.getpid()}/children", os.O_RDONLY)
         #: Counts exits, to tell one that came after a spawn from an older one with that pid.
         self.exits = 0
         self._claims: dict[int, OnExit] = {}
@@ -36,35 +45,31 @@ class Children:
         else:
             self._claims[pid] = on_exit
 
-    def reap(self) -> bool:
-        """Returns whether any child is left."""
+    def reap(self) -> None:
         while (pid := _libc.wait4(-1, self._status, os.WNOHANG, self._usage)) > 0:
             # struct rusage begins with two times in seconds and microseconds, and then KiB.
             user, user_micro, system, system_micro, peak = self._usage[:5]
             end = self._status[0], user + system + (user_micro + system_micro) / 1e6, peak << 10
             self.exits += 1
+            self._orphans.pop(pid, None)
             if on_exit := self._claims.pop(pid, None):
                 on_exit(*end)
                 continue
             self._unclaimed[pid] = (self.exits, *end)
             if len(self._unclaimed) > _MAX_UNCLAIMED:
                 del self._unclaimed[next(iter(self._unclaimed))]
-        return not pid
 
-    def kill_all(self) -> None:
-        self._claims.clear()
-        if not self.reap():
-            return
-        import psutil  # Slow to import, and not needed when the jobs have ended.
-
-        while descendants := psutil.Process().children(recursive=True):
-            for process in descendants:
-                try:
-                    process.kill()
-                except psutil.Error:
-                    pass
-            if psutil.wait_procs(descendants, _KILL_WAIT_SECONDS)[1]:
-                return
+    def may_have_orphans(self, since: float) -> bool:
+        """Whether anything may live on of tasks that were started since then, and have exited."""
+        if self._listing is None:
+            return True
+        listed = more = os.pread(self._listing, _LISTING_BYTES, 0)
+        while len(more) == _LISTING_BYTES:
+            listed += (more := os.pread(self._listing, _LISTING_BYTES, len(listed)))
+        if not (orphans := set(map(int, listed.split())).difference(self._claims)):
+            return False
+        now = time.monotonic()
+        return max([self._orphans.setdefault(pid, now) for pid in orphans]) >= since
 
 
 def signal_group(leader: int, leader_reaped: bool, number: int = signal.SIGKILL) -> None:

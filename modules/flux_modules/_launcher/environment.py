@@ -7,7 +7,10 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
+from flux._environment import ascii_only
+
 _ENCODING = sys.getfilesystemencoding()
+_SPELL_IDS = frozenset(("FLUX_F58_FORCE_ASCII", "LC_ALL", "LC_CTYPE", "LANG"))
 
 CStrings: TypeAlias = "ctypes.Array[ctypes.c_char_p]"
 
@@ -48,6 +51,17 @@ class BaseEnvironment:
     def __init__(self, variables: Mapping[str, str | None]) -> None:
         self._variables = variables
         self._without = lru_cache(maxsize=8)(self._lay_out)
+        self._ascii_ids = self._asks_for_ascii({})
+
+    def ascii_ids(self, changes: Mapping[str, str | None]) -> bool:
+        """Whether a job with these changes has its ids written with ``f``, not ``ƒ``."""
+        return self._ascii_ids if _SPELL_IDS.isdisjoint(changes) else self._asks_for_ascii(changes)
+
+    def _asks_for_ascii(self, changes: Mapping[str, str | None]) -> bool:
+        values = {name: changes.get(name, self._variables.get(name)) for name in _SPELL_IDS}
+        chosen = {name: value for name, value in values.items() if value is not None}
+        # In another encoding we could not put ƒ in a path.
+        return _ENCODING != "utf-8" or ascii_only(chosen)
 
     def updated(self, changes: Mapping[str, object], usual: Layer = _NO_LAYER) -> Environment:
         """``usual`` has changes that many tasks share. None is PATH, or in ``changes``."""

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from flux.idset import IDset
+from flux_modules._launcher.loop import GuardedLoop
 from flux_modules._launcher.node import Node
 
 _MAX_LAG = 32 << 20
@@ -27,8 +28,9 @@ class _Feed:
 
 
 class Input:
-    def __init__(self, node: Node, serial: int) -> None:
+    def __init__(self, node: Node, loop: GuardedLoop, serial: int) -> None:
         self._node = node
+        self._loop = loop
         self._serial = serial
         self._descriptors: dict[int, int] = {}
         self._feeds: dict[int, _Feed] = {}
@@ -62,7 +64,7 @@ class Input:
     def close(self, task_rank: int) -> None:
         self._feeds.pop(task_rank, None)
         if (descriptor := self._descriptors.pop(task_rank, None)) is not None:
-            self._node.loop.unwatch(descriptor)
+            self._loop.unwatch(descriptor)
             os.close(descriptor)
             self._answer()
 
@@ -88,9 +90,9 @@ class Input:
             feed.watched = not feed.watched
             if feed.watched:
                 callback = partial(self._writable, rank, feed)
-                self._node.loop.watch(feed.descriptor, callback, select.EPOLLOUT)
+                self._loop.watch(feed.descriptor, callback, select.EPOLLOUT)
             else:
-                self._node.loop.unwatch(feed.descriptor)
+                self._loop.unwatch(feed.descriptor)
 
     def _writable(self, rank: int, feed: _Feed) -> None:
         self._write(rank, feed)

@@ -88,6 +88,6 @@ class ResourceLimits:
             self._set(_NOFILE, self._resting_nofile)
 
     def _set(self, kind: int, soft: int) -> None:
-        self._ours[kind] = soft, self._ours[kind][1]
+        resource.setrlimit(kind, limits := (soft, self._ours[kind][1]))
+        self._ours[kind] = limits
         self.changes.cache_clear()
-        resource.setrlimit(kind, self._ours[kind])

@@ -16,6 +16,9 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping
 from functools import partial
+from typing import TypeVar
+
+T = TypeVar("T")
 
 Callback = Callable[[], object]
 #: It may return its next step.
@@ -95,6 +98,8 @@ class Loop:
             threading.Thread(target=self._deputise, daemon=True).start()
             while self._catch_up():
                 timeout = self._end_turn()
+                if self._posted or self._blocking:
+                    timeout = 0
                 # Looked up first: a callback may close a descriptor, whose number is then reused.
                 ready = [(d, callbacks[d]) for d, _ in self._epoll.poll(timeout, 64)]
                 for descriptor, callback in ready:
@@ -141,3 +146,46 @@ class Loop:
                     self._leader, self._in_call = threading.get_ident(), None
                     break
         self._lead()
+
+
+def _ignore(_: Exception) -> None:
+    """A fault in a launch that has finished can be told to nobody."""
+
+
+class GuardedLoop:
+    """The loop as one launch uses it: what its callbacks and work raise goes to ``on_fault``."""
+
+    __slots__ = ("_loop", "_on_fault", "unwatch")
+
+    def __init__(self, loop: Loop, on_fault: Callable[[Exception], None]) -> None:
+        self._loop = loop
+        self._on_fault = on_fault
+        self.unwatch = loop.unwatch
+
+    def release(self) -> None:
+        """The launch has finished. It is freed at once only if we do not refer to it."""
+        self._on_fault = _ignore
+
+    def call(self, function: Callable[..., T], *arguments: object) -> T | None:
+        try:
+            return function(*arguments)
+        except Exception as error:
+            self._on_fault(error)
+            return None
+
+    def watch(self, descriptor: int, callback: Callback, events: int = select.EPOLLIN) -> None:
+        self._loop.watch(descriptor, partial(self.call, callback), events)
+
+    def post(self, callback: Callable[..., object], *arguments: object) -> None:
+        self._loop.post(partial(self.call, callback, *arguments))
+
+    def blocking(self, work: Work) -> None:
+        self._loop.blocking(partial(self._work, work))
+
+    def _work(self, work: Work) -> Work | None:
+        try:
+            next_step = work()
+        except Exception as error:
+            self._loop.post(partial(self._on_fault, error))
+            return None
+        return next_step and partial(self._work, next_step)

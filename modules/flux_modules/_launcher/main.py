@@ -15,12 +15,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn
 
+from flux._errors import describe
+from flux._leftovers import kill_descendants
 from flux._wire import FrameReader, loads
 from flux_modules._launcher.children import Children
 from flux_modules._launcher.loop import Loop
 from flux_modules._launcher.node import Node
 from flux_modules._launcher.protocol import Launch
-from flux_modules._launcher.reporter import Reporter
+from flux_modules._launcher.reporter import Reporter, fault_note
 from flux_modules._launcher.shell import Shell
 
 _MAX_HOSTFILE = 4 << 20
@@ -49,7 +51,7 @@ class Launcher:
         try:
             if not hung_up:
                 traceback.print_exception(reason)
-            self._children.kill_all()
+            kill_descendants()
             if node := self._node:
                 for shell in node.launches.values():
                     node.tmpdirs.remove(shell.setting.tmpdir)
@@ -68,8 +70,9 @@ class Launcher:
             return None
         now = time.monotonic()
         longest = node.rush.catch_up(now)
+        search = node.tripwires.catch_up(now)
         # A wait for reports is short, and work that was put off has that much slack.
-        return (node.reports and self._reporter.send_due(node, now)) or longest
+        return (node.reports and self._reporter.send_due(node, now)) or longest or search
 
     def _read(self) -> None:
         if not (size := self._connection.recv_into(self._buffer)):
@@ -84,27 +87,38 @@ class Launcher:
 
 def _obey(node: Node, name: str, serial: int, details: list[Any]) -> None:
     if name == "start":
-        node.launches[serial] = Shell(node, serial, Launch.from_wire(details[0]))
+        try:
+            node.launches[serial] = Shell(node, serial, Launch.from_wire(details[0]))
+        except Exception as error:
+            node.reports += [
+                ("started", serial, []),
+                ("exception", serial, fault_note(error), 1),
+                ("finished", serial, 1, 0.0, 0),
+            ]
     elif name == "environment":
         node.keep_environment(serial, details[0])
     elif name == "read":
         node.loop.blocking(partial(_read_hostfile, node, serial, *details))
     elif shell := node.launches.get(serial):
-        orders: dict[str, Callable[..., None]] = {
-            "signal": shell.signal,
-            "terminate": shell.terminate,
-            "input": shell.streams.input.send,
-            "credit": shell.streams.output.credit,
-            "mute": shell.streams.output.mute,
-            "resize": shell.streams.output.resize,
-            "ping": shell.ping,
-            "inspect": shell.inspect,
-            "abandon": shell.abandon,
-            "write": shell.write,
-            "others-done": shell.others_done,
-            "barrier": shell.streams.pmi.leave_barrier,
-        }
-        orders[name](*details)
+        shell.loop.call(_pass_on, shell, name, details)
+
+
+def _pass_on(shell: Shell, name: str, details: list[Any]) -> None:
+    orders: dict[str, Callable[..., None]] = {
+        "signal": shell.signal,
+        "terminate": shell.terminate,
+        "input": shell.streams.input.send,
+        "credit": shell.streams.output.credit,
+        "mute": shell.streams.output.mute,
+        "resize": shell.streams.output.resize,
+        "ping": shell.ping,
+        "inspect": shell.inspect,
+        "abandon": shell.abandon,
+        "write": shell.write,
+        "others-done": shell.others_done,
+        "barrier": shell.streams.pmi.leave_barrier,
+    }
+    orders[name](*details)
 
 
 def _read_hostfile(node: Node, serial: int, path: str) -> None:
@@ -114,8 +128,9 @@ def _read_hostfile(node: Node, serial: int, path: str) -> None:
             if len(text := file.read(_MAX_HOSTFILE + 1)) > _MAX_HOSTFILE:
                 raise OSError(errno.EFBIG, f"it is over the limit of {_MAX_HOSTFILE >> 20} MiB")
         report = ("read", serial, text)
-    except OSError as error:
-        report = ("exception", serial, f"cannot read the hostfile {path!r}: {error.strerror}", 1)
+    except Exception as error:
+        cause = error.strerror if isinstance(error, OSError) else describe(error)
+        report = ("exception", serial, f"cannot read the hostfile {path!r}: {cause}", 1)
     node.loop.post(lambda: node.reports.append(report))
 
 

@@ -1,12 +1,10 @@
 """What all the launches on a node share."""
 
 import json
-import os
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from flux import _bits, _hardware
-from flux._environment import ascii_only
 from flux_modules._launcher.children import Children
 from flux_modules._launcher.environment import BaseEnvironment
 from flux_modules._launcher.limits import ResourceLimits
@@ -15,6 +13,7 @@ from flux_modules._launcher.pmi_library import PmiLibrary
 from flux_modules._launcher.protocol import CREDIT_STEP
 from flux_modules._launcher.rush import Rush
 from flux_modules._launcher.tmpdirs import Tmpdirs
+from flux_modules._launcher.tripwires import Tripwires
 
 if TYPE_CHECKING:
     from flux_modules._launcher.shell import Shell
@@ -38,13 +37,19 @@ class Node:
         self.cpus_of = lru_cache(maxsize=1024)(self._cpus_of)
         self.gpus = _hardware.gpus()
         self.rush = Rush()
-        self.ascii_ids = ascii_only(os.environ)
+        self.tripwires = Tripwires()
         self.reports: list[tuple[Any, ...]] = []
         self.launches: dict[int, Shell] = {}
-        self.environments: dict[int | None, BaseEnvironment] = {None: BaseEnvironment({})}
+        self._environments: dict[int | None, BaseEnvironment | str] = {None: BaseEnvironment({})}
 
     def keep_environment(self, slot: int, text: str) -> None:
-        self.environments[slot] = BaseEnvironment(json.loads(text))
+        self._environments[slot] = text
+
+    def environment(self, slot: int | None) -> BaseEnvironment:
+        """It is parsed on first use, so that a fault in it is that of a launch."""
+        if isinstance(kept := self._environments[slot], str):
+            kept = self._environments[slot] = BaseEnvironment(json.loads(kept))
+        return kept
 
     def job_window(self, nnodes: int) -> int:
         share = _SHARED_WINDOW // max(len(self.launches), nnodes)

@@ -17,6 +17,7 @@ from flux._jobs.labels import Labeller
 from flux._jobs.program import Destination
 from flux_modules._launcher import terminal
 from flux_modules._launcher.data_event import data_event
+from flux_modules._launcher.loop import GuardedLoop
 from flux_modules._launcher.node import Node
 
 STREAMS = ("stdout", "stderr")
@@ -54,12 +55,14 @@ class Output:
     def __init__(
         self,
         node: Node,
+        loop: GuardedLoop,
         serial: int,
         nnodes: int,
         on_progress: Callable[[], None],
         on_write_error: Callable[[int, OSError], None],
     ) -> None:
         self._node = node
+        self._loop = loop
         self._serial = serial
         self._nnodes = nnodes
         self._on_progress = on_progress
@@ -93,7 +96,7 @@ class Output:
     def add(self, pipe: Pipe) -> None:
         self._pipes[pipe] = None
         if not self._paused:
-            self._node.loop.watch(pipe.descriptor, partial(self._read, pipe))
+            self._loop.watch(pipe.descriptor, partial(self._read, pipe))
 
     def log(self, name: str, context: dict[str, object]) -> None:
         self._report(eventlog.line(time.time(), name, context).encode())
@@ -111,7 +114,7 @@ class Output:
         if self._paused and self._in_flight < self._node.job_window(self._nnodes):
             self._paused = False
             for pipe in self._pipes:
-                self._node.loop.watch(pipe.descriptor, partial(self._read, pipe))
+                self._loop.watch(pipe.descriptor, partial(self._read, pipe))
 
     def read_waiting(self) -> None:
         """Read once from each pipe that has something, without waiting for the loop to."""
@@ -126,6 +129,12 @@ class Output:
         """Wait no longer for whoever keeps the pipes open."""
         for pipe in list(self._pipes):
             self._drain(pipe)
+
+    def discard(self) -> None:
+        """After a fault: what has not been passed on is dropped."""
+        self._writes.clear()
+        for pipe in list(self._pipes):
+            self._close(pipe)
 
     def hang_up(self, pipe: Pipe) -> None:
         """A terminal ends with its task, as at a logout."""
@@ -164,11 +173,11 @@ class Output:
         elif self._in_flight >= self._node.job_window(self._nnodes):
             self._paused = True
             for each in self._pipes:
-                self._node.loop.unwatch(each.descriptor)
+                self._loop.unwatch(each.descriptor)
 
     def _close(self, pipe: Pipe) -> None:
         del self._pipes[pipe]
-        self._node.loop.unwatch(pipe.descriptor)
+        self._loop.unwatch(pipe.descriptor)
         os.close(pipe.descriptor)
 
     def _pass_on(self, pipe: Pipe, data: bytes) -> None:
@@ -194,15 +203,11 @@ class Output:
         self._writing = True
 
         def write_all() -> None:
-            for file, data, _ in writes:
-                try:
-                    rest = memoryview(data)
-                    while rest and file not in self._broken_files:
-                        rest = rest[os.write(file, rest) :]
-                except OSError as error:
-                    self._broken_files.add(file)
-                    self._node.loop.post(partial(self._on_write_error, file, error))
-            self._node.loop.post(written)
+            try:
+                for file, data, _ in writes:
+                    self._write_whole(file, data)
+            finally:
+                self._loop.post(written)
 
         def written() -> None:
             self._writing = False
@@ -212,4 +217,13 @@ class Output:
                 self._write_waiting()
             self._on_progress()
 
-        self._node.loop.blocking(write_all)
+        self._loop.blocking(write_all)
+
+    def _write_whole(self, file: int, data: bytes) -> None:
+        try:
+            rest = memoryview(data)
+            while rest and file not in self._broken_files:
+                rest = rest[os.write(file, rest) :]
+        except OSError as error:
+            self._broken_files.add(file)
+            self._loop.post(self._on_write_error, file, error)

@@ -8,15 +8,23 @@ from flux import _pmi
 from flux._errors import describe
 from flux._jobs import taskmap
 from flux._jobs.eventlog import compact_json
+from flux_modules._launcher.loop import GuardedLoop
 from flux_modules._launcher.node import Node
 from flux_modules._launcher.protocol import MAX_PMI_EXCHANGE, PMI_TOO_MUCH, Launch, pmi_size
 
 
 class Pmi:
     def __init__(
-        self, node: Node, serial: int, launch: Launch, name: str, fail: Callable[[str, int], None]
+        self,
+        node: Node,
+        loop: GuardedLoop,
+        serial: int,
+        launch: Launch,
+        name: str,
+        fail: Callable[[str, int], None],
     ) -> None:
         self._node = node
+        self._loop = loop
         self._serial = serial
         self._launch = launch
         self._name = name
@@ -27,14 +35,14 @@ class Pmi:
     def add(self, task_rank: int, connection: int) -> None:
         self._sockets[task_rank] = connection
         os.set_blocking(connection, False)
-        self._node.loop.watch(connection, partial(self._read, task_rank))
+        self._loop.watch(connection, partial(self._read, task_rank))
 
     def task_exited(self, task_rank: int) -> bool:
         """Returns whether the task had begun to use PMI, and not finalized."""
         # Its last words may be an abort.
         while task_rank in self._sockets and self._read(task_rank):
             pass
-        self._close(task_rank)
+        self.close(task_rank)
         self._task_exited = True
         if "_server" not in vars(self):
             return False
@@ -97,7 +105,7 @@ class Pmi:
                 return True
         except OSError as error:
             self._fail(f"task {task_rank}: {describe(error)}", 1)
-        self._close(task_rank)
+        self.close(task_rank)
         return False
 
     def _send(self, task_rank: int, line: bytes) -> None:
@@ -105,9 +113,9 @@ class Pmi:
         try:
             os.write(self._sockets[task_rank], line)
         except (KeyError, OSError):
-            self._close(task_rank)
+            self.close(task_rank)
 
-    def _close(self, task_rank: int) -> None:
+    def close(self, task_rank: int) -> None:
         if connection := self._sockets.pop(task_rank, None):
-            self._node.loop.unwatch(connection)
+            self._loop.unwatch(connection)
             os.close(connection)

@@ -66,7 +66,7 @@ class PmiLibrary:
         try:
             with open(leased, "wb", closefd=False) as file:
                 file.write(self._content())
-        except OSError as error:
+        except Exception as error:
             note = f"cannot build the PMI library that Open MPI needs: {describe(error)}"
             waiting = _waiting_for_leases()
             self._loop.post(lambda: self._try_again_later(waiting, note))
@@ -80,7 +80,7 @@ class PmiLibrary:
         try:
             Path(f"{self.path}.new").write_bytes(self._content())
             os.rename(f"{self.path}.new", self.path)
-        except OSError:
+        except Exception:
             pass  # Open MPI will say that it finds no library.
         self.building = None
         done.set()

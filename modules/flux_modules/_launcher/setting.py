@@ -15,7 +15,14 @@ from flux_modules._launcher.protocol import Launch
 from flux_modules._launcher.spawn import PMI_DESCRIPTOR
 
 _TAG = re.compile(r"\{\{([\w.]+)\}\}")
+_ID_PREFIX = re.compile(r"(?<![^/])[fƒ]")
 _NO_PMI = dict.fromkeys(("PMI_FD", "PMI_RANK", "PMI_SIZE", "FLUX_PMI_LIBRARY_PATH"))
+
+
+@lru_cache(maxsize=4)
+def _respelt(ids: str, ascii_ids: bool) -> str:
+    """An id, or a path of them."""
+    return _ID_PREFIX.sub("f" if ascii_ids else "ƒ", ids)
 
 
 @lru_cache(maxsize=64)
@@ -28,6 +35,7 @@ def _usual_variables(
     attempt: int | None,
     pmi: bool,
     gpus: int | None,
+    ascii_ids: bool,
 ) -> Layer:
     """Those that are the same for job after job of a sweep."""
     variables: dict[str, object] = {
@@ -37,7 +45,7 @@ def _usual_variables(
         "FLUX_JOB_ATTEMPT": attempt,
         "FLUX_TASK_RANK": rank,
         "FLUX_TASK_LOCAL_ID": local_id,
-        "FLUX_ENCLOSING_ID": node.attrs.get("jobid"),
+        "FLUX_ENCLOSING_ID": _respelt(node.attrs.get("jobid", ""), ascii_ids) or None,
         "PMI_FD": PMI_DESCRIPTOR,
         "PMI_RANK": rank,
         "PMI_SIZE": ntasks,
@@ -70,9 +78,10 @@ class Setting:
     def __init__(self, node: Node, launch: Launch) -> None:
         self._node = node
         self._launch = launch
-        self._base = node.environments[launch.environment]
+        self._base = node.environment(launch.environment)
         if launch.jobid is not None:
-            self.job_name = fluid.f58(launch.jobid, node.ascii_ids)
+            self._ascii_ids = self._base.ascii_ids(launch.overrides)
+            self.job_name = fluid.f58(launch.jobid, self._ascii_ids)
             self.tmpdir = f"{node.attrs['rundir']}/jobtmp-{node.attrs['rank']}-{self.job_name}"
             if launch.attempt:
                 # An earlier attempt that is stuck still has its own.
@@ -95,11 +104,13 @@ class Setting:
             launch.attempt,
             program.pmi,
             gpus,
+            self._ascii_ids,
         )
+        outer_ids = _respelt(attrs["jobid-path"], self._ascii_ids).rstrip("/")
         own = {
             **launch.overrides,
             "FLUX_JOB_ID": name,
-            "FLUX_JOB_ID_PATH": f"{attrs['jobid-path'].rstrip('/')}/{name}",
+            "FLUX_JOB_ID_PATH": f"{outer_ids}/{name}",
             "FLUX_JOB_TMPDIR": self.tmpdir,
             "FLUX_KVS_NAMESPACE": f"job-{launch.jobid}",
             # Or else the shared memory of two Open MPI jobs on a node has the same name.

@@ -2,6 +2,8 @@
 
 A launch is finished when its tasks have exited and their output has ended and been written. Then
 whatever they left running in their process groups is killed, since the cores go to another job.
+
+All that is done for a launch runs through its ``GuardedLoop``, so a fault ends that launch alone.
 """
 
 import os
@@ -9,6 +11,7 @@ import signal
 import syslog
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -17,14 +20,19 @@ from flux._jobs.status import SIGNAL_BASE, exit_code
 from flux.idset import IDset
 from flux_modules._launcher.children import kill_before_exec, signal_group
 from flux_modules._launcher.input import Input
-from flux_modules._launcher.loop import Work
+from flux_modules._launcher.loop import GuardedLoop, Work
 from flux_modules._launcher.node import Node
 from flux_modules._launcher.output import Output
 from flux_modules._launcher.pmi import Pmi
 from flux_modules._launcher.protocol import Launch
+from flux_modules._launcher.reporter import fault_note
 from flux_modules._launcher.setting import Setting
 from flux_modules._launcher.starter import Starter, StartError, Task
 from flux_modules._launcher.streams import Streams, close_if_silent
+
+# A job that lasts longer may have led some other process into its temporary directory, as with
+# flux exec, and a new directory costs little beside it.
+_MAX_SECONDS_TO_REUSE_TMPDIR = 0.1
 
 
 class Shell:
@@ -36,6 +44,7 @@ class Shell:
     _worst_reported = -1
     _deserted = False
     _killed = False
+    _aborted = False
     _tidying = False
     _finished = False
     #: None for as long as nothing needs them, which for a short, silent job is all its life.
@@ -45,6 +54,7 @@ class Shell:
         self._node = node
         self._serial = serial
         self._launch = launch
+        self.loop = GuardedLoop(node.loop, self._on_fault)
         self.began = time.monotonic()
         self.setting = Setting(node, launch)
         self._starter = Starter(node, launch, self.setting)
@@ -59,7 +69,7 @@ class Shell:
         )
         node.limits.follow(launch.program.rlimits)
         node.limits.in_use += 1
-        node.loop.blocking(self._prepare)
+        self.loop.blocking(self._prepare)
 
     @property
     def streams(self) -> Streams:
@@ -68,9 +78,11 @@ class Shell:
     def _open_streams(self) -> Streams:
         node, serial, launch = self._node, self._serial, self._launch
         self._streams = Streams(
-            Output(node, serial, launch.nnodes, self._finish_if_done, self._write_failed),
-            Input(node, serial),
-            Pmi(node, serial, launch, self.setting.job_name, self.fail),
+            Output(
+                node, self.loop, serial, launch.nnodes, self._finish_if_done, self._write_failed
+            ),
+            Input(node, self.loop, serial),
+            Pmi(node, self.loop, serial, launch, self.setting.job_name, self.fail),
         )
         for task in self.tasks:
             self._connect(task)
@@ -138,11 +150,11 @@ class Shell:
                 from flux_modules._launcher import inspection  # psutil is slow to import.
 
                 state = {"step": step, "tasks": inspection.describe_tasks(tasks)}
-            except (OSError, ImportError) as error:
+            except Exception as error:
                 state = {"step": step, "tasks": [], "error": describe(error)}
-            self._node.loop.post(partial(self._inspected, state))
+            self.loop.post(self._inspected, state)
 
-        self._node.loop.blocking(look)
+        self.loop.blocking(look)
 
     def _inspected(self, state: dict[str, Any]) -> None:
         """Silence is measured last, or a task could be seen past a write that is not counted."""
@@ -175,9 +187,9 @@ class Shell:
         return None if self._attempt(self._starter.prepare) else self._start
 
     def _start(self) -> None:
-        post = self._node.loop.post
-        if not self._attempt(self._starter.run, lambda task: post(partial(self._adopt, task))):
-            post(partial(self._started, None))
+        post = self.loop.post
+        if not self._attempt(self._starter.run, lambda task: post(self._adopt, task)):
+            post(self._started, None)
 
     def _attempt(self, step: Callable[..., None], *arguments: object) -> StartError | None:
         """A step of the start, which ends if the step fails."""
@@ -188,16 +200,17 @@ class Shell:
             failure = error
         except Exception as error:
             failure = StartError(f"start failed: {describe(error)}")
-        self._node.loop.post(partial(self._started, failure))
+        self.loop.post(self._started, failure)
         return failure
 
     def _adopt(self, task: Task) -> None:
         self.tasks.append(task)
         self._running += 1
         plain = self._launch.ntasks == 1 and not task.pipes[0].terminal and not self._streams
-        if not (plain and self._node.rush.put_off(partial(self._connect, task))):
-            self._connect(task)
-        self._node.children.claim(task.pid, task.exits_before, partial(self._exited, task))
+        call = self.loop.call
+        if not (plain and self._node.rush.put_off(partial(call, self._connect, task))):
+            call(self._connect, task)
+        self._node.children.claim(task.pid, task.exits_before, partial(call, self._exited, task))
         for number in self._signals:
             signal_group(task.pid, task.status is not None, number)
 
@@ -243,6 +256,7 @@ class Shell:
     def _exited(self, task: Task, status: int, cputime: float, maxrss: int) -> None:
         task.status = status
         self._running -= 1
+        self._node.tripwires.task_exited(task.pid)
         self._cputime += cputime
         self._maxrss = max(self._maxrss, maxrss)
         if not task.connected:
@@ -260,6 +274,31 @@ class Shell:
             self._report("exited", task.rank, task.local_id, task.pid, status)
         self._node.limits.endings += 1
         self._finish_if_done()
+
+    # Faults
+
+    def _on_fault(self, error: Exception) -> None:
+        if not self._aborted:
+            self.fail(fault_note(error))
+        self.abort()
+
+    def abort(self) -> None:
+        """End a launch whose state cannot be trusted. It finishes once its tasks have exited."""
+        self._aborted = self._killed = self._starter.given_up = True
+        self._exit_code = max(self._exit_code, 1)
+        self.signal(signal.SIGKILL)
+        if self._starting and self._starter.spawning:
+            kill_before_exec(self._starter.spawning)
+        with suppress(Exception):
+            if self._streams:
+                self._streams.discard(self.tasks)
+        try:
+            self._finish_if_done()
+        except Exception:
+            if not (self._starting or self._tidying):
+                self._tidying = True
+                self.loop.blocking(self._close_files)
+            self._finish()
 
     # Finishing
 
@@ -284,22 +323,30 @@ class Shell:
             for task in self.tasks:
                 signal_group(task.pid, True)
         node, tmpdir = self._node, self.setting.tmpdir
-        if not self._starter.files and node.tmpdirs.put_away(tmpdir):
+        if not (self._starter.files or self._tmpdir_may_be_held()) and node.tmpdirs.put_away(
+            tmpdir
+        ):
             if not node.rush.put_off(hide := partial(node.tmpdirs.hide, tmpdir)):
                 hide()
             node.rush.note_exit(silent=not (self._streams and self._streams.output.last_heard))
             self._finish()
         else:
-            self._node.loop.blocking(self._close_files)
+            self.loop.blocking(self._close_files)
+
+    def _tmpdir_may_be_held(self) -> bool:
+        return bool(self.setting.tmpdir) and (
+            time.monotonic() - self.began > _MAX_SECONDS_TO_REUSE_TMPDIR
+            or self._node.children.may_have_orphans(self.began)
+        )
 
     def _close_files(self) -> None:
-        post = self._node.loop.post
+        post = self.loop.post
         for descriptor in self._starter.files.values():
             try:
                 os.close(descriptor)
             except OSError as error:
                 # NFS reports a full disk or quota only now.
-                post(partial(self._write_failed, descriptor, error))
+                post(self._write_failed, descriptor, error)
         self._node.tmpdirs.remove(self.setting.tmpdir)
         post(self._finish)
 
@@ -311,4 +358,6 @@ class Shell:
             self._awaits_others = False
             self._signals.append(signal.SIGKILL)
             del self._node.launches[self._serial]
+            if not (self._streams or self._starting or self._running):
+                self.loop.release()
             self._node.limits.endings += 1

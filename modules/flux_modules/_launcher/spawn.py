@@ -176,8 +176,8 @@ def _fork(
                     os.setpgid(0, 0)
                 _quick.execve(path, argv, environment)
                 raise plain(ctypes.get_errno())
-            except OSError as error:
-                os.write(writer, bytes([error.errno or errno.EINVAL]))
+            except Exception as error:
+                os.write(writer, bytes([getattr(error, "errno", None) or errno.EINVAL]))
             finally:
                 os._exit(127)
     except OSError:

@@ -2,9 +2,9 @@
 
 import os
 import stat
-import sys
 from collections.abc import Iterable
 
+from flux._helper_python import python_command
 from flux._jobs.files import File
 from flux._jobs.program import StageIn
 from flux_modules._launcher.node import Node
@@ -32,7 +32,8 @@ def extract_archives(node: Node, stage_in: StageIn, directory: str) -> None:
     os.makedirs(directory, exist_ok=True)
     patterns = ["--", stage_in.pattern] if stage_in.pattern else []
     variables = {"FLUX_URI": node.attrs["local-uri"], "FLUX_KVS_NAMESPACE": None}
+    flux = python_command("import runpy; runpy.run_module('flux_cmd', run_name='__main__')")
     for name in stage_in.names:
         options = [f"--name={name}", f"--directory={directory}", "--overwrite", *patterns]
-        command = [sys.executable, "-m", "flux_cmd", "archive", "extract", *options]
+        command = [*flux, "archive", "extract", *options]
         run_tool(node.loop, node.children, command, variables)

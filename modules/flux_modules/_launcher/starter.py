@@ -209,6 +209,7 @@ class Starter:
             bound = self._bind(task, cpus)
             task.exits_before = node.children.exits
             task.pid = spawn.spawn(path, argv, environment, self._cwd, descriptors, preparations)
+            node.tripwires.task_started(task.pid)
         except BaseException:
             theirs += ours
             raise

@@ -35,6 +35,12 @@ class Streams:
             self.output.hang_up(task.pipes[0])
         return self.pmi.task_exited(task.rank)
 
+    def discard(self, tasks: list[Task]) -> None:
+        self.output.discard()
+        for task in tasks:
+            self.input.close(task.rank)
+            self.pmi.close(task.rank)
+
     def log_redirects(self, launch: Launch, setting: Setting) -> None:
         for stream, to in zip(STREAMS, (launch.program.stdout, launch.program.stderr), strict=True):
             if not to.path or (to.shared and launch.node):

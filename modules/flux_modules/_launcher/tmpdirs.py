@@ -2,16 +2,31 @@
 
 Most jobs never touch theirs. Making and removing a directory allocates and frees a disk block,
 which on ext4 costs as much as the job itself, so an untouched one is renamed and used again.
-It is known by its modification time, which we set in the past, and which any use would change.
+
+Untouched means that it is empty, and has the mode, owner and attributes of a new one. Times
+cannot tell that: a job can restore one, and be over within a tick of the other. They only spare us
+the look at most directories that were used. The caller sees to it that no process holds it.
 """
 
 import itertools
 import os
-import stat
 import time
+from contextlib import suppress
+
+from flux._leftovers import remove_tree
 
 _MODE = 0o700
 _MAX_SPARES = 256
+_TO_LOOK = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW | os.O_NOATIME
+
+
+def _traits(directory: int | str) -> tuple[object, ...]:
+    found = os.stat(directory)
+    try:
+        attributes = os.listxattr(directory)
+    except OSError:
+        attributes = []  # The file system has none.
+    return found.st_mode, found.st_uid, found.st_gid, found.st_mtime_ns, attributes
 
 
 class Tmpdirs:
@@ -20,21 +35,26 @@ class Tmpdirs:
         self._spares: list[str] = []
         # Whole seconds suit any file system, and a recent time draws no cleaner of /tmp.
         self._untouched = (int(time.time()) - 2) * 10**9
+        self._traits_when_new: tuple[object, ...] = ()
 
     def make(self, path: str) -> None:
         try:
             os.rename(self._spares.pop(), path)
-        except (IndexError, FileNotFoundError):
+        except (IndexError, OSError):
             os.mkdir(path, _MODE)
             os.utime(path, ns=(self._untouched, self._untouched))
+            self._traits_when_new = self._traits_when_new or _traits(path)
 
     def put_away(self, path: str) -> bool:
         """The quick way to be rid of a directory, with ``hide``. False if it takes ``remove``."""
         try:
-            found = os.lstat(path)
-            untouched = (
-                found.st_mode == stat.S_IFDIR | _MODE and found.st_mtime_ns == self._untouched
-            )
+            directory = os.open(path, _TO_LOOK)
+            try:
+                untouched = _traits(directory) == self._traits_when_new and not os.listdir(
+                    directory
+                )
+            finally:
+                os.close(directory)
         except OSError as error:
             return isinstance(error, FileNotFoundError)
         if not untouched or len(self._spares) >= _MAX_SPARES:
@@ -55,11 +75,8 @@ class Tmpdirs:
 
     def remove(self, path: str) -> None:
         if os.path.lexists(path):
-            try:
-                import shutil  # Slow to import, and most jobs leave nothing behind.
-            except OSError:
-                return  # We are out of descriptors. It goes with the run directory.
-            shutil.rmtree(path, ignore_errors=True)
+            with suppress(OSError):  # We are out of descriptors. It goes with the run directory.
+                remove_tree(path)
 
     def close(self) -> None:
         for spare in self._spares:

@@ -24,7 +24,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
-from flux._errors import invalid
+from flux._errors import describe, invalid
 from flux._jobs.fields import os_text
 from flux._jobs.program import Destination, Program
 from flux._jobs.spec import check_environment
@@ -32,6 +32,9 @@ from flux._module import LATER, Module, Request, request, stream
 from flux._wire import dumps, loads
 from flux_modules._launcher.client import LauncherProcess
 from flux_modules._launcher.protocol import CREDIT_STEP, Launch
+
+# A note may quote the command, and must still fit in a message.
+_MAX_NOTE = 8192
 
 
 @dataclass(slots=True)
@@ -79,43 +82,55 @@ class Rexec(Module):
     def _launch(self, request: Request, background: bool) -> _Command:
         launch = _parse_launch(request, self.host.attrs["local-uri"])
         label = request.get("label", str, None)
+        waitable, has_input = (
+            request.get("waitable", bool, False),
+            request.get("input", bool, False),
+        )
         if label and any(other.label == label for other in self._by_serial.values()):
             raise OSError(errno.EEXIST, f"the label {label} is in use")
         self._launcher = self._launcher or LauncherProcess(self, self._on_reports, self._on_death)
         self._last_serial = serial = self._last_serial + 1
-        waitable = request.get("waitable", bool, False)
         command = _Command(serial, launch.program.command[0], label, background, waitable)
         self._order("start", serial, launch.to_wire(launch.program.encode()))
         self._by_serial[serial] = command
-        if not request.get("input", bool, False):
+        if not has_input:
             command.early_input.append((b"", True))
         return command
 
     def _on_reports(self, reports: bytes) -> None:
         for name, serial, *details in loads(reports):
             command = self._by_serial.get(serial)
-            if not command or command.outcome:
-                continue
-            match name, details:
-                case "started", [[pid], *_]:
-                    command.pid = pid
-                    while command.early_input:
-                        self._order("input", serial, *command.early_input.pop(0), None)
-                    if command.starter:
-                        command.starter.reply({"pid": pid})
-                case "took", _ if command.inputs:
-                    command.inputs.popleft().reply()
-                case "relay", [which, data]:
-                    self._on_output(command, which, data)
-                case "output", [lines]:
-                    self._on_remarks(command, lines)
-                case "exited", [_, _, _, status, *_]:
-                    command.status = status
-                case "exception", [note, exit_code, *_]:
-                    self._order("terminate", serial, int(signal.SIGKILL))
-                    self._end(command, {"error": note, "exit_code": exit_code})
-                case "finished", [exit_code, *_]:
-                    self._end(command, {"status": command.status or exit_code << 8})
+            if command and not command.outcome:
+                try:
+                    self._on_report(command, name, details)
+                except Exception as error:
+                    self._fail(command, f"rexec cannot go on with this: {describe(error)}", 1)
+
+    def _on_report(self, command: _Command, name: str, details: list[Any]) -> None:
+        match name, details:
+            case "started", [[pid], *_]:
+                command.pid = pid
+                while command.early_input:
+                    self._order("input", command.serial, *command.early_input.pop(0), None)
+                if command.starter:
+                    command.starter.reply({"pid": pid})
+            case "took", _ if command.inputs:
+                command.inputs.popleft().reply()
+            case "relay", [which, data]:
+                self._on_output(command, which, data)
+            case "output", [lines]:
+                self._on_remarks(command, lines)
+            case "exited", [_, _, _, status, *_]:
+                command.status = status
+            case "exception", [note, exit_code, *_]:
+                self._fail(command, note, exit_code)
+            case "finished", [exit_code, *_]:
+                self._end(command, {"status": command.status or exit_code << 8})
+
+    def _fail(self, command: _Command, note: str, exit_code: int) -> None:
+        self._order("terminate", command.serial, int(signal.SIGKILL))
+        if not command.outcome:
+            self._end(command, {"error": note[:_MAX_NOTE], "exit_code": exit_code})
 
     def _on_death(self) -> None:
         self._launcher = None
@@ -207,7 +222,13 @@ class Rexec(Module):
             if not (command.background or command.outcome):
                 self._order("terminate", command.serial, int(signal.SIGKILL))
 
-        sender = self.spawn(send())
+        async def send_or_fail() -> None:
+            try:
+                await send()
+            except Exception as error:
+                request.fail(OSError(errno.EIO, f"cannot pass output on: {describe(error)}"))
+
+        sender = self.spawn(send_or_fail())
         sender.add_done_callback(close)
         request.on_cancel = sender.cancel
 

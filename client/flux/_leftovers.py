@@ -1,0 +1,103 @@
+"""Makes sure that processes and files do not outlast the process that they belong to.
+
+A killed process cannot tidy up, but Linux closes its descriptors. An end of a pipe can be set to
+send any signal to a process or a group when the other end closes (see F_SETSIG in fcntl(2)), and
+that needs no live process of ours. Linux remembers the target itself, not its number, so a process
+that gets the number later is safe.
+"""
+
+import ctypes
+import fcntl
+import os
+from contextlib import suppress
+
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_KILL_WAIT_SECONDS = 3.0
+
+
+def _signal_at_hangup(descriptor: int, number: int) -> None:
+    fcntl.fcntl(descriptor, fcntl.F_SETSIG, number)
+    fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_ASYNC)
+
+
+class Tripwire:
+    """Signals a process group when this process ends, however it ends.
+
+    We hold both ends of a pipe. Linux closes them in no promised order, so each is set to signal.
+    """
+
+    def __init__(self, number: int) -> None:
+        self.ends = os.pipe()
+        for end in self.ends:
+            _signal_at_hangup(end, number)
+
+    def aim(self, group: int) -> None:
+        """In place of the group before. 0 is none, and a negative number is one process."""
+        try:
+            for end in self.ends:
+                fcntl.fcntl(end, fcntl.F_SETOWN, -group)
+        except ProcessLookupError:
+            self.aim(0)
+
+    def remove(self) -> None:
+        self.aim(0)
+        for end in self.ends:
+            os.close(end)
+
+
+class Lifeline:
+    """A pipe that is made before forks. Each process then holds it, lets go, or hangs on it."""
+
+    def __init__(self) -> None:
+        self._reader, self._writer = os.pipe()
+
+    def let_go(self) -> None:
+        os.close(self._reader)
+        os.close(self._writer)
+
+    def hang_on(self, number: int) -> None:
+        """Let go, and get this signal when the last process that holds it has ended."""
+        # A descriptor that we share with other processes would have one target for all.
+        ours = os.open(f"/proc/self/fd/{self._reader}", os.O_RDONLY)
+        fcntl.fcntl(ours, fcntl.F_SETOWN, os.getpid())
+        _signal_at_hangup(ours, number)
+        self.let_go()
+
+
+def signal_at_parents_death(number: int) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(number), 0, 0, 0)
+
+
+def adopt_orphans() -> None:
+    """A descendant whose parent has ended becomes our child, so that we can still find it."""
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def kill_descendants() -> None:
+    """Kill and reap them all. One that will not die is waited for only a few seconds."""
+    try:
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+    except ChildProcessError:
+        return
+    import psutil  # Slow to import, and not needed when all have ended.
+
+    while descendants := psutil.Process().children(recursive=True):
+        for process in descendants:
+            with suppress(psutil.Error):
+                process.kill()
+        if psutil.wait_procs(descendants, _KILL_WAIT_SECONDS)[1]:
+            return
+
+
+def remove_tree(path: str) -> None:
+    """Remove as much of a directory as can be removed."""
+    import shutil  # Slow to import, and most jobs leave nothing behind.
+
+    try:
+        shutil.rmtree(path, ignore_errors=True)
+    except RecursionError:
+        import subprocess
+
+        with suppress(OSError):
+            subprocess.run(["/bin/rm", "-rf", "--", path], stderr=subprocess.DEVNULL, check=False)
