@@ -4,13 +4,14 @@ import errno
 import os
 import re
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import zmq
 
 from flux._errors import invalid
+from flux._reading import read_text
 
-_KEY = re.compile(rb"""^\s*(public|secret)-key\s*=\s*["']([!-~]{40})["']\s*$""", re.MULTILINE)
+_KEY = re.compile(r"""(public|secret)-key\s*=\s*["']([!-~]{40})["']""")
+_MAX_SIZE = 64 << 10
 
 
 @dataclass(frozen=True)
@@ -28,10 +29,14 @@ class Keys:
 def load(path: str) -> Keys:
     if os.stat(path).st_mode & 0o077:
         raise OSError(errno.EPERM, f"{path}: others have access to this secret key: chmod 600 it")
-    found = dict(_KEY.findall(Path(path).read_bytes()))
     try:
-        if zmq.curve_public(found[b"secret"]) == found[b"public"]:
-            return Keys(found[b"public"].decode(), found[b"secret"].decode())
+        lines = read_text(os.path.abspath(path), _MAX_SIZE).split("\n")
+    except ValueError as error:
+        raise invalid(str(error)) from None
+    found = {key[1]: key[2] for line in lines if (key := _KEY.fullmatch(line.strip()))}
+    try:
+        if zmq.curve_public(found["secret"].encode()).decode() == found["public"]:
+            return Keys(found["public"], found["secret"])
     except (KeyError, zmq.ZMQError):
         pass
     raise invalid(f"{path} does not hold a pair of CURVE keys: make one with 'flux keygen'")

@@ -9,9 +9,10 @@ from typing import Union
 #: A hostlist is held expanded, so its size is limited.
 MAX_HOSTS = 1 << 20
 MAX_NAME = 255
+_MAX_DIGITS = 18
 
 _PART = r"[!-+\--Z\\^-~]*"  # printable ASCII, less brackets and commas
-_IDS = r"[0-9]{1,18}(?:-[0-9]{1,18})?"
+_IDS = r"[0-9]+(?:-[0-9]+)?"
 _EXPRESSION = re.compile(rf"({_PART})(?:\[({_IDS}(?:,{_IDS})*)\]({_PART}))?(?:,|\Z)")
 
 _Hosts = Union["Hostlist", str, Iterable[str]]
@@ -35,9 +36,14 @@ def _expand(text: str) -> list[str]:
             raise ValueError(f"a host's name may have at most {MAX_NAME} characters")
         if not ids:
             hosts.extend([prefix] if prefix else [])
+            _check_size(len(hosts))
             continue
         for span in ids.split(","):
             first, _, last = span.partition("-")
+            if max(len(first), len(last)) > _MAX_DIGITS:
+                raise ValueError(
+                    f"{span[:100]} is over a hostlist's limit of {_MAX_DIGITS} digits in a number"
+                )
             numbers = range(int(first), int(last or first) + 1)
             if not numbers:
                 raise ValueError(f"{text[:100]!r} is not a hostlist: {span} counts down")
@@ -99,7 +105,8 @@ class Hostlist:
     def encode(self) -> str:
         parts: list[str] = []
         pieces = map(_split, self._hosts)
-        for (prefix, numbered), group in groupby(pieces, lambda p: (p[0], 0 < len(p[1]) <= 18)):
+        groups = groupby(pieces, lambda piece: (piece[0], 0 < len(piece[1]) <= _MAX_DIGITS))
+        for (prefix, numbered), group in groups:
             numbers = [number for _, number in group]
             parts += [_compress(prefix, numbers)] if numbered else [prefix + n for n in numbers]
         return ",".join(parts)

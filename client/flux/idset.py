@@ -11,7 +11,9 @@ IDSET_INVALID_ID = 0xFFFFFFFE
 #: The most ids that ``expand`` lists, or that ``encode`` writes one by one.
 MAX_EXPANDED = 1 << 20
 
-_RANGE = re.compile(r"(0|[1-9][0-9]{0,9})(?:-(0|[1-9][0-9]{0,9}))?")
+_RANGE = re.compile(r"(0|[1-9][0-9]*)(?:-(0|[1-9][0-9]*))?")
+_MAX_DIGITS = len(str(IDSET_INVALID_ID))
+_LIMITS = f"ids in an idset go from 0 to {IDSET_INVALID_ID - 1}"
 
 _Ranges = list[tuple[int, int]]
 _Ids = Union["IDset", str, int, Iterable[int]]
@@ -22,6 +24,8 @@ def _parse(text: str) -> _Ranges:
     ranges = []
     for part in inner.split(",") if inner else ():
         match = _RANGE.fullmatch(part)
+        if match and max(map(len, match.groups(""))) > _MAX_DIGITS:
+            raise ValueError(f"{part[:100]} is over the limit: {_LIMITS}")
         if not match or int(match[2] or match[1]) < int(match[1]):
             raise ValueError(f"{text[:100]!r} is not an idset, such as 0-3,7")
         ranges.append((int(match[1]), int(match[2] or match[1])))
@@ -32,7 +36,7 @@ def _merged(ranges: _Ranges) -> _Ranges:
     merged: _Ranges = []
     for first, last in sorted(ranges):
         if first < 0 or last >= IDSET_INVALID_ID:
-            raise ValueError(f"ids in an idset go from 0 to {IDSET_INVALID_ID - 1}")
+            raise ValueError(f"{first if first < 0 else last} is past the limit: {_LIMITS}")
         if merged and first <= merged[-1][1] + 1:
             merged[-1] = (merged[-1][0], max(last, merged[-1][1]))
         else:
@@ -125,8 +129,7 @@ class IDset:
 
     def union(self, *args: _Ids) -> "IDset":
         result = self.copy()
-        for ids in args:
-            result.add(ids)
+        result._ranges = _merged([span for ids in (self, *args) for span in _ranges(ids)])
         return result
 
     def difference(self, *args: _Ids) -> "IDset":

@@ -10,6 +10,7 @@ from typer import Option
 from flux._jobs.eventlog import compact_json
 from flux_cmd import terminal
 from flux_cmd.cli import Options
+from flux_cmd.ids import respelt_record
 
 _readable_json = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False).encode
 #: Anyone can write a log, and past this a timestamp is shown as the number that it is.
@@ -39,7 +40,8 @@ class EventFormatter:
 
     def line(self, event: Mapping[str, Any]) -> str:
         if self._json:
-            return compact_json({k: v for k, v in event.items() if v or k != "context"})
+            fields = respelt_record(event).items()
+            return compact_json({k: v for k, v in fields if v or k != "context"})
         name = str(event["name"])
         words = [
             self._time(float(event["timestamp"])),

@@ -7,6 +7,7 @@ from typing import Any
 from flux.core.handle import Flux
 from flux.job.info import JobInfo
 from flux.job.stats import JobStats
+from flux_cmd.ids import respelt_record
 from flux_cmd.terminal import remark
 
 
@@ -42,7 +43,8 @@ class Level:
 
     def as_json(self) -> list[dict[str, Any]]:
         return [
-            job.to_dict() | ({"jobs": self.nested[job].as_json()} if job in self.nested else {})
+            dict(respelt_record(job.to_dict()))
+            | ({"jobs": self.nested[job].as_json()} if job in self.nested else {})
             for job in self.jobs
         ]
 

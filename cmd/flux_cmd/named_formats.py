@@ -5,7 +5,12 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from flux._reading import read_document
 from flux.util import get_treedict
+from flux_cmd.terminal import printable, shown_name
+
+# YAML is slow to parse.
+_MAX_YAML = 256 << 10
 
 
 class NamedFormat(NamedTuple):
@@ -34,16 +39,16 @@ def choose_format(
     if choice == "help":
         print(f"\nConfigured {config_name} output formats:\n")
         for name, entry in formats.items():
-            print(f"  {name:<12} {entry.description}")
+            print(printable(f"  {name:<12} {entry.description}"))
         return None
     name = choice.removeprefix("get-config=")
     if name not in formats:
         raise ValueError(f"--format: No such format {name} (Did you mean '{{{name}}}'?)")
     if name == choice:
         return formats[name].format
-    print(f"[{table}.{name}]")
+    print(shown_name(f"[{table}.{name}]"))
     for key, value in formats[name]._asdict().items():
-        print(f"{key} = {json.dumps(value, ensure_ascii=False)}")
+        print(shown_name(f"{key} = {json.dumps(value, ensure_ascii=False)}"))
     return None
 
 
@@ -67,12 +72,12 @@ def _configured(name: str, table: str, builtin: dict[str, NamedFormat]) -> dict[
 
 def _read(path: Path) -> Any:
     if path.suffix != ".yaml":
-        from flux._config import parse
+        from flux._config import load
 
-        return parse(str(path), path.read_bytes())
+        return load(str(path))
     import yaml
 
     try:
-        return yaml.safe_load(path.read_bytes())
-    except yaml.YAMLError as error:
+        return yaml.safe_load(read_document(str(path), _MAX_YAML))
+    except (yaml.YAMLError, RecursionError) as error:
         raise ValueError(f"{path}: {' '.join(str(error).split())}") from None

@@ -1,8 +1,11 @@
 """Text on its way to a terminal: what is safe to show, how wide it is, and whether to color it."""
 
 import os
+import re
 import sys
 import unicodedata
+from codecs import iterdecode
+from collections.abc import Iterable
 
 COLOR_HELP = "Use color: always (the default for a bare option), never or auto."
 
@@ -22,10 +25,41 @@ def _escaped(character: str) -> str:
     return character if harmless or character.isprintable() else ascii(character)[1:-1]
 
 
-def printable(text: str) -> str:
-    """Users' text, with escapes for controls, stray bytes, and what the locale cannot write."""
+def _with_escapes(text: str) -> str:
     text = text if text.isprintable() else "".join(map(_escaped, text))
     return text if text.isascii() else text.encode(_ENCODING, "backslashreplace").decode(_ENCODING)
+
+
+def printable(text: str) -> str:
+    """Text for people, with escapes for controls, stray bytes, and what the locale cannot write.
+
+    Job ids in it are spelt as the user wants them.
+    """
+    if "ƒ" in text:
+        from flux_cmd.ids import respelt
+
+        text = respelt(text)
+    return _with_escapes(text)
+
+
+def shown_name(name: str) -> str:
+    """With escapes on a terminal, and exact for a script, as from ls."""
+    return _with_escapes(name) if sys.stdout.isatty() else name
+
+
+def shown_value(value: str) -> str:
+    """The same for what may have lines and tabs."""
+    if not sys.stdout.isatty():
+        return value
+    return re.sub(r"[^\t\n]+", lambda run: _with_escapes(run[0]), value)
+
+
+def write_value(pieces: Iterable[bytes]) -> None:
+    """Write a stored value, which is exact unless it goes to a terminal."""
+    if sys.stdout.isatty():
+        sys.stdout.writelines(map(shown_value, iterdecode(pieces, _ENCODING, "surrogateescape")))
+    else:
+        sys.stdout.buffer.writelines(pieces)
 
 
 def remark(text: str) -> None:

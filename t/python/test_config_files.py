@@ -16,7 +16,7 @@ def test_windows_line_ends_a_mark_and_editors_files_change_nothing(tmp_path):
 
 def test_an_invisible_character_is_shown():
     with pytest.raises(OSError, match=r"a.toml: .*line 2.*requires =\\xa0"):
-        _config.parse("a.toml", CLEAN.replace("= ", "=\xa0").encode())
+        _config.parse("a.toml", CLEAN.replace("= ", "=\xa0"))
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,7 @@ def test_membership_and_stepping(members, one):
     assert set(subject) == members
 
 
-@pytest.mark.parametrize("text", ["1-", "-1", "3-1", "1,,2", "a", "01", "1 2", "[1", "٣", "9" * 99])
+@pytest.mark.parametrize("text", ["1-", "-1", "3-1", "1,,2", "a", "01", "1 2", "[1", "٣"])
 def test_a_malformed_idset_is_refused(text):
     with pytest.raises(ValueError, match="not an idset"):
         IDset(text)

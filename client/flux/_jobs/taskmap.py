@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from itertools import cycle, groupby, islice
 from typing import Any
 
+from flux._hostfile import hosts_by_line
 from flux._jobs.allocation import Shares
 from flux._jobs.fields import MAX_COUNT
-from flux.hostlist import Hostlist
 from flux.idset import IDset
 
 _PMI_BLOCK = re.compile(r"\((\d+), *(\d+), *(\d+)\)")
@@ -74,6 +74,8 @@ def parse(text: str) -> list[list[int]]:
     text = text.strip()
     value: Any
     if text.startswith("(vector"):
+        if not re.fullmatch(r"\(vector[,\s]*\)", _PMI_BLOCK.sub("", text)):
+            raise ValueError("PMI's form is (vector,(first node,nodes,tasks on each),...)")
         value = [[*map(int, block), 1] for block in _PMI_BLOCK.findall(text)]
     elif text.startswith(("[[", "[ ", "[]", "{")):
         try:
@@ -137,8 +139,9 @@ def from_blocks(map_blocks: list[list[int]], nnodes: int, ntasks: int) -> list[l
 
 def from_hostfile(text: str, hosts: list[str], ntasks: int) -> list[list[int]]:
     """The same, for tasks dealt to the hosts that a file lists, over and over."""
-    listed = (host for line in text.split() for host in Hostlist(line))
-    names = list(islice(listed, ntasks))
+    listed = (host for line in hosts_by_line(text) for host in line)
+    if not (names := list(islice(listed, ntasks))):
+        raise ValueError("it names no host")
     nodes: dict[str, list[int]] = {}
     for node, host in enumerate(hosts):
         nodes.setdefault(host, []).append(node)

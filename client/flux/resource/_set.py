@@ -140,7 +140,13 @@ class ResourceSet:
         return self._with(rest)
 
     def intersect(self, *args: _R) -> "ResourceSet":
-        return self.diff(*(self.diff(other) for other in args))
+        result = self.copy()
+        for other in args:
+            theirs = (other if isinstance(other, ResourceSet) else ResourceSet(other))._nodes
+            # Only our own ranks are looked at, so a small set meets a large one cheaply.
+            near = self._with(theirs[rank] for rank in result._nodes if rank in theirs)
+            result = result.diff(result.diff(near))
+        return result
 
     def copy_ranks(self, ranks: _Ranks) -> "ResourceSet":
         wanted = IDset(ranks)

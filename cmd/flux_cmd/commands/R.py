@@ -2,28 +2,34 @@
 
 import json
 import os
-import sys
+import re
 from typing import Annotated
 
 from typer import Argument, Option
 
 from flux import _bits, _config, _hardware
 from flux._jobs.allocation import Share
+from flux._reading import MAX_R, read_document
 from flux.hostlist import Hostlist
 from flux.resource import ResourceSet
 from flux.resource._config import parse_resource_config
 
+_NOT_SPACE = re.compile(r"\S")
+_MAX_RANKS = 2 * _bits.MAX_BIT
+
 
 def _inputs() -> list[ResourceSet]:
     """The R objects on standard input, which may follow each other on any lines."""
-    rest, sets = sys.stdin.buffer.read().decode("utf-8-sig").strip(), []
-    while rest:
+    text, decoder = read_document("-", MAX_R), json.JSONDecoder()
+    sets, end, ranks = [], 0, 0
+    while start := _NOT_SPACE.search(text, end):
         try:
-            r, end = json.JSONDecoder().raw_decode(rest)
+            r, end = decoder.raw_decode(text, start.start())
         except (ValueError, RecursionError) as error:
             raise ValueError(f"standard input is not JSON: {error}") from None
         sets.append(ResourceSet(r if isinstance(r, dict) else {}))
-        rest = rest[end:].lstrip()
+        if (ranks := ranks + sets[-1].nnodes) > _MAX_RANKS:
+            raise ValueError(f"the R objects together are over the limit of {_MAX_RANKS} ranks")
     if not sets:
         raise ValueError("there is no R on standard input")
     return sets
@@ -124,7 +130,7 @@ def append() -> None:
     """
     whole, *others = _inputs()
     for other in others:
-        if (both := whole & other).nnodes:
+        if (both := other & whole).nnodes:
             raise ValueError(f"the R objects overlap in {both}")
         whole.add(other)
     print(whole.encode())

@@ -2,7 +2,6 @@
 
 import json
 import math
-import sys
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -11,6 +10,7 @@ import flux
 from flux import _config
 from flux.util import get_treedict, parse_fsd, set_treedict
 from flux_cmd.cli import warn
+from flux_cmd.terminal import shown_value
 
 _TYPES: dict[str, type] = {
     "string": str,
@@ -70,7 +70,7 @@ def get(
     value = get_treedict(table, name) if name else table
     if value is None:
         if default is not None:
-            print(default)
+            print(shown_value(default))
         elif not quiet:
             raise ValueError(f"{name} is not set")
         return int(default is None)
@@ -82,7 +82,7 @@ def get(
     if isinstance(value, float):
         value = f"{value:f}"
     as_json = json.dumps(value, separators=(",", ":"), ensure_ascii=False, default=str)
-    print(value if isinstance(value, str) else as_json)
+    print(shown_value(value if isinstance(value, str) else as_json))
     return 0
 
 
@@ -126,7 +126,7 @@ def load(path: Annotated[str | None, Argument(metavar="PATH")] = None) -> None:
 
     Example: echo 'policy.limits.duration = "1h"' | flux config load
     """
-    table = _config.load(path) if path else _config.parse("stdin", sys.stdin.buffer.read())
+    table = _config.load(path or "-")
     _replace(flux.Flux(), table)
 
 

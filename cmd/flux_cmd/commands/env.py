@@ -6,6 +6,7 @@ from typer import Argument
 
 from flux_cmd.commands.python import bindings_path
 from flux_cmd.replace import replace_with
+from flux_cmd.terminal import shown_name
 
 _SPECIAL_IN_QUOTES = re.compile(r'["$`\\]')
 
@@ -22,5 +23,5 @@ def main(command: Annotated[list[str] | None, Argument(metavar="COMMAND...")] = 
     for name in ("PYTHONPATH", "FLUX_URI", "FLUX_KVS_NAMESPACE"):
         if name in os.environ:
             value = _SPECIAL_IN_QUOTES.sub(r"\\\g<0>", os.environ[name])
-            print(f'export {name}="{value}"')
+            print(shown_name(f'export {name}="{value}"'))
     return 0

@@ -3,6 +3,8 @@ from typing import Annotated
 from typer import Argument
 
 import flux
+from flux_cmd.ids import respelt_attribute
+from flux_cmd.terminal import shown_value
 
 
 def main(name: Annotated[str, Argument(metavar="NAME")]) -> None:
@@ -10,4 +12,4 @@ def main(name: Annotated[str, Argument(metavar="NAME")]) -> None:
 
     Example: flux getattr size
     """
-    print(flux.Flux().attr_get(name))
+    print(shown_value(respelt_attribute(name, flux.Flux().attr_get(name))))

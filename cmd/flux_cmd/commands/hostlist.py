@@ -9,9 +9,13 @@ from typing import Annotated
 from typer import Argument, Option
 
 import flux
-from flux.hostlist import Hostlist
+from flux._hostfile import hosts_by_line
+from flux._reading import read_document
+from flux.hostlist import MAX_HOSTS, Hostlist
 from flux.idset import IDset
 from flux.job import JobID
+
+_MAX_PIPED = 16 << 20
 
 
 def main(
@@ -52,7 +56,7 @@ def main(
     """Fetch, combine and print lists of hosts.
 
     A source is a hostlist, a job id, instance, avail, stdin, or local: the job that this runs in,
-    or else the instance.
+    or else the instance. On stdin, # starts a comment.
 
     Example: flux hostlist -led'\\n' >hostfile
     """
@@ -95,8 +99,9 @@ def _read(source: str, fallback: bool) -> list[Hostlist]:
     if source in ("stdin", "-"):
         if sys.stdin.isatty():
             raise ValueError("name a source, or pipe hosts in. See 'flux hostlist --help'")
-        lines = sys.stdin.buffer.read().decode("utf-8-sig").splitlines()
-        return [Hostlist(line.split()) for line in lines if line.strip()]
+        return _piped()
+    if source.startswith("#") or ("/" in source and os.path.isfile(source)):
+        raise ValueError(f"{source!r} is not a host. To read a file, use: flux hostlist - <FILE")
     if source == "local":
         source = os.environ.get("FLUX_JOB_ID", "instance")
     if source == "instance":
@@ -115,6 +120,18 @@ def _read(source: str, fallback: bool) -> list[Hostlist]:
         if fallback:
             return [Hostlist(source)]
         raise
+
+
+def _piped() -> list[Hostlist]:
+    text, lists, count = read_document("-", _MAX_PIPED), [], 0
+    try:
+        for hosts in hosts_by_line(text):
+            lists.append(hosts)
+            if (count := count + len(hosts)) > MAX_HOSTS:
+                raise ValueError(f"it is over the limit of {MAX_HOSTS} hosts")
+    except ValueError as error:
+        raise ValueError(f"standard input: {error}") from None
+    return lists
 
 
 def _of_job(jobid: JobID, name: str) -> Hostlist:

@@ -18,6 +18,7 @@ from flux.job.list import JobList
 from flux.job.stats import JobStats
 from flux.util import parse_datetime
 from flux_cmd import job_table, terminal
+from flux_cmd.ids import respelt_record
 from flux_cmd.job_levels import Level, for_each_instance
 from flux_cmd.job_table import Selection
 from flux_cmd.named_formats import choose_format
@@ -131,7 +132,7 @@ def main(
 
     if as_json and not (jobids or recursive or sort):
         each = islice(JobList(flux.Flux(), **conditions)._each(), min(limit, sys.maxsize) or None)
-        _print_json(JobInfo(job).to_dict() for job in each)
+        _print_json(JobInfo(respelt_record(job)).to_dict() for job in each)
         return 0
     gc.disable()  # A long listing is many objects and no garbage.
     top = fetch(flux.Flux(), jobids)

@@ -1,10 +1,10 @@
-import sys
 from typing import Annotated
 
 from typer import Argument, Option
 
 import flux
 from flux._log import LEVEL_NAMES
+from flux._reading import read_lines
 
 
 def main(
@@ -24,6 +24,6 @@ def main(
         raise ValueError(f"invalid severity: Use {'|'.join(LEVEL_NAMES)}")
     entry = {"source": appname, "level": LEVEL_NAMES.index(severity.lower())}
     handle = flux.Flux()
-    for line in " ".join(message).splitlines() if message else sys.stdin:
-        if text := line.rstrip("\r\n"):
-            handle.rpc("log.append", {**entry, "text": text}).get()
+    for line in " ".join(message).splitlines() if message else read_lines("-"):
+        if line:
+            handle.rpc("log.append", {**entry, "text": line}).get()

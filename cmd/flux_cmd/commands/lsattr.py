@@ -3,6 +3,8 @@ from typing import Annotated
 from typer import Option
 
 import flux
+from flux_cmd.ids import respelt_attribute
+from flux_cmd.terminal import shown_name
 
 
 def main(
@@ -13,4 +15,4 @@ def main(
     Example: flux lsattr --values
     """
     for name, value in sorted(flux.Flux().rpc("attr.list").get().items()):
-        print(f"{name:<39} {value}" if values else name)
+        print(shown_name(f"{name:<39} {respelt_attribute(name, value)}" if values else name))

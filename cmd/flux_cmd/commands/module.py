@@ -9,8 +9,11 @@ from typer import Argument, Option
 
 import flux
 from flux._errors import describe, invalid
+from flux._reading import read_text
 from flux.util import get_treedict
+from flux_cmd.terminal import shown_name, shown_value
 
+_MAX_SOURCE = 16 << 20
 _Module = Annotated[list[str], Argument(metavar="MODULE [ARGS]...")]
 _Name = Annotated[
     str | None, Option("-n", "--name", metavar="NAME", help="Load a file under this name.")
@@ -41,7 +44,7 @@ def _load_request(command: list[str], name: str | None) -> dict[str, Any]:
     if path := _find_file(module):
         if not path.endswith(".py"):
             raise invalid(f"load {module}: only Python files, ending in .py, can be loaded")
-        os.stat(path)
+        read_text(path, _MAX_SOURCE)  # What cannot be source is refused before a process starts.
         default = os.path.basename(path).removesuffix(".py")
         return {"name": name or default, "path": path, "args": args}
     if name not in (None, module):
@@ -110,7 +113,7 @@ def list_modules(
         rows.append((module["name"], idle, module["state"], *counts, services, module["path"]))
     for name, idle, state, sending, receiving, services, path in rows:
         rest = f"{services:<8} {path}" if long else services
-        print(f"{name:<24} {idle:>5} {state:>2} {sending:>5} {receiving:>5} {rest}")
+        print(shown_name(f"{name:<24} {idle:>5} {state:>2} {sending:>5} {receiving:>5} {rest}"))
 
 
 def stats(
@@ -135,7 +138,7 @@ def stats(
     if parse and (value := get_treedict(value, parse)) is None:
         raise invalid(f"`{parse}' not found in response")
     if kind is None and scale is None:
-        print(value if isinstance(value, str) else json.dumps(value, indent=1))
+        print(shown_value(value) if isinstance(value, str) else json.dumps(value, indent=1))
     elif not isinstance(value, (int, float)):
         raise invalid("--type and --scale need a number: choose one with --parse")
     else:

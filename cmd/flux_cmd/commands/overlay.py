@@ -13,7 +13,7 @@ from flux.idset import IDset
 from flux.util import fsd, parse_fsd
 from flux_cmd.broker_tree import Tree
 from flux_cmd.cli import warn
-from flux_cmd.terminal import COLOR_HELP, wants_color
+from flux_cmd.terminal import COLOR_HELP, printable, wants_color
 
 _Timeout = Annotated[
     str, Option("-t", "--timeout", metavar="FSD", help="Wait this long for rank 0; 0 is for ever.")
@@ -95,7 +95,7 @@ def status(
         if verbose not in (None, "0"):
             state += f" for {fsd(tree.age(shown))}"
         if tree.status[shown] == "lost":
-            state += f" ({tree.why[shown]})"
+            state += f" ({printable(tree.why[shown])})"
         print(f"{'' if plain else branch}{name}: {state}")
 
 
@@ -110,7 +110,7 @@ def errors(timeout: _Timeout = "30s") -> None:
         if tree.status[rank] == "lost":
             hosts.setdefault(reason, []).append(tree.hosts[rank])
     for reason, names in hosts.items():
-        print(f"{Hostlist(names)}: {reason}")
+        print(f"{Hostlist(names)}: {printable(reason)}")
 
 
 def lookup(target: Annotated[str, Argument(metavar="TARGET")]) -> None:

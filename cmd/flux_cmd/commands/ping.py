@@ -13,6 +13,7 @@ from flux.core.handle import Flux
 from flux.hostlist import Hostlist
 from flux.rpc import RPC
 from flux.util import parse_fsd
+from flux_cmd.terminal import printable
 
 _SPECIAL_RANKS = {"any": FLUX_NODEID_ANY, "upstream": FLUX_NODEID_UPSTREAM}
 
@@ -49,7 +50,7 @@ def main(
     seconds, handle = parse_fsd(interval), flux.Flux()
     where, service, nodeid = _address(handle, target, rank)
     of_host = "" if where.isdecimal() or where in _SPECIAL_RANKS else f" (rank {nodeid})"
-    print(f"flux-ping {where}!{service}{of_host}", flush=True)
+    print(printable(f"flux-ping {where}!{service}{of_host}"), flush=True)
     numbers = iter(range(count)) if count else itertools.count()
 
     def send() -> None:
@@ -74,7 +75,7 @@ def main(
         milliseconds = (time.monotonic() - sent) * 1000
         sender = f" userid={echo['userid']} rolemask={echo['rolemask']:#x}" if userid else ""
         figures = f"pad={size}{sender} seq={number} time={milliseconds:.3f} ms"
-        print(f"{echo['rank']}!{service}.ping {figures} ({echo['route']})", flush=True)
+        print(printable(f"{echo['rank']}!{service}.ping {figures} ({echo['route']})"), flush=True)
 
     handle._reactor.active.add(send)
     send()

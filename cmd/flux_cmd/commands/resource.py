@@ -5,13 +5,13 @@ import json
 import math
 import time
 from collections.abc import Collection, Iterator
-from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
 import flux
 from flux._errors import invalid
+from flux._reading import MAX_R, in_words, read_document
 from flux.constants import FLUX_RPC_STREAMING
 from flux.idset import IDset
 from flux.resource import ResourceSet, SchedResourceList, resource_list, resource_status
@@ -215,10 +215,11 @@ def reload(
 
     Example: flux R encode -r0-3 -c0-63 >R && flux resource reload R
     """
+    text = read_document(path, MAX_R)
     try:
-        resources = ResourceSet(Path(path).read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
+        resources = ResourceSet(text)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{in_words(path)}: {error}") from None
     flux.Flux().rpc("resource.reload", {"R": resources.to_dict(), "force": force}, 0).get()
 
 

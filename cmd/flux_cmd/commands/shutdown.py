@@ -1,5 +1,4 @@
 import errno
-import sys
 import syslog
 from contextlib import suppress
 from typing import Annotated
@@ -10,6 +9,7 @@ import flux
 from flux._log import Entry, format_entry
 from flux.constants import FLUX_RPC_STREAMING
 from flux.uri import FluxURIResolver
+from flux_cmd.terminal import remark
 
 
 def main(
@@ -44,7 +44,8 @@ def main(
         while True:
             for entry in (Entry(*fields) for fields in log.get()["entries"]):
                 if entry.level <= level:
-                    print(format_entry(entry), file=sys.stderr)
+                    for line in format_entry(entry).splitlines():
+                        remark(line)
             log.reset()
     _wait_for_hangup(handle)
 

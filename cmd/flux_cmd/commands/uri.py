@@ -3,6 +3,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from flux.uri import FluxURIResolver
+from flux_cmd.terminal import shown_name
 
 
 def main(
@@ -23,4 +24,4 @@ def main(
         for flag in ["wait"] * wait + ["local"] * local:
             target += f"{'&' if '?' in target else '?'}{flag}"
     uri = FluxURIResolver().resolve(target)
-    print(uri.local if local else uri.remote if remote else uri)
+    print(shown_name(str(uri.local if local else uri.remote if remote else uri)))

@@ -4,6 +4,7 @@ import platform
 import flux
 from flux._errors import describe
 from flux._version import VERSION
+from flux_cmd.terminal import shown_name
 
 
 def main() -> None:
@@ -20,5 +21,5 @@ def main() -> None:
         except OSError as error:
             broker = f"unknown ({describe(error)})"
         print(f"broker:  \t\t{broker}")
-        print(f"FLUX_URI:\t\t{uri}")
+        print(f"FLUX_URI:\t\t{shown_name(uri)}")
     print(f"build-options:\t\t+python=={platform.python_version()}")

@@ -7,6 +7,7 @@ from rich.text import Text
 
 from flux.job.stats import JobStats
 from flux.util import fsd
+from flux_cmd.ids import respelt_attribute
 from flux_cmd.job_table import job_format
 from flux_cmd.terminal import printable
 from flux_cmd.top.view import Usage, View
@@ -44,9 +45,8 @@ def draw(view: View, width: int, height: int, details: bool) -> Group:
 
 def _title(view: View, width: int) -> Text:
     attrs, now = view.attrs, time.time()
-    left = f"flux {attrs['jobid-path']}" + (
-        f"  queue {printable(view.queue)}" if view.queue else ""
-    )
+    path = respelt_attribute("jobid-path", attrs["jobid-path"])
+    left = printable(f"flux {path}" + (f"  queue {view.queue}" if view.queue else ""))
     facts = [f"size {attrs['size']}", f"up {_span(now - float(attrs['broker.starttime']))}"]
     if attrs["instance-level"] != "0":
         facts.insert(1, f"depth {attrs['instance-level']}")

@@ -3,7 +3,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from flux.job import JobID
-from flux_cmd.values import ids_or_stdin
+from flux_cmd.ids import given_or_piped
 
 _FORMS = ("dec", "f58", "f58plain", "hex", "dothex", "kvs")
 
@@ -18,5 +18,5 @@ def main(
     """
     if to not in _FORMS:
         raise ValueError(f"--to={to} is not supported: use one of {', '.join(_FORMS)}")
-    for text in ids_or_stdin(jobids):
+    for text in given_or_piped(jobids):
         print(JobID(text).encode(to))

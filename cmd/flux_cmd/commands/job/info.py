@@ -1,4 +1,3 @@
-import sys
 from itertools import takewhile
 from typing import Annotated
 
@@ -8,6 +7,7 @@ import flux
 from flux.job import JobID
 from flux.job.kvslookup import JobInfoLookupRPC
 from flux_cmd.job_records import read_events, read_value
+from flux_cmd.terminal import shown_value, write_value
 
 
 def main(
@@ -27,7 +27,7 @@ def main(
     handle = flux.Flux()
     pieces = read_value(handle, jobid, key)
     if key not in ("jobspec", "R"):
-        sys.stdout.buffer.writelines(pieces)
+        write_value(pieces)
         return
     text = b"".join(pieces).decode()
     # The jobspec is stored as it was submitted, and R as it is now.
@@ -37,4 +37,4 @@ def main(
         names = [event.name for event in read_events(handle, jobid)]
         if "resource-update" in takewhile(lambda name: name != "alloc", reversed(names)):
             raise ValueError("--base is not supported once R has been updated")
-    print(text)
+    print(shown_value(text))

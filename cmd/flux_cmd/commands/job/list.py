@@ -5,6 +5,7 @@ from typer import Option
 
 import flux
 from flux.job.list import JobList
+from flux_cmd.ids import respelt_record
 from flux_cmd.job_control import Count, User
 
 
@@ -24,4 +25,4 @@ def main(
     filters, user = ["all" if any_state or everything else states], "all" if everything else user
     query = JobList(flux.Flux(), filters=filters, user=user, max_entries=count)
     for job in query._each():
-        print(json.dumps(job))
+        print(json.dumps(respelt_record(job)))

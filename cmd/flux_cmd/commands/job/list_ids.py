@@ -7,6 +7,7 @@ import flux
 from flux._errors import describe
 from flux.job import JobID
 from flux.job.list import JobList
+from flux_cmd.ids import respelt_record
 from flux_cmd.job_control import pipelined, when_in_state
 
 
@@ -27,4 +28,4 @@ def main(
     for jobid, answer in pipelined(ids, lambda jobid: when_in_state(handle, jobid, state)):
         if isinstance(answer, OSError):
             raise OSError(answer.errno, f"{jobid}: {describe(answer)}")
-        print(json.dumps(answer["job"]), flush=True)
+        print(json.dumps(respelt_record(answer["job"])), flush=True)

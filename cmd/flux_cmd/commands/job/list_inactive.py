@@ -5,6 +5,7 @@ from typer import Option
 
 import flux
 from flux.job.list import job_list_inactive
+from flux_cmd.ids import respelt_record
 from flux_cmd.job_control import Count
 
 
@@ -19,4 +20,4 @@ def main(
     Example: flux job list-inactive -c 10 | jq .waitstatus
     """
     for job in job_list_inactive(flux.Flux(), since, count).get_jobs():
-        print(json.dumps(job))
+        print(json.dumps(respelt_record(job)))

@@ -1,9 +1,9 @@
-import sys
 from typing import Annotated, Any
 
 from typer import Argument
 
 import flux
+from flux._reading import MAX_SETTINGS, read_text
 from flux.job import JobID
 from flux.util import set_treedict
 from flux_cmd.values import parse_setting
@@ -19,11 +19,14 @@ def main(
 
     Example: flux job memo $(flux job last) sweep.step=3
     """
+    if [setting.partition("=")[2] for setting in settings].count("-") > 1:
+        raise ValueError("memo: only one value can be read from standard input")
     memo: dict[str, Any] = {}
     for setting in settings:
         key, equals, value = setting.partition("=")
         if not (key and equals):
             raise ValueError(f"memo: {setting!r} is not KEY=VALUE")
-        set_treedict(memo, *parse_setting(f"{key}={sys.stdin.read() if value == '-' else value}"))
+        text = read_text("-", MAX_SETTINGS) if value == "-" else value
+        set_treedict(memo, *parse_setting(f"{key}={text}"))
     request = {"id": int(JobID(jobid)), "memo": memo}
     flux.Flux().rpc("job-manager.memo", request).get()

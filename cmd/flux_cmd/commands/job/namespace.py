@@ -3,7 +3,7 @@ from typing import Annotated
 from typer import Argument
 
 from flux.job import JobID
-from flux_cmd.values import ids_or_stdin
+from flux_cmd.ids import given_or_piped
 
 
 def main(jobids: Annotated[list[str] | None, Argument(metavar="[JOBID]...")] = None) -> None:
@@ -11,5 +11,5 @@ def main(jobids: Annotated[list[str] | None, Argument(metavar="[JOBID]...")] = N
 
     Example: flux kvs dir -N $(flux job namespace $(flux job last))
     """
-    for text in ids_or_stdin(jobids):
+    for text in given_or_piped(jobids):
         print(f"job-{JobID(text).dec}")

@@ -8,6 +8,7 @@ from flux._jobs.eventlog import compact_json
 from flux._jobs.status import exit_code
 from flux.job import JobID
 from flux.job._wait import RESULT_KEYS
+from flux_cmd.ids import respelt_record
 from flux_cmd.job_control import pipelined, when_in_state
 from flux_cmd.terminal import remark
 
@@ -44,7 +45,9 @@ def main(
         fatal = job.get("exception_severity") == 0
         worst = max(worst, code or (exception_code if fatal else 0))
         if as_json:
-            print(compact_json({name: job[name] for name in RESULT_KEYS if name in job}))
+            print(
+                compact_json(respelt_record({key: job[key] for key in RESULT_KEYS if key in job}))
+            )
         if verbose > (0 if code or fatal else 1):
             cause = f"exception type={job['exception_type']}" if fatal else None
             remark(f"flux-job: {jobid}: {cause or f'exited with exit code {code}'}")

@@ -1,10 +1,10 @@
-import sys
-from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
 import flux
+from flux._reading import read_document
+from flux.job._submission import MAX_JOBSPEC
 from flux.job._submit import submit
 from flux_cmd.values import parse_urgency, split_commas
 
@@ -25,5 +25,5 @@ def main(
     names, level = set(split_commas(flags)), parse_urgency(urgency)
     for name in sorted(names - {"waitable", "debug"}):
         raise ValueError(f"the flag {name} is not supported: use waitable or debug")
-    jobspec = sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
+    jobspec = read_document(path, MAX_JOBSPEC)
     print(submit(flux.Flux(), jobspec, level, "waitable" in names, "debug" in names))

@@ -15,7 +15,7 @@ from flux._kvs_protocol import Change
 from flux.core.handle import Flux
 from flux.kvs._requests import key_in, kind_of, list_directory, read_link, read_value
 from flux_cmd.commands.kvs._shared import Namespace, about
-from flux_cmd.terminal import printable, remark
+from flux_cmd.terminal import remark, shown_name, shown_value
 
 _Recursive = Annotated[bool, Option("-R", "--recursive", help="Go into subdirectories.")]
 _Width = Annotated[
@@ -28,11 +28,6 @@ _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 def _columns(width: int | None) -> int:
     return shutil.get_terminal_size().columns if width is None else width or sys.maxsize
-
-
-def _shown(name: str) -> str:
-    """A script needs the exact name, as it does from ls."""
-    return printable(name) if sys.stdout.isatty() else name
 
 
 def ls(
@@ -70,7 +65,7 @@ def ls(
             singles[key] = kind
 
     def show(entries: dict[str, Change]) -> None:
-        entries = {_shown(name): kind for name, kind in entries.items()}
+        entries = {shown_name(name): kind for name, kind in entries.items()}
         names = [name + _MARKS.get(kind, "") * classify for name, kind in entries.items()]
         cell = max(map(len, entries), default=0) + _GAP
         in_a_row = 1 if single else max(_columns(width) // cell, 1)
@@ -82,7 +77,7 @@ def ls(
     for top in directories:
         for key, entries in _listings(handle, top, namespace, recursive):
             if recursive or len(keys) > 1:
-                print(f"{gap}{_shown(key)}:")
+                print(f"{gap}{shown_name(key)}:")
             show(entries)
             gap = "\n"
     return exit_code
@@ -135,14 +130,15 @@ def dir_(
         if kind == Change.MKDIR and recursive and (inside := entries(key)):
             waiting += inside
         elif kind == Change.MKDIR:
-            print(f"{_shown(key)}.")
+            print(f"{shown_name(key)}.")
         elif kind == Change.LINK:
-            print(_shown(f"{key} -> {read_link(handle, key, namespace)}"))
+            print(shown_name(f"{key} -> {read_link(handle, key, namespace)}"))
         elif directory:
-            print(_shown(key))
+            print(shown_name(key))
         else:
             with about(key):
-                print(_one_line(_shown(key), read_value(handle, key, namespace), _columns(width)))
+                value = read_value(handle, key, namespace)
+            print(shown_value(_one_line(shown_name(key), value, _columns(width))))
 
 
 def _one_line(key: str, value: bytes, columns: int) -> str:

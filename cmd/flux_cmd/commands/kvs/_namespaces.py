@@ -7,6 +7,7 @@ from typer import Argument, Option
 import flux
 from flux.kvs import namespace_create, namespace_list, namespace_remove
 from flux_cmd.commands.kvs._shared import about
+from flux_cmd.terminal import shown_name
 
 _Names = Annotated[list[str], Argument(metavar="NAME...")]
 
@@ -47,7 +48,7 @@ def list_() -> None:
     owner = handle.attr_get("security.owner")
     print(f"{'NAMESPACE':<36} {'OWNER':>10} {'FLAGS':>10}")
     for name in namespace_list(handle):
-        print(f"{name:<36} {owner:>10} 0x00000000")
+        print(f"{shown_name(name):<36} {owner:>10} 0x00000000")
 
 
 COMMANDS = {"create": create, "remove": remove, "list": list_}

@@ -16,12 +16,13 @@ from flux.kvs._changes import ChangeDecoder
 from flux.kvs._requests import ChangeStream, read_link
 from flux_cmd.cli import warn
 from flux_cmd.commands.kvs._shared import Keys, Namespace, Sequence, Waitcreate, about
+from flux_cmd.terminal import shown_name, write_value
 
 
 def get(
     keys: Keys,
     namespace: Namespace = None,
-    raw: Annotated[bool, Option("-r", "--raw", help="Add no newline.")] = False,
+    raw: Annotated[bool, Option("-r", "--raw", help="Exact bytes, no newline.")] = False,
     label: Annotated[bool, Option("-l", "--label", help="Print KEY= before the value.")] = False,
     waitcreate: Waitcreate = False,
     watch: Annotated[bool, Option("-w", "--watch", help="Print each later value too.")] = False,
@@ -55,7 +56,7 @@ def get(
         raise ValueError("--from-version can only be used with --watch")
     if watch and (stream or len(keys) > 1):
         raise ValueError("--watch takes one key, and does not go with --stream")
-    handle = flux.Flux()
+    handle, write = flux.Flux(), sys.stdout.buffer.writelines if raw else write_value
     for key in keys:
         decoder = ChangeDecoder(
             key, namespace, from_version, waitcreate, append, watch or waitcreate
@@ -66,8 +67,8 @@ def get(
             for version, value in islice(values, (count or None) if watch else 1):
                 prefix = f"{version} " * show_version + f"{key}=" * label
                 newline = b"\n" if (value or show_version) and not raw else b""
-                sys.stdout.buffer.writelines([os.fsencode(prefix), value, newline])
-                sys.stdout.buffer.flush()
+                write([os.fsencode(prefix), value, newline])
+                sys.stdout.flush()
 
 
 def _values(
@@ -103,9 +104,9 @@ def readlink(
         with about(key):
             target = read_link(handle, key, namespace)
         if not namespace_only:
-            print(target.key if key_only else target)
+            print(shown_name(target.key if key_only else str(target)))
         elif target.namespace:
-            print(target.namespace)
+            print(shown_name(target.namespace))
 
 
 def version(namespace: Namespace = None) -> None:

@@ -1,13 +1,13 @@
 """The subcommands that commit. Each makes one commit, however many keys it is given."""
 
 import os
-import sys
 from typing import Annotated
 
 from typer import Argument, Option
 
 import flux
 from flux._kvs_protocol import Change, Target
+from flux._reading import read_bytes
 from flux._wire import MAX_MESSAGE
 from flux.core.handle import Flux
 from flux.kvs._changes import namespace_or_default
@@ -47,6 +47,8 @@ def put(
 
     Example: flux kvs put run.seed=42 run.model=large
     """
+    if raw and [setting.partition("=")[2] for setting in settings].count("-") > 1:
+        raise ValueError("put: only one value can be read from standard input")
     operations = []
     for setting in settings:
         key, equals, value = setting.partition("=")
@@ -58,10 +60,10 @@ def put(
 
 
 def _standard_input() -> bytes:
-    data = sys.stdin.buffer.read(MAX_MESSAGE)
-    if len(data) == MAX_MESSAGE:
-        raise ValueError(f"a commit has a limit of {MAX_MESSAGE >> 20} MiB; add more with --append")
-    return data
+    try:
+        return read_bytes("-", MAX_MESSAGE)
+    except ValueError as error:
+        raise ValueError(f"{error} for a commit; add more with --append") from None
 
 
 def mkdir(options: CommitOptions, keys: Keys) -> None:
