@@ -35,7 +35,9 @@ def test_brokers_that_share_a_host_take_its_tasks_in_turn():
     assert taskmap.from_hostfile("b\na", ["a", "a", "b"], 6) == [[1, 5], [3], [0, 2, 4]]
 
 
-@pytest.mark.parametrize(("text", "problem"), [("a c", "host c"), ("a", "node 1"), ("", "node 0")])
+@pytest.mark.parametrize(
+    ("text", "problem"), [("a c", "host c"), ("a", "node 1"), ("", "names no host")]
+)
 def test_a_hostfile_must_name_just_the_hosts_of_the_job(text, problem):
     with pytest.raises(ValueError, match=problem):
         taskmap.from_hostfile(text, ["a", "b"], 4)
