@@ -240,6 +240,10 @@ def test_a_long_environment_file_is_read_whole(dry):
         ("run -S system.job-name=x a", "did you mean job.name"),
         ("run -S Queue=x a", "did you mean queue"),
         ("run -S user.x={a:1} a", "not valid JSON"),
+        ("run -o exit-on-error=False a", "write exit-on-error=0"),
+        ("submit --wait-event=strat a", "did you mean start"),
+        ("run --error={{id}}.{{task}} a", "{{task}} stays"),
+        ("run --output=out.{{id} a", "{{id} stays"),
         ("run --output=out.{id} a", "{id} stays"),
         ("run --add-file=f=a\n --add-file=f=b\n a", "only the last f"),
         ("submit a {cc}", "neither --cc nor --bcc"),
@@ -255,6 +259,7 @@ def test_doubtful_options_earn_a_warning(dry, line, warning):
 
 def test_known_and_private_keys_earn_none(dry):
     options = ["-opty.ranks=0", "-ooutput.mode=append", "-Suser.retry=1", "-Sjob.name=a", "-Sfoo"]
+    options += ["--output={{id.dec}}-{{node.name}}-50%", "--wait-event=exec.shell.start"]
     assert dry("run", *options, "a")[1] == ""
 
 

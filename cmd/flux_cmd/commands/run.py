@@ -6,6 +6,7 @@ from typer import Argument, Option
 import flux
 from flux.idset import IDset
 from flux_cmd.attachment import Attachment
+from flux_cmd.submission.near_misses import check_event
 from flux_cmd.submission.options import CommandOptions, submit_one, whole_jobspec
 
 
@@ -23,6 +24,7 @@ def main(
 
     Example: flux run -N2 -n4 hostname
     """
+    check_event(wait_event)
     stdin_ranks = _as_ranks(options.input)
     if stdin_ranks or options.input == "all":
         options.input = None

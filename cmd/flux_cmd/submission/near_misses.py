@@ -24,6 +24,12 @@ _SYSTEM_ATTRIBUTES = (
     *("files", "job.name", "memory", "project", "queue", "requeue", "retries"),
     *(f"shell.options.{key}" for key in _SHELL_OPTIONS),
 )
+_SWITCHES = ("exit-on-error", "interactive", "label", "nomap", "pty", "stage-in", "verbose")
+_EVENTS = (
+    *("submit", "validate", "depend", "priority", "alloc", "start", "finish", "release", "free"),
+    *("clean", "exception", "retry", "memo", "urgency", "exec.shell.init", "exec.shell.start"),
+    *("exec.init", "exec.starting", "exec.shell.task-exit", "exec.complete", "exec.done"),
+)
 
 
 @lru_cache(maxsize=256)  # A sweep reads its options again for each job.
@@ -54,6 +60,23 @@ def check_key(option: str, key: str) -> None:
         meant = None if inner.startswith("user.") else _similar_key(inner, _SYSTEM_ATTRIBUTES)
     if meant:
         warn_once(f"{option}: {key} means nothing to Flux (did you mean {meant}?)")
+
+
+def check_text(option: str, key: str, text: str) -> None:
+    """Of a value that is not JSON, and so is taken as text."""
+    if text.startswith(("{", '["', "['", "[{")) and not text.startswith("{{"):
+        warn_once(f"{option}: {excerpt(text)} is not valid JSON, so {key} is set to that text")
+    elif key.split(".")[-1] in _SWITCHES and text.lower() in ("false", "no", "n", "off", "none"):
+        warn_once(f"{option}: any text turns {key} on, even {text}; to turn it off, write {key}=0")
+
+
+def check_event(name: str | None) -> None:
+    """The wait for an event that never comes ends with the job, as if it had come."""
+    if name and name not in _EVENTS:
+        from difflib import get_close_matches
+
+        for meant in get_close_matches(excerpt(name).lower(), _EVENTS, 1, 0.75):
+            warn_once(f"--wait-event: {name} is no usual event (did you mean {meant}?)")
 
 
 def _similar_key(key: str, known: Iterable[str]) -> str | None:

@@ -13,7 +13,7 @@ from flux.job import JobID, JobspecV1
 from flux.job._submission import Submission, encode_environment, requests, split
 from flux.util import parse_fsd
 from flux_cmd.submission.environment import EnvironmentOptions
-from flux_cmd.submission.near_misses import check_key, excerpt, warn_once
+from flux_cmd.submission.near_misses import check_key, check_text, warn_once
 from flux_cmd.submission.placement import PlacementOptions
 from flux_cmd.submission.size import TaskOptions
 from flux_cmd.submission.streams import StreamOptions
@@ -152,8 +152,8 @@ def _setting(option: str, setting: str) -> tuple[str, object]:
     check_key(option, key)
     if not setting.startswith("^"):
         value = parse_setting(setting)[1]
-        if value == text and text.startswith(("{", '["', "['", "[{")) and text[:2] != "{{":
-            warn_once(f"{option}: {excerpt(text)} is not valid JSON, so {key} is set to that text")
+        if value == text:
+            check_text(option, key, text)
         return key, value
     content = _text_of(text)
     try:

@@ -10,8 +10,11 @@ from flux_cmd.cli import Options
 from flux_cmd.submission.near_misses import warn_once
 
 _NO_FILE = (None, "kvs", "none")
-# Slurm's and LSF's patterns, and our tags with too few braces.
-_NEARLY_A_TAG = r"%\d{0,2}[jJAx](?![A-Za-z0-9])|(?<!\{)\{(?:id|jobid|name|(?:id|task|node)\.\w+)\}"
+_TAG = r"""(?x) \{\{ (?: (?:job)?id (?:\.(?:f58|f58plain|dec|hex|dothex|kvs))?
+    | name | size | ntasks | nnodes | tmpdir | taskid | task\.(?:id|rank|index|localid)
+    | node\.(?:id|name|broker_rank|cores|gpus|ncores|ntasks) ) \}\}"""
+_NEARLY_A_TAG = r"""(?x) \{\{ [^{}]* \}* | \{ (?: id | jobid | name | (?:id|task|node)\.\w+ ) \}+
+    | %\d{0,2}[jJAx] (?![A-Za-z0-9])  # Slurm's and LSF's"""
 
 
 class StreamOptions(Options):
@@ -38,11 +41,14 @@ class StreamOptions(Options):
         for stream, path in (("stdout", self.output), ("stderr", self.error)):
             if path not in _NO_FILE:
                 setattr(jobspec, stream, path)
-                if near := re.search(_NEARLY_A_TAG, path or ""):
-                    warn_once(
-                        f"{near[0]} stays in the file's name; a tag is written like {{{{id}}}}"
-                    )
+                _check_tags(path or "")
                 if self.label_io:
                     jobspec.setattr_shell_option(f"output.{stream}.label", True)
             if self.unbuffered:
                 jobspec.setattr_shell_option(f"output.{stream}.buffer.type", "none")
+
+
+def _check_tags(path: str) -> None:
+    """With a mistyped tag, jobs or tasks would write over each other's output."""
+    if ("{" in path or "%" in path) and (near := re.search(_NEARLY_A_TAG, re.sub(_TAG, "/", path))):
+        warn_once(f"{near[0]} stays in the file's name: it is no tag, such as {{{{id}}}}")

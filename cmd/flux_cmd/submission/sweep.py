@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable
 from flux._jobs.eventlog import compact_json
 from flux.job._submission import Submission
 from flux_cmd.submission.bulk import BulkOptions, Entry
+from flux_cmd.submission.near_misses import check_event
 
 MAX_JOBS = 1_000_000
 #: Fills the placeholders of one text. With its second argument true, the result is an --env rule.
@@ -48,6 +49,7 @@ class Sweep:
     ) -> None:
         if not command:
             raise ValueError("job command and arguments are missing")
+        check_event(options.wait_event)
         self._options = options
         self._command = command
         # Every text is looked at, so that a bad one is refused before the first job is made.
