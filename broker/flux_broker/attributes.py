@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -36,6 +37,17 @@ def _level(text: str) -> None:
         raise ValueError("it must be a syslog level, from 0 to 7")
 
 
+def _path(text: str) -> None:
+    if not text.strip():
+        raise ValueError("the path is empty; is a variable unset?")
+    if text.startswith("~"):
+        raise ValueError("no shell has expanded the ~; write $HOME, or the whole path")
+    for variable in re.finditer(r"(\$(?:\w+|\{[^}]*\}?|\([^)]*\)?))[^/]*", text):
+        # A directory may really have such a name.
+        if not os.path.isdir(text[: variable.end()]):
+            raise ValueError(f"no shell has expanded {variable[1]}; write it outside single quotes")
+
+
 #: The default of each setting, and its check. Settings named ``tbon.*`` may be in TOML too.
 _SETTINGS: dict[str, tuple[str | None, Callable[[str], object]]] = {
     "broker.boot-method": (None, str),
@@ -46,14 +58,14 @@ _SETTINGS: dict[str, tuple[str | None, Callable[[str], object]]] = {
     "broker.rc2_pgrp": (None, str),
     "broker.shutdown-timeout": (None, _positive_duration),
     "hostname": (None, str),
-    "log-filename": (None, str),
+    "log-filename": (None, _path),
     "log-forward-level": ("3", _level),
     "log-level": ("7", _level),
     "log-ring-size": ("1024", _positive_number),
     "log-stderr-level": ("3", _level),
-    "rundir": (None, str),
+    "rundir": (None, _path),
     "rundir-cleanup": (None, _switch),
-    "statedir": (None, str),
+    "statedir": (None, _path),
     "statedir-cleanup": (None, _switch),
     "tbon.connect_timeout": (None, parse_fsd),
     "tbon.interface-hint": (None, str),

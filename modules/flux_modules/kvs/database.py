@@ -1,33 +1,38 @@
 """The SQLite file, its format, and its transactions. Used by the storage thread only.
 
-Deleting takes room too: for the deletion in the write-ahead log, and before that for the log's
-pages in the file. So a state directory has a reserve, a little larger than the log, which is given
-up when a deletion finds the disk full.
+Writing takes room twice: in the write-ahead log, and in the file when a checkpoint moves the log
+there. Deleting does too. The ``Reserve`` sees to it that both can go on when the disk is full.
 """
 
+import ctypes
 import errno
 import os
-import shutil
 import sqlite3
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import cache
 from itertools import chain
 from typing import Any
 
+from flux._errors import plain
 from flux._kvs_protocol import Change
+from flux_modules.kvs.claim import Claim, in_use
+from flux_modules.kvs.reserve import NO_ROOM, Need, Reserve
+from flux_modules.kvs.soundness import PAGE_BYTES, check_whole, damaged, prepare_directory, size_of
 
 FORMAT = 1
 FILE_NAME = "kvs.sqlite"
 
 _APPLICATION = int.from_bytes(b"Flux", "big")
-_LOG_PAGES = 4000
-_RESERVE_NAME = "reserve"
-_RESERVE_BYTES = 20 << 20
+_REMEDY = (
+    "free some space on it, or delete finished jobs with 'flux job purge --force --num-limit=0',"
+    " or keys with 'flux kvs unlink'"
+)
+# The rest of SQLite's complaints that are about its files, and not about a statement.
+_OF_THE_FILE = ("I/O", "readonly", "unable to open", "permission", "locking", "large file")
 # The check reads every page. In a larger file, damage is reported by the request that meets it.
 _BYTES_WORTH_CHECKING = 256 << 20
 _PAGES_WORTH_FREEING = 64
-_SHRINK_STEP = 512
 
 _SCHEMA = f"""
 BEGIN;
@@ -64,49 +69,88 @@ def _values(columns: int, rows: int) -> str:
     return ",".join([f"({','.join('?' * columns)})"] * rows)
 
 
+def own_fault(error: Exception) -> OSError:
+    """For what is wrong with a request or with our code, and would be on any disk."""
+    return OSError(errno.EPROTO, f"the KVS could not handle the request: {error!r}")
+
+
+def _identity(path: str) -> tuple[int, int] | None:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino
+
+
 class Database:
     def __init__(self, directory: str, temporary: bool) -> None:
-        self._directory = directory
+        #: Empty, or a sentence that says that only the reserve is left.
+        self.full = ""
+        self._directory = directory = os.path.abspath(directory)
         self._path = os.path.join(directory, FILE_NAME)
-        self._reserve = None if temporary else os.path.join(directory, _RESERVE_NAME)
-        with suppress(FileExistsError):
-            os.makedirs(directory, 0o700)
-        if not (os.path.isdir(directory) and os.access(directory, os.W_OK)):
-            raise OSError(errno.EACCES, f"{directory} is not a directory that can be written to")
-        # SQLite would let everyone read the file, and it holds the jobs' environments.
-        with suppress(FileExistsError):
-            os.close(os.open(self._path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
-        try:
-            self._connection = sqlite3.connect(
-                self._path,
-                timeout=0,
-                isolation_level=None,
-                check_same_thread=False,
-                cached_statements=512,
-            )
-        except sqlite3.Error as error:
-            raise self.error(error) from None
+        self._log = f"{os.path.realpath(self._path)}-wal"
+        self._over_quota = False
+        self._opened = False
+        prepare_directory(directory)
+        # Nobody comes back to a temporary directory, nor does another host share it.
+        self._claim = None if temporary else Claim(directory)
+        with ExitStack() as undo:
+            if self._claim:
+                undo.callback(self._claim.release)
+            try:
+                self._open(temporary, undo)
+            except sqlite3.Error as error:
+                raise self.error(error) from None
+            undo.pop_all()
+        if self._claim:
+            self._claim.remove_ended()
+
+    def _open(self, temporary: bool, undo: ExitStack) -> None:
+        check_whole(self._path)
+        if not os.path.exists(self._path):
+            self._create(temporary)
+        self._connection = sqlite3.connect(
+            self._path,
+            timeout=0,
+            isolation_level=None,
+            check_same_thread=False,
+            cached_statements=512,
+        )
+        undo.callback(self._abandon if size_of(self._log) else self._connection.close)
         self.execute = self._connection.execute
-        try:
-            self._prepare(temporary)
-        except (sqlite3.Error, OSError) as error:
-            self._connection.close()
-            raise error if isinstance(error, OSError) else self.error(error) from None
-        self._take_reserve()
+        self._prepare(temporary)
+        self._identities = {path: _identity(path) for path in (self._path, self._log)}
+        self.reserve = Reserve(self._directory, size_of(self._path) + size_of(self._log))
+        self._opened = True
+        log_pages = self.reserve.size * 3 // 4 // PAGE_BYTES
+        self.execute(f"PRAGMA wal_autocheckpoint = {log_pages}")
+        self.execute(f"PRAGMA journal_size_limit = {self.reserve.size}")
+        if not self.reserve.refill():
+            self.note_full()
+
+    def _create(self, temporary: bool) -> None:
+        """The file gets its name only once it has a header, so an empty one is always damaged."""
+        draft = f"{self._path}.new"
+        # SQLite would let everyone read the file, and it holds the jobs' environments.
+        os.close(os.open(draft, os.O_CREAT | os.O_TRUNC | os.O_WRONLY, 0o600))
+        with closing(sqlite3.connect(draft, isolation_level=None)) as connection:
+            connection.executescript(
+                f"PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = OFF;"
+                f"PRAGMA synchronous = {'OFF' if temporary else 'NORMAL'};"
+                f"PRAGMA page_size = {PAGE_BYTES}; PRAGMA auto_vacuum = INCREMENTAL;"
+                f"PRAGMA journal_mode = WAL;"
+            )
+        os.rename(draft, self._path)
 
     def _prepare(self, temporary: bool) -> None:
         # The exclusive lock keeps other instances out, and lets WAL do without shared memory,
         # which network file systems lack. It must come first.
         self.execute("PRAGMA locking_mode = EXCLUSIVE")
         found = self._check_format()
-        if not found:
-            self.execute("PRAGMA auto_vacuum = INCREMENTAL")
         # Either setting survives a killed process. Only a power cut tells them apart, and
         # nobody comes back for a temporary directory after one.
         self.execute(f"PRAGMA synchronous = {'OFF' if temporary else 'NORMAL'}")
         self.execute("PRAGMA journal_mode = WAL")
-        self.execute(f"PRAGMA wal_autocheckpoint = {_LOG_PAGES}")
-        self.execute(f"PRAGMA journal_size_limit = {_RESERVE_BYTES}")
         # Some builds overwrite what is deleted, which takes room in the log.
         self.execute("PRAGMA secure_delete = OFF")
         self.execute("PRAGMA temp_store = MEMORY")
@@ -133,15 +177,48 @@ class Database:
     def error(self, error: Exception) -> OSError:
         """SQLite's complaint, for a user. Python 3.10 gives only its text."""
         text = str(error)
+        if isinstance(error, MemoryError):
+            return plain(errno.ENOMEM)
+        if type(error) not in (sqlite3.OperationalError, sqlite3.DatabaseError):
+            return own_fault(error)
         if "locked" in text:
-            sentence = f"the state directory {self._directory} is in use by another instance"
-            return OSError(errno.EBUSY, sentence)
+            return in_use(self._directory)
         if "malformed" in text or "not a database" in text:
-            return OSError(errno.EIO, f"{self._path} is damaged ({text}); restore or remove it")
-        if "full" in text:
-            advice = "free some space, or try 'flux job purge'"
-            return OSError(errno.ENOSPC, f"the disk that holds {self._directory} is full; {advice}")
-        return OSError(errno.EIO, f"the KVS cannot use {self._path}: {text}")
+            return damaged(self._path, text)
+        # To SQLite a quota that is used up is just an I/O error.
+        if "full" in text or ("I/O" in text and self._lacks_room()):
+            return self.no_room()
+        if self._opened and not any(words in text for words in _OF_THE_FILE):
+            return own_fault(error)
+        advice = "" if self._opened or "I/O" not in text else "; is your quota used up?"
+        return OSError(errno.EIO, f"the KVS cannot use {self._path}: {text}{advice}")
+
+    def _lacks_room(self) -> bool:
+        cause = self.reserve.why_writes_fail() if self._opened else None
+        self._over_quota = cause == errno.EDQUOT
+        return cause in NO_ROOM
+
+    def _full_sentence(self) -> str:
+        quota = " (your quota on it is used up)" if self._over_quota else ""
+        return f"the disk that holds {self._directory} is full{quota}"
+
+    def no_room(self) -> OSError:
+        remedy = _REMEDY if self._opened else "free some space on it"
+        return OSError(errno.ENOSPC, f"{self._full_sentence()}; {remedy}")
+
+    def check_in_place(self) -> None:
+        """Refuse to write into files in which the next instance would not find what we wrote."""
+        if not self._claim:
+            return
+        for path, identity in self._identities.items():
+            if _identity(path) != identity:
+                problem = f"{path} was removed, renamed or replaced while the instance ran"
+                advice = "move it back, or else shut the instance down"
+                raise OSError(errno.ESTALE, f"{problem}, so nothing can be stored; {advice}")
+        if not self._claim.is_held():
+            problem = f"this instance no longer holds the state directory {self._directory}"
+            cause = "another instance took it for dead, or its in-use file was removed"
+            raise OSError(errno.ESTALE, f"{problem} ({cause}), so nothing can be stored")
 
     def value(self, query: str, *parameters: Any) -> Any:
         """The first column of the first row, or None."""
@@ -179,43 +256,73 @@ class Database:
 
     def sync(self) -> None:
         """Make all that is committed safe from a power cut."""
+        self.check_in_place()
         self.execute("PRAGMA wal_checkpoint(FULL)")
 
-    def make_room(self, use_reserve: bool) -> None:
-        """After a failed write: move the log into the file, if there is room for that."""
-        if use_reserve:
-            self._drop_reserve()
-        with suppress(sqlite3.Error):
-            self.execute("PRAGMA wal_checkpoint(RESTART)")
+    # Room on the disk
+
+    def note_full(self) -> None:
+        self.full = self._full_sentence()
+
+    def look_for_room(self) -> None:
+        """The disk counts as full until the reserve is whole, with a little to spare."""
+        if self.reserve.refill(spare=2 * self.reserve.step):
+            self.full = ""
+
+    def borrow(self, need: Need) -> bool:
+        """Move a step of the reserve into the log, before another program can take the room."""
+        if not self.reserve.lend(need):
+            return False
+        with suppress(OSError), open(self._log, "r+b") as log:
+            os.posix_fallocate(log.fileno(), log.seek(0, os.SEEK_END), self.reserve.step)
+        return True
+
+    def empty_log(self) -> None:
+        """Move the log into the file, and its room into the reserve."""
+        self._insist("PRAGMA wal_checkpoint(TRUNCATE)")
+        if not self.reserve.refill():
+            self.note_full()
+
+    def _insist(self, script: str) -> bool:
+        """Do what will give room back, with as much of the reserve as that takes."""
+        while True:
+            try:
+                self._connection.executescript(script)
+            except sqlite3.Error as error:
+                if self.error(error).errno not in NO_ROOM or not self.reserve.lend(Need.DELETION):
+                    return False
+            else:
+                return True
 
     def shrink(self) -> None:
-        """Give free pages back to the file system, as far as it has room for the work."""
+        """Give free pages back to the file system."""
         with suppress(sqlite3.Error):
-            if self.value("PRAGMA freelist_count") >= _PAGES_WORTH_FREEING:
-                self.execute("PRAGMA wal_checkpoint(RESTART)")
-                while self.value("PRAGMA freelist_count"):
-                    # Only a script runs this pragma to its end.
-                    self._connection.executescript(f"PRAGMA incremental_vacuum({_SHRINK_STEP})")
-                    self.execute("PRAGMA wal_checkpoint(RESTART)")
-                self.execute("PRAGMA wal_checkpoint(TRUNCATE)")
-        self._take_reserve()
+            if self.value("PRAGMA freelist_count") < _PAGES_WORTH_FREEING:
+                return
+            # Only a script runs this pragma to its end.
+            step = f"PRAGMA incremental_vacuum({2 * self.reserve.step // PAGE_BYTES})"
+            while self._insist("PRAGMA wal_checkpoint(RESTART)"):
+                if not (self.value("PRAGMA freelist_count") and self._insist(step)):
+                    break
+            self.empty_log()
+            if self.full:
+                self.look_for_room()
 
-    def _take_reserve(self) -> None:
-        if not self._reserve:
-            return
-        try:
-            with open(self._reserve, "ab") as file:
-                room = file.tell() + shutil.disk_usage(self._directory).free
-                if (wanted := min(_RESERVE_BYTES, room // 2)) > file.tell():
-                    os.posix_fallocate(file.fileno(), 0, wanted)
-        except OSError:
-            self._drop_reserve()
+    # The end
 
-    def _drop_reserve(self) -> None:
-        if self._reserve:
-            with suppress(OSError):
-                os.unlink(self._reserve)
+    def _abandon(self) -> None:
+        """Let go without closing, which would write the log into the file and delete it.
+
+        Python before 3.12 cannot turn that off, and closes a connection that nobody refers to.
+        """
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._connection))
 
     def close(self) -> None:
-        self._drop_reserve()
-        self._connection.close()
+        claim = self._claim
+        if not claim or (_identity(self._path) == self._identities[self._path] and claim.is_held()):
+            self.reserve.remove()
+            self._connection.close()
+        else:
+            self._abandon()  # What is at these paths now may be another instance's.
+        if claim:
+            claim.release()

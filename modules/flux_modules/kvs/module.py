@@ -9,26 +9,37 @@ For users, each with a ``namespace``:
     kvs.version  {at_least} -> {version}
     kvs.namespace-create, -remove {name}; kvs.namespace-list -> {names}
 
+For ``flux job why``:
+
+    kvs.trouble  {id} -> {records: why job records cannot be stored, full: that the disk is full,
+                 dropped: whether this active job has lost output}. The sentences may be empty.
+
 For the job manager: ``kvs.record`` commits rows, summaries and environments together,
-``kvs.jobs-purge`` deletes jobs for good, and the other ``kvs.jobs-*`` read the index.
+``kvs.jobs-purge`` deletes jobs for good, and the other ``kvs.jobs-*`` read the index. A record
+that could not be stored on any disk fails with EPROTO.
 """
 
 import asyncio
 import errno
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
-from flux._errors import plain
-from flux._jobs.stored import Phase
+from flux._errors import describe, plain
 from flux._kvs_protocol import PRIMARY_NAMESPACE, Change
 from flux._module import LATER, Module, Request, request
 from flux_modules.kvs import commits, keys, purge
 from flux_modules.kvs.reader import Readers
-from flux_modules.kvs.storage import Storage
+from flux_modules.kvs.records import Record, output_key
+from flux_modules.kvs.reserve import Need
+from flux_modules.kvs.storage import Storage, Write, deletion
 
-# A commit of this size takes well under a millisecond.
-_SMALL_ROWS, _SMALL_BYTES = 128, 1 << 16
+T = TypeVar("T")
+
+# Other modules keep these. Queues must be stopped, and nodes drained, on a full disk too.
+_INSTANCE_KEYS = ("checkpoint.queues", "checkpoint.drained", "resource.R")
+# What one change of a commit takes in memory, besides its key and its data.
+_CHANGE_BYTES = 256
 
 
 class Kvs(Module):
@@ -38,6 +49,8 @@ class Kvs(Module):
         named = self.host.attrs.get("statedir")
         await storage.open(named or self.host.attrs["rundir"], temporary=not named)
         self._version_waiters: dict[asyncio.Event, int] = {}
+        self._gaps: dict[str, bool] = {}
+        self._why_records_wait = ""
         self._readers = Readers(storage)
         self.serve(self._readers)
 
@@ -48,6 +61,7 @@ class Kvs(Module):
         return {
             "version": self._readers.version,
             "transactions": self._storage.transactions,
+            "backlog": self._storage.backlog,
             "watched_keys": sum(isinstance(subject, str) for subject in self._readers.waiting),
         }
 
@@ -71,9 +85,14 @@ class Kvs(Module):
             else:
                 request.reply({"version": result[0]})
 
+        def need() -> Need:
+            ours = namespace == PRIMARY_NAMESPACE and all(c[0] in _INSTANCE_KEYS for c in changes)
+            return Need.DELETION if frees else Need.RECORDS if ours else Need.DATA
+
         frees = bool(changes) and all(change[1] == Change.UNLINK for change in changes)
+        size = sum([len(key) + len(data) + _CHANGE_BYTES for key, _, data in changes])
         write = partial(commits.commit, storage, namespace, changes)
-        storage.write(write, written, request.fail, frees)
+        storage.write(Write(write, written, request.fail, need, size, frees))
         return LATER
 
     async def _reply_when_synced(self, request: Request, version: int) -> None:
@@ -128,7 +147,7 @@ class Kvs(Module):
     @request("kvs.namespace-create")
     def _create_namespace(self, request: Request) -> Any:
         create = partial(self._storage.names.create, request.get("name", str))
-        self._storage.write(create, request.reply, request.fail)
+        self._storage.write(Write(create, request.reply, request.fail))
         return LATER
 
     @request("kvs.namespace-remove")
@@ -138,7 +157,7 @@ class Kvs(Module):
             request.reply()
 
         remove = partial(self._storage.names.remove, request.get("name", str))
-        self._storage.write(remove, written, request.fail, frees=True)
+        self._storage.write(deletion(remove, written, request.fail))
         return LATER
 
     @request("kvs.namespace-list")
@@ -148,55 +167,63 @@ class Kvs(Module):
     @request("kvs.record")
     def _record(self, request: Request) -> Any:
         rows, jobs = request.get("rows", list), request.get("jobs", list)
-        environments, storage = request.get("environments", list), self._storage
-
-        def write() -> int:
-            storage.tree.record(rows, keys.PRIMARY)
-            storage.jobs.record(jobs, environments)
-            return storage.tree.version
-
-        def changed() -> Iterable[Hashable]:
-            yield from (f"{keys.PRIMARY}.{row[0]}" for row in rows)
-            yield from (job[0] for job in jobs if job[1] == Phase.INACTIVE)
+        record = Record(self._storage, self._gaps, rows, jobs, request.get("environments", list))
 
         def written(version: int) -> None:
-            self._committed(version, changed())
-            request.reply()
+            request.reply()  # First, or a fault below would have it stored a second time.
+            self._why_records_wait = ""
+            record.note_gaps()
+            self._committed(version, record.changed())
 
-        small = len(rows) <= _SMALL_ROWS and sum([len(row[2]) for row in rows]) <= _SMALL_BYTES
-        storage.write(write, written, request.fail, small=small)
+        def failed(error: OSError) -> None:
+            request.fail(error)
+            # The job manager does not try a submission again, nor what is at fault itself.
+            if error.errno != errno.EPROTO and record.need() is Need.RECORDS:
+                self._why_records_wait = describe(error)
+
+        write = Write(record.write, written, failed, record.need, record.size, small=record.small)
+        self._storage.record(write)
         return LATER
+
+    @request("kvs.trouble")
+    def _trouble(self, request: Request) -> dict[str, Any]:
+        database = self._storage.database
+        return {
+            "records": self._why_records_wait,
+            "full": describe(database.no_room()) if database.full else "",
+            "dropped": output_key(request.get("id", int)) in self._gaps,
+        }
+
+    def _read_jobs(self, run: Callable[[], T]) -> "asyncio.Future[T]":
+        """No commit of a user's changes the index of jobs, so none is waited for."""
+        return self._storage.read(run, ahead=True)
 
     @request("kvs.jobs-summary")
     async def _job_summary(self, request: Request) -> bytes:
-        return await self._storage.read(partial(self._storage.jobs.summary, request.get("id", int)))
+        return await self._read_jobs(partial(self._storage.jobs.summary, request.get("id", int)))
 
     @request("kvs.jobs-page")
     async def _job_page(self, request: Request) -> list[Any]:
         phase, after = request.get("phase", int), request.get("after", tuple, None)
         where = request.get("where", dict, None)
-        return await self._storage.read(partial(self._storage.jobs.page, phase, after, where))
+        return await self._read_jobs(partial(self._storage.jobs.page, phase, after, where))
 
     @request("kvs.jobs-latest")
     async def _latest_jobs(self, request: Request) -> list[int]:
-        return await self._storage.read(
-            partial(self._storage.jobs.latest, request.get("count", int))
-        )
+        return await self._read_jobs(partial(self._storage.jobs.latest, request.get("count", int)))
 
     @request("kvs.jobs-tally")
     async def _job_tally(self, _: Request) -> list[Any]:
-        return await self._storage.read(self._storage.jobs.tally)
+        return await self._read_jobs(self._storage.jobs.tally)
 
     @request("kvs.jobs-records")
     async def _job_records(self, request: Request) -> dict[str, Any]:
-        return await self._storage.read(
-            partial(self._storage.jobs.records, request.get("ids", list))
-        )
+        return await self._read_jobs(partial(self._storage.jobs.records, request.get("ids", list)))
 
     @request("kvs.jobs-past-limits")
     async def _jobs_past_limits(self, request: Request) -> tuple[list[int], int]:
         limits = request.get("keep", float), request.get("ended_before", float)
-        return await self._storage.read(partial(purge.past_limits, self._storage.database, *limits))
+        return await self._read_jobs(partial(purge.past_limits, self._storage.database, *limits))
 
     @request("kvs.jobs-purge")
     def _purge_jobs(self, request: Request) -> Any:
@@ -210,9 +237,9 @@ class Kvs(Module):
             self._committed(result[0], ids)
             request.reply({"count": result[1]})
 
-        storage.write(write, written, request.fail, frees=True)
+        storage.write(deletion(write, written, request.fail))
         return LATER
 
     @request("kvs.jobs-last-id")
     async def _last_job_id(self, _: Request) -> int:
-        return await self._storage.read(partial(purge.last_job_id, self._storage.database))
+        return await self._read_jobs(partial(purge.last_job_id, self._storage.database))

@@ -1,5 +1,6 @@
 import errno
 import time
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 from typer import Argument
@@ -37,24 +38,28 @@ def main(jobid: Annotated[str, Argument(metavar="JOBID")]) -> None:
     handle, target = flux.Flux(), JobID(jobid)
     # A job that moves on between our questions is asked about again.
     answers = (_explain(handle, target) for _ in range(_TRIES))
-    print(target, next(filter(None, answers), "is on its way to the scheduler, or from it."))
+    print(jobid, next(filter(None, answers), "is on its way to the scheduler, or from it."))
 
 
 def _explain(handle: flux.Flux, jobid: JobID) -> str | None:
     try:
         job = job_list_id(handle, jobid, ["all"]).get_job()
     except FileNotFoundError:
-        raise OSError(errno.ENOENT, f"{jobid}: no such job") from None
+        raise OSError(errno.ENOENT, f"{jobid.orig}: no such job") from None
     if job["state"] == constants.FLUX_JOB_STATE_INACTIVE:
         note = job.get("exception_note") if job.get("exception_severity") == 0 else ""
         return printable(f"{_RESULTS[job['result']]}{f': {note}' if note else ''}.")
+    trouble = handle.rpc("kvs.trouble", {"id": int(jobid)}, 0).get()
     if job["state"] >= constants.FLUX_JOB_STATE_RUN:
         from flux_cmd.diagnosis import describe_running
 
         doing = "running" if job["state"] == constants.FLUX_JOB_STATE_RUN else "ending"
         where = f" on {job['nodelist']}" if job.get("nodelist") else ""
-        return f"is {doing}{where}.\n{describe_running(handle, jobid)}".rstrip()
-    release = f"Release it with 'flux job urgency {jobid} default'."
+        lines = [f"is {doing}{where}.", *_disk(trouble), describe_running(handle, jobid)]
+        return "\n".join(lines).rstrip()
+    if trouble["records"]:
+        return printable(f"waits because job records cannot be stored: {trouble['records']}.")
+    release = f"Release it with 'flux job urgency {jobid.orig} default'."
     held = job["urgency"] == constants.FLUX_JOB_URGENCY_HOLD
     if unmet := job.get("dependencies"):
         more = f" It is also held. {release}" if held else ""
@@ -63,6 +68,17 @@ def _explain(handle: flux.Flux, jobid: JobID) -> str | None:
         return f"is held. {release}"
     answer = _queue(handle, job.get("queue", "")) or _scheduler(handle, jobid)
     return answer and printable(answer)
+
+
+def _disk(trouble: dict[str, Any]) -> Iterator[str]:
+    """What the disk under the KVS does to a job that has started."""
+    if trouble["records"]:
+        yield printable(f"Its output and its end wait to be stored: {trouble['records']}.")
+    elif trouble["full"]:
+        effect = "Its output is being" if trouble["dropped"] else "What it prints now would be"
+        yield printable(f"{effect} dropped: {trouble['full']}.")
+    elif trouble["dropped"]:
+        yield "Some of its output was dropped while the disk that holds the KVS was full."
 
 
 def _clock(timestamp: float) -> str:
@@ -91,6 +107,8 @@ def _dependencies(unmet: list[str], count: int) -> str:
 
 def _queue(handle: flux.Flux, name: str) -> str:
     status = handle.rpc("job-manager.queue-status", None, 0).get()
+    if status.get("ending"):
+        return "waits because the instance is ending."
     if name and name not in status["queues"]:
         return f"waits because its queue, {name}, is no longer configured."
     if (reason := status["queues"].get(name, {}).get("scheduling")) is not None:

@@ -1,0 +1,126 @@
+"""How the KVS orders and bounds its work, and keeps one write's fault from the others.
+
+The test takes the place of the event loop and of the storage thread, so it decides what waits.
+"""
+
+import errno
+from concurrent.futures import Future
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+
+from flux._kvs_protocol import Change
+from flux_broker.router import CONGESTED
+from flux_modules.kvs import commits
+from flux_modules.kvs.database import Database
+from flux_modules.kvs.job_index import JobIndex
+from flux_modules.kvs.names import Names
+from flux_modules.kvs.records import Record
+from flux_modules.kvs.storage import Storage, Write
+from flux_modules.kvs.tree import Tree
+
+
+class Bench:
+    def __init__(self, directory):
+        self.answers, self.backlog, self._due = [], 0, {}
+        worker = SimpleNamespace(submit=lambda work, on_result, _: on_result(work()))
+        machine = SimpleNamespace(start_worker=lambda _: worker)
+        self.host = SimpleNamespace(machine=machine, loop=SimpleNamespace(create_future=Future))
+        self.storage = storage = Storage(self)
+        storage.database = database = Database(str(directory), temporary=True)
+        storage.tree, storage.jobs = Tree(database), JobIndex(database)
+        storage.names = Names(database, storage.tree)
+
+    def later(self, callback, _):
+        self._due[callback] = None
+
+    def note_backlog(self, size):
+        self.backlog = size
+
+    def batch(self):
+        self._due.popitem()[0]()
+
+    def settle(self):
+        while self._due:
+            self.batch()
+
+    def write(self, name, run, size=0):
+        def failed(error):
+            self.answers.append((name, error.errno))
+
+        return Write(run, lambda _: self.answers.append(name), failed, size=size)
+
+    def put(self, key, data=b"1"):
+        commit = partial(commits.commit, self.storage, "primary", [(key, Change.PUT, data)])
+        self.storage.write(self.write(key, commit, len(data)))
+
+    def record(self, name, jobs=(), data=b"1"):
+        record = Record(self.storage, {}, [(name, Change.PUT.value, data)], list(jobs), [])
+        self.storage.record(self.write(name, record.write))
+
+    def keys(self):
+        return list(self.storage.tree.entries("0", "")[0])
+
+
+@pytest.fixture
+def bench(tmp_path):
+    bench = Bench(tmp_path)
+    yield bench
+    bench.storage.database.close()
+
+
+def test_records_pass_a_flood_of_commits_and_reads_do_not(bench):
+    flood = [f"k{number}" for number in range(1000)]
+    for key in flood:
+        bench.put(key)
+    seen = bench.storage.read(bench.keys)
+    bench.record("record")
+    assert bench.backlog > CONGESTED
+    bench.batch()
+    assert bench.answers[0] == "record" and len(bench.answers) < 200 and not seen.done()
+    bench.settle()
+    assert bench.answers[1:] == flood and len(seen.result()) == 1001 and bench.backlog == 0
+
+
+def test_large_commits_and_reads_count_for_the_backlog(bench):
+    for key in "abc":
+        bench.put(key, bytes(3 << 20))
+    assert bench.backlog > CONGESTED
+    bench.batch()
+    assert bench.answers == ["a"]
+    bench.settle()
+    for number in range(1000):
+        bench.storage.read(int, ahead=number % 2 == 0)
+    assert bench.backlog > CONGESTED
+    bench.settle()
+    assert bench.backlog == 0
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        (1 << 64, 0, 0.0, 0, 0, b"", None, b""),
+        (1, 0, float("nan"), 0, 0, b"", None, b""),
+        (1, 0, 0.0, 0, 0, "\udc80 full", None, b""),
+        (1, 0, 0.0, 0, 0, {"locked": 1}, None, b""),
+        (1, 0),
+    ],
+)
+def test_a_record_that_cannot_be_stored_fails_alone_and_blames_no_disk(bench, job):
+    bench.record("before")
+    bench.record("bad", [job])
+    bench.put("commit")
+    bench.settle()
+    assert bench.answers == ["before", ("bad", errno.EPROTO), "commit"]
+    assert bench.keys() == ["before", "commit"]
+
+
+def test_a_callback_that_raises_keeps_no_other_from_its_answer(bench):
+    bench.storage.write(Write(int, lambda _: 1 / 0, print))
+    bench.put("after")
+    with pytest.raises(ZeroDivisionError):
+        bench.batch()
+    bench.put("later")
+    bench.settle()
+    assert bench.answers == ["after", "later"]
