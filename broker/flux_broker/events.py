@@ -1,22 +1,37 @@
-"""Events, in the one order that rank 0 gives them."""
+"""Events, in the one order that rank 0 gives them.
+
+Publishers wait for the slowest broker. Rank 0 marks an event now and then, and each broker tells
+its parent when all of its subtree has a marked one. What came after that is rank 0's backlog.
+"""
 
 from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 from flux._wire import EVENT, Message
+from flux_broker.router import CONGESTED, Port
 
 _HISTORY_BYTES = 16 << 20
+_MARKED = 1
+_BYTES_PER_MARK = 256 << 10
+# What an event counts for beyond its bytes, since small ones take time too.
+_EVENT_COST = 256
 
 
-class Events:
+class Events(Port):
     """Passes each event on once, and remembers the latest for brokers that reattach.
 
     Only a broker with grandchildren can be asked to adopt, so only those keep a history.
     """
 
     def __init__(self, keep_history: bool, pass_on: Callable[[Message, bytes], None]) -> None:
+        super().__init__()
         self.latest = 0
+        self.latest_marked = 0
+        #: On rank 0: each mark that some broker has yet to reach, and the bytes that led up to it.
+        self._marks: deque[tuple[int, int]] = deque()
+        self._marked_bytes = 0
+        self._unmarked_bytes = 0
         self._keep_history = keep_history
         self._pass_on = pass_on
         self._history: deque[bytes] = deque()
@@ -24,14 +39,38 @@ class Events:
 
     def publish(self, topic: str, payload: Any) -> int:
         """On rank 0: number a new event, and send it on its way."""
-        self.receive(Message(EVENT, topic, payload, self.latest + 1))
+        event = Message(EVENT, topic, payload, self.latest + 1)
+        frame = event.encode()
+        self._unmarked_bytes += len(frame) + _EVENT_COST
+        if self._unmarked_bytes >= _BYTES_PER_MARK:
+            event.flags = _MARKED
+            frame = event.encode()
+            self._marks.append((event.tag, self._unmarked_bytes))
+            self._marked_bytes += self._unmarked_bytes
+            self._unmarked_bytes = 0
+            self._note_marks()
+        self._accept(event, frame)
         return self.latest
 
+    def taken_by_all(self, number: int) -> None:
+        """On rank 0: every broker has the events up to this one."""
+        while self._marks and self._marks[0][0] <= number:
+            self._marked_bytes -= self._marks.popleft()[1]
+        self._note_marks()
+
+    def _note_marks(self) -> None:
+        # No more than it takes to hold clients back. Links must not wait for this backlog, since
+        # the news that relieves it comes through them.
+        self.note_backlog(min(self._marked_bytes, CONGESTED + 1))
+
     def receive(self, event: Message) -> None:
-        if event.tag != self.latest + 1:
-            return
-        frame = event.encode()
+        if event.tag == self.latest + 1:
+            self._accept(event, event.encode())
+
+    def _accept(self, event: Message, frame: bytes) -> None:
         self.latest = event.tag
+        if event.flags & _MARKED:
+            self.latest_marked = event.tag
         if self._keep_history:
             self._history.append(frame)
             self._history_bytes += len(frame)

@@ -27,6 +27,7 @@ class FrameSocket:
         on_backlog: Callable[[int], None] = lambda _: None,
     ) -> None:
         self.backlog = 0
+        self.bytes_written = 0
         self._loop = loop
         self._turn = turn
         self._socket = connection
@@ -35,7 +36,9 @@ class FrameSocket:
         self._on_backlog = on_backlog
         self._reader = FrameReader()
         self._frames: deque[bytes] = deque()
+        self._unhandled: deque[bytes] = deque()
         self._writing = memoryview(b"")
+        self._paused = False
         self._blocked = False
         self._closing = False
         connection.setblocking(False)
@@ -49,12 +52,17 @@ class FrameSocket:
                 self._turn.later(Stage.OUTPUT, self.flush)
 
     def pause(self) -> None:
-        if not self._closing:
+        """Hand on no more frames, not even those that have been read."""
+        if not (self._closing or self._paused):
+            self._paused = True
             self._loop.remove_reader(self._socket.fileno())
 
     def resume(self) -> None:
         if not self._closing:
+            self._paused = False
             self._loop.add_reader(self._socket.fileno(), self._read)
+            if self._unhandled:
+                self._loop.call_soon(self._handle_frames)
 
     def finish(self, last_frame: bytes) -> None:
         """Drop what has not begun to go out, and close once ``last_frame`` has."""
@@ -72,7 +80,18 @@ class FrameSocket:
         self._frames.clear()
         self._writing = memoryview(b"")
 
+    def _handle_frames(self) -> None:
+        try:
+            while self._unhandled and not self._paused:
+                self._on_frame(self._unhandled.popleft())
+        except OSError as error:
+            self._unhandled.clear()
+            self._on_close(error)
+
     def _read(self) -> None:
+        if self._unhandled:
+            self._handle_frames()
+            return
         try:
             data = bytes(_BUFFER[: self._socket.recv_into(_BUFFER)])
         except BlockingIOError:
@@ -82,12 +101,13 @@ class FrameSocket:
         try:
             if not data and self._reader.mid_frame:
                 raise OSError(errno.EPROTO, "the connection ended in the middle of a message")
-            for body in self._reader.feed(data):
-                self._on_frame(body)
+            self._unhandled.extend(self._reader.feed(data))
         except OSError as error:
             self._on_close(error)
             return
-        if not data:
+        if data:
+            self._handle_frames()
+        else:
             self.close()
             self._on_close(None)
 
@@ -100,6 +120,7 @@ class FrameSocket:
                 sent = self._socket.send(self._writing)
                 self._writing = self._writing[sent:]
                 self.backlog -= sent
+                self.bytes_written += sent
         except BlockingIOError:
             pass
         except OSError:

@@ -3,20 +3,28 @@
 The transport keeps order but may lose packets, as ZeroMQ does when it reconnects. So a link
 numbers its packets, and keeps them until they are acknowledged. A receiver that sees a gap asks
 for all that is held; a PULSE carries the latest number, so a loss at the tail shows too. Nothing
-is delivered twice or out of order. A link whose peer is ``MAX_BACKLOG`` behind is failed.
+is delivered twice or out of order.
 
-One greedy caller must not get a broker failed, so well before that point a link refuses large
-requests and responses, and only the calls that they belong to end, with ENOBUFS.
+Only ``WINDOW`` bytes are sent ahead of the acknowledgements, which bounds the transport's queues.
+The rest waits here. So a receiver makes its peer wait by acknowledging no more, while it still
+handles what arrives. That holds up all who share the link, so it is for when the writers' own
+windows add up to too much. Messages never turn back in a tree, so such waits form no circle.
 
-A packet is a header and any number of message frames: all that one turn had for the peer.
+All who feed a link to a parent can be made to wait. Rank 0's modules cannot, so a child that is
+``MAX_BACKLOG`` behind is failed. One greedy caller must not cause that, so well before that point a
+link refuses large requests and responses, and only the calls that they belong to end, with ENOBUFS.
+
+A packet is a header and any number of message frames: usually all that one turn had for the peer.
 """
 
 import asyncio
 import errno
 import io
 import struct
+from collections import deque
 from collections.abc import Callable
 from enum import IntEnum
+from functools import partial
 from typing import NamedTuple
 
 import cbor2
@@ -24,10 +32,14 @@ import cbor2
 from flux._module import Stage, Turn
 from flux._sequence import Sequence
 from flux._wire import MAX_BACKLOG, RESPONSE, FrameReader, Message, error_response
-from flux_broker.router import Port
+from flux_broker.router import CONGESTED, Port
 
 _HEADER = struct.Struct("!BIQQQ")
-_CROWDED = MAX_BACKLOG * 3 // 4
+WINDOW = 512 << 10
+_PACKET_BYTES = WINDOW // 4
+CROWDED = MAX_BACKLOG * 3 // 4
+#: The backlog of a port at which the links that feed it wait too.
+_SWAMPED = 2 * CONGESTED
 _LARGE_FRAME = 4096
 
 
@@ -72,6 +84,8 @@ def _decode(body: bytes) -> Message:
 
 
 class Link(Port):
+    remote = True
+
     def __init__(
         self,
         turn: Turn,
@@ -92,13 +106,20 @@ class Link(Port):
         self.silent_ticks = 0
         #: From the closing of the connection to a sign of life, the timer that will judge it.
         self.suspicion: asyncio.TimerHandle | None = None
+        #: The backlog past which large messages are refused.
+        self.crowded_at = CROWDED
+        #: The latest event that every broker behind this link is known to have.
+        self.events_taken = 0
         self._turn = turn
         self._rank = rank
         self._transmit = transmit
         self._on_overflow = on_overflow
         self._sequence: Sequence[bytes] = Sequence()
-        self._frames: list[bytes] = []
+        self._frames: deque[bytes] = deque()
         self._unsent_bytes = 0
+        self._bytes_this_turn = 0
+        self._awaited: set[Port] = set()
+        self._ack = 0
         self._asked_after = -1
 
     def deliver(self, message: Message) -> None:
@@ -107,33 +128,51 @@ class Link(Port):
             len(frame) > _LARGE_FRAME
             and message.tag
             and not message.errnum
-            and len(frame) + self._unsent_bytes + self._sequence.held_bytes > _CROWDED
+            and len(frame) + self._unsent_bytes + self._sequence.held_bytes > self.crowded_at
         ):
             raise OSError(
                 errno.ENOBUFS,
-                f"over {_CROWDED >> 20} MiB is waiting to go from rank {self._rank} to rank "
-                f"{self.peer}; ask for less at a time",
+                f"over {self.crowded_at >> 20} MiB is waiting to go from rank {self._rank} to "
+                f"rank {self.peer}; ask for less at a time",
             )
         self.send_frame(frame)
 
     def send_frame(self, frame: bytes) -> None:
         self._frames.append(frame)
         self._unsent_bytes += len(frame)
+        self._bytes_this_turn += len(frame)
         self._turn.later(Stage.OUTPUT, self.flush)
 
-    def flush(self) -> None:
+    def wait_for(self, congested: Port) -> None:
+        if congested.backlog > _SWAMPED and congested not in self._awaited:
+            self._awaited.add(congested)
+            congested.hold(partial(self._resume, congested))
+
+    def _resume(self, relieved: Port) -> None:
+        self._awaited.remove(relieved)
+        self._turn.later(Stage.OUTPUT, self.flush)
+
+    def flush(self, window: float = WINDOW) -> None:
         if self.closed:
             return
-        if self._frames:
-            body = b"".join(self._frames)
-            self._frames.clear()
-            self._unsent_bytes = 0
-            self._send(Kind.DATA, self._sequence.number(body, len(body)), body)
-            self.note_backlog(self._sequence.held_bytes)
-            if self._sequence.held_bytes - len(body) > MAX_BACKLOG:
-                self._on_overflow(self)
-        elif self._sequence.ack_due:
+        sequence = self._sequence
+        while self._frames and sequence.held_bytes < window:
+            body = self._next_body()
+            self._send(Kind.DATA, sequence.number(body, len(body)), body)
+        if sequence.ack_due and not self._awaited:
             self.pulse()
+        added, self._bytes_this_turn = self._bytes_this_turn, 0
+        self.note_backlog(sequence.held_bytes + self._unsent_bytes)
+        if added and self.backlog - added > MAX_BACKLOG:
+            self._on_overflow(self)
+
+    def _next_body(self) -> bytes:
+        frames, size = [], 0
+        while self._frames and size < _PACKET_BYTES:
+            frames.append(self._frames.popleft())
+            size += len(frames[-1])
+        self._unsent_bytes -= size
+        return b"".join(frames)
 
     def pulse(self, kind: Kind = Kind.PULSE) -> None:
         self._asked_after = -1
@@ -143,8 +182,8 @@ class Link(Port):
         sequence = self._sequence
         self.silent_ticks = 0
         sequence.release(header.ack)
-        if self.congested:
-            self.note_backlog(sequence.held_bytes)
+        if self._frames or self.congested:
+            self._turn.later(Stage.OUTPUT, self.flush)
         if header.kind == Kind.DATA and sequence.accept(header.number, len(packet)):
             if sequence.ack_due:
                 self._turn.later(Stage.OUTPUT, self.flush)
@@ -160,5 +199,6 @@ class Link(Port):
         return []
 
     def _send(self, kind: Kind, number: int, body: bytes = b"") -> None:
-        ack = self._sequence.acknowledge()
-        self._transmit(self, _HEADER.pack(kind, self._rank, self.life, number, ack) + body)
+        if not self._awaited:
+            self._ack = self._sequence.acknowledge()
+        self._transmit(self, _HEADER.pack(kind, self._rank, self.life, number, self._ack) + body)

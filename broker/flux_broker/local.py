@@ -1,4 +1,12 @@
-"""The Unix socket that clients connect to. Only the instance's owner gets in."""
+"""The Unix socket that clients connect to. Only the instance's owner gets in.
+
+A client is made to wait by not being read. It waits when it has sent much to a congested port of
+this broker, or when too much of what it sent to other ranks has no receipt yet (see ``router``). A
+receipt says that requests have arrived, not that they are answered, so any number may stay open.
+
+Its cancels, credits and responses wait with its requests. That cannot last: modules and links catch
+up without any client's help, and nobody waits for long for a client that has stopped reading.
+"""
 
 import errno
 import os
@@ -6,17 +14,80 @@ import resource
 import socket
 import struct
 import syslog
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
 
 from flux._errors import describe
 from flux._module import Host, Stage
 from flux._wire import CONTROL, MAX_BACKLOG, REQUEST, RESPONSE, Message, error_response
 from flux_broker.frame_socket import FrameSocket
-from flux_broker.router import Port, Router
+from flux_broker.router import CONGESTED, RECEIPT, Port, Router
 
 _CREDENTIALS = struct.Struct("iII")
 _ACCEPT_RETRY = 0.1
 # What clients must leave for the broker's own files, links and processes.
 _RESERVED_DESCRIPTORS = 64
+# What a message counts for beyond its bytes, since small ones take memory and time too.
+_MESSAGE_COST = 256
+# What a client may send to congested ports before it waits, so that a modest one never does.
+_ALLOWANCE = 64 << 10
+# What may lack a receipt. The total is larger, so that a few slow ranks do not hold up a client
+# that writes to many.
+_DESTINATION_WINDOW = 256 << 10
+_TOTAL_WINDOW = 4 << 20
+_BYTES_PER_RECEIPT = _DESTINATION_WINDOW // 4
+# How long writers wait for a client that reads nothing at all.
+_PATIENCE_SECONDS = 10
+
+#: The rank and the topic of a request.
+_Destination = tuple[int, str]
+
+
+class _RemoteWindow(Port):
+    """Counts what a client has sent to other ranks, and asks for the receipts."""
+
+    def __init__(self, router: Router, on_receipt: Callable[[], None]) -> None:
+        super().__init__()
+        self._router = router
+        self._on_receipt = on_receipt
+        self._under_way: Counter[_Destination] = Counter()
+        self._total = 0
+        self._latest: _Destination = (0, "")
+        #: The bytes for which no receipt has been asked yet, and their sum.
+        self._recent: Counter[_Destination] = Counter()
+        self._recent_total = 0
+        self._asked: dict[int, tuple[_Destination, int]] = {}
+        self._last_tag = 0
+
+    @property
+    def full(self) -> bool:
+        return self._under_way[self._latest] > _DESTINATION_WINDOW or self._total > _TOTAL_WINDOW
+
+    def add(self, destination: _Destination, size: int) -> None:
+        self._latest = destination
+        self._under_way[destination] += size
+        self._total += size
+        self._recent[destination] += size
+        self._recent_total += size
+        if self._recent_total >= _BYTES_PER_RECEIPT:
+            self._ask_for_receipts()
+
+    def _ask_for_receipts(self) -> None:
+        recent, self._recent, self._recent_total = self._recent, Counter(), 0
+        for (rank, topic), size in recent.items():
+            self._last_tag += 1
+            self._asked[self._last_tag] = (rank, topic), size
+            self._router.receive(self, Message(REQUEST, topic, None, self._last_tag, rank, RECEIPT))
+
+    def deliver(self, message: Message) -> None:
+        """An error is as good as a receipt: those requests are no longer under way."""
+        destination, size = self._asked.pop(message.tag)
+        self._total -= size
+        self._under_way[destination] -= size
+        if not self._under_way[destination]:
+            del self._under_way[destination]
+        self._on_receipt()
 
 
 class Client(Port):
@@ -29,12 +100,26 @@ class Client(Port):
         self._host = host = listener.host
         self._prefixes: list[str] = []
         self._dropped = False
+        self._window = _RemoteWindow(self._router, self._pace)
+        self._awaited: set[Port] = set()
+        self._sent_to_congested = 0
+        self._cost_of_message = 0
+        self._waiting = False
+        self._timing_reads = False
+        #: How much it had read when its writers' patience last ran out.
+        self._stalled_at = -1
         self.last_active = host.loop.time()
         self._socket = FrameSocket(
             host.loop, host.turn, connection, self._on_frame, self._on_close, self.note_backlog
         )
 
     def deliver(self, message: Message) -> None:
+        if self.congested and message.kind == REQUEST and message.tag and self._stalled:
+            raise OSError(
+                errno.ENOBUFS,
+                f"the service of {message.topic} has over {CONGESTED >> 20} MiB waiting, and has "
+                f"read none of it for {_PATIENCE_SECONDS} seconds",
+            )
         if self._socket.backlog <= MAX_BACKLOG:
             self._socket.send(message.encode())
             self.note_backlog(self._socket.backlog)
@@ -47,9 +132,53 @@ class Client(Port):
         return topic.startswith(tuple(self._prefixes))
 
     def wait_for(self, congested: Port) -> None:
-        if congested is not self:
-            self._socket.pause()
-            congested.on_relief.append(self._socket.resume)
+        if congested is self:
+            return
+        self._sent_to_congested += self._cost_of_message
+        if congested not in self._awaited:
+            self._awaited.add(congested)
+            congested.hold(partial(self._resume, congested))
+        self._pace()
+
+    def note_remote_request(self, rank: int, topic: str) -> None:
+        self._window.add((rank, topic), self._cost_of_message)
+        self._pace()
+
+    def _resume(self, relieved: Port) -> None:
+        self._awaited.remove(relieved)
+        if not self._awaited:
+            self._sent_to_congested = 0
+        self._pace()
+
+    def _pace(self) -> None:
+        waiting = self._window.full or self._sent_to_congested > _ALLOWANCE
+        if waiting != self._waiting:
+            self._waiting = waiting
+            (self._socket.pause if waiting else self._socket.resume)()
+
+    @property
+    def _stalled(self) -> bool:
+        return self._stalled_at == self._socket.bytes_written
+
+    def hold(self, resume: Callable[[], None]) -> None:
+        if self._stalled:
+            resume()
+            return
+        super().hold(resume)
+        if not self._timing_reads:
+            self._time_reads()
+
+    def _time_reads(self) -> None:
+        self._timing_reads = True
+        self._host.loop.call_later(_PATIENCE_SECONDS, self._check_reads, self._socket.bytes_written)
+
+    def _check_reads(self, written_before: int) -> None:
+        self._timing_reads = False
+        if self._writers and self._socket.bytes_written == written_before:
+            self._stalled_at = written_before
+            self._release_writers()
+        elif self._writers:
+            self._time_reads()
 
     def drop(self, error: OSError) -> None:
         self._say_bye(error)
@@ -72,11 +201,14 @@ class Client(Port):
 
     def _detach(self) -> None:
         self._listener.clients.pop(self, None)
-        self._router.detach(self, OSError(errno.ENOSYS, "the service has disconnected"))
+        error = OSError(errno.ENOSYS, "the service has disconnected")
+        self._router.detach(self, error)
+        self._router.detach(self._window, error)
 
     def _on_frame(self, body: bytes) -> None:
         message = Message.decode(body)
         self.last_active = self._host.loop.time()
+        self._cost_of_message = len(body) + _MESSAGE_COST
         if message.kind != REQUEST or message.topic not in _OWN_TOPICS:
             self._router.receive(self, message)
             return

@@ -6,6 +6,7 @@ Controls on a link:
     welcome   down  the last event, and the hostlist; any missed events follow
     joined    up    ranks that are now reached through this link
     gone      up    ranks that were lost and why, and ranks that were detached by that
+    taken     up    the latest marked event that the whole subtree has
     goodbye   up    the child is leaving
     shutdown  down  the instance is ending
 
@@ -15,6 +16,7 @@ hello to the next ancestor, and keeps its subtree. News from a path that a rank 
 
 import asyncio
 import errno
+import math
 import syslog
 from collections.abc import Callable
 from functools import partial
@@ -24,7 +26,7 @@ from flux._module import Host
 from flux._wire import CONTROL, EVENT, MAX_BACKLOG, REQUEST, Message
 from flux.util import parse_fsd
 from flux_broker.events import Events
-from flux_broker.link import Header, Kind, Link
+from flux_broker.link import CROWDED, WINDOW, Header, Kind, Link
 from flux_broker.membership import Membership, Node
 from flux_broker.router import Port, Router
 from flux_broker.routes import Routes
@@ -87,6 +89,8 @@ class Overlay:
         self._joined = place.rank == 0
         self.shutting_down = False
         self._closed = False
+        self._events_taken = 0
+        router.outlets["event.publish"] = self.events
 
     def start(self) -> None:
         host = self._host
@@ -121,7 +125,7 @@ class Overlay:
         if self._parent:
             self._parent.deliver(Message(CONTROL, "goodbye"))
         for link in self._links():
-            link.flush()
+            link.flush(math.inf)
             link.closed = True
         self._closed = True
 
@@ -166,6 +170,7 @@ class Overlay:
             if link:
                 self._lose(link, "it was started again")
             link = self.children[header.sender] = self._new_link(header.sender, header.life)
+            self._make_room_for_children()
         link.address = address
         self._receive(link, header, packet)
 
@@ -249,7 +254,13 @@ class Overlay:
             link.pulse(Kind.PROBE)
 
     def _overflowed(self, link: Link) -> None:
-        self._lose(link, f"it fell more than {MAX_BACKLOG >> 20} MiB behind")
+        if link is not self._parent:
+            self._lose(link, f"it fell more than {MAX_BACKLOG >> 20} MiB behind")
+
+    def _make_room_for_children(self) -> None:
+        """A child that is told to wait may still send its window, and a packet that passes it."""
+        if self._parent:
+            self._parent.crowded_at = CROWDED + 2 * WINDOW * len(self.children)
 
     def _lose(self, link: Link, reason: str, level: int = syslog.LOG_ERR) -> None:
         if link.closed:
@@ -279,6 +290,8 @@ class Overlay:
         card = self._untried.pop(0)
         self._transport.connect(card)
         self._parent = self._new_link(card.rank, self._host.machine.token())
+        self._router.outlets["log.append"] = self._parent
+        self._make_room_for_children()
         seen = self.events.latest if self._joined else None
         self._me["parent"] = card.rank
         nodes = {self._host.rank: self._me, **self._routes.nodes}
@@ -316,6 +329,9 @@ class Overlay:
                 self._on_joined(link, payload)
             case "gone":
                 self._on_gone(link, payload["lost"], payload["detached"])
+            case "taken":
+                link.events_taken = max(link.events_taken, payload)
+                self._report_events_taken()
             case "goodbye":
                 self._lose(link, "it has shut down", syslog.LOG_DEBUG)
             case "shutdown":
@@ -328,6 +344,7 @@ class Overlay:
             self._lose(link, "it has missed more events than are kept")
             return
         link.welcomed = True
+        link.events_taken = self.events.latest if hello["seen"] is None else hello["seen"]
         welcome = {"latest": self.events.latest, "hostlist": self._host.attrs["hostlist"]}
         link.deliver(Message(CONTROL, "welcome", welcome))
         for frame in missed:
@@ -359,6 +376,7 @@ class Overlay:
         self._retired_lives[link.life] = Kind.MOVE_ON if in_doubt else Kind.RESET
         self._refuse(link.address, link.life)
         self._on_gone(link, {link.peer: reason}, list(self._routes.links))
+        self._report_events_taken()
         self._owner.on_child_left()
 
     def _evict(self, rank: int) -> None:
@@ -369,3 +387,15 @@ class Overlay:
             if link.welcomed:
                 link.send_frame(frame)
         self._router.distribute(event)
+        if event.tag == self.events.latest_marked:
+            self._report_events_taken()
+
+    def _report_events_taken(self) -> None:
+        below = [link.events_taken for link in self.children.values() if link.welcomed]
+        taken = min([self.events.latest_marked, *below])
+        if taken > self._events_taken:
+            self._events_taken = taken
+            if self._parent:
+                self._parent.deliver(Message(CONTROL, "taken", taken))
+            else:
+                self.events.taken_by_all(taken)

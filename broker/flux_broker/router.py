@@ -4,6 +4,11 @@ Every request that wants an answer is a ``Call`` in each router that it passes, 
 that router's own. Responses, cancels and credit follow the calls back and forth. So when a port
 goes away, the router knows exactly which requests to fail and which to cancel, and no request is
 left without an answer, whatever died.
+
+Whoever writes can be made to wait. A port reports its backlog, and the router tells a port that
+feeds a congested one to ``wait_for`` it. That reaches one hop. For a service on another rank, a
+writer sends a request with the flag ``RECEIPT`` after its own. It takes the same path, and the last
+router answers it, in place of the service, once the service has room for more.
 """
 
 import errno
@@ -28,14 +33,20 @@ from flux._wire import (
 
 #: With this many bytes waiting for a port, those who feed it are made to wait.
 CONGESTED = 8 << 20
+RECEIPT = 1 << 8
 
 
 class Port:
+    #: Whether it leads to another broker.
+    remote = False
+
     def __init__(self) -> None:
         self.made: dict[int, Call] = {}
         self.served: dict[int, Call] = {}
+        self.backlog = 0
         self.congested = False
         self.on_relief: list[Callable[[], None]] = []
+        self._writers: list[Callable[[], None]] = []
 
     def deliver(self, message: Message) -> None:
         """Queue a message, without calling the router. ``OSError`` if it cannot be encoded."""
@@ -48,10 +59,32 @@ class Port:
     def wait_for(self, congested: "Port") -> None:
         """Send no more until another port has caught up, if this port can wait."""
 
+    def note_remote_request(self, rank: int, topic: str) -> None:
+        """The request that this port has just made has left for another broker."""
+
+    def hold(self, resume: Callable[[], None]) -> None:
+        """Keep a writer waiting for this congested port, and call ``resume`` when it may go on."""
+        self._writers.append(resume)
+
     def note_backlog(self, size: int) -> None:
+        self.backlog = size
         self.congested = size > CONGESTED
         while self.on_relief and not self.congested:
             self.on_relief.pop()()
+        if self._writers and not self.congested:
+            self._release_writers()
+
+    def _release_writers(self) -> None:
+        writers, self._writers = self._writers, []
+        for resume in writers:
+            resume()
+
+
+class _Receipts(Port):
+    """Stands for the service in the call of a receipt that has to wait."""
+
+    def deliver(self, message: Message) -> None:
+        """A receipt that is cancelled is answered all the same, and nobody hears it."""
 
 
 @dataclass(slots=True)
@@ -79,6 +112,9 @@ class Router:
     def __init__(self, rank: int) -> None:
         self.rank = rank
         self.services: dict[str, Port] = {}
+        #: For the topics whose service only passes the work on: the port that it ends up in.
+        self.outlets: dict[str, Port] = {}
+        self._receipts = _Receipts()
         self._ports: dict[Port, None] = {}
         self._last_tag = 0
 
@@ -121,9 +157,13 @@ class Router:
                 self._control(call, "credit", message.payload)
 
     def _request(self, origin: Port, message: Message) -> None:
-        origin_tag = message.tag
+        origin_tag, rank = message.tag, message.rank
         try:
-            target = self._target(origin, message)
+            target = outlet = self._target(origin, message)
+            if not target.remote:
+                outlet = self.outlets.get(message.topic, target)
+                if message.flags & RECEIPT:
+                    target = self._receipts
             if origin_tag:
                 message.tag = self._last_tag = self._last_tag + 1
             target.deliver(message)
@@ -134,8 +174,17 @@ class Router:
         if origin_tag:
             call = Call(origin, origin_tag, target, message.tag, bool(message.flags & STREAMING))
             origin.made[origin_tag] = target.served[call.tag] = call
-        if target.congested:
-            origin.wait_for(target)
+        if target is self._receipts:
+            answer = partial(self._response, target, Message(RESPONSE, "", None, message.tag))
+            if outlet.congested:
+                outlet.hold(answer)
+            else:
+                answer()
+            return
+        if outlet.congested:
+            origin.wait_for(outlet)
+        if target.remote:
+            origin.note_remote_request(rank, message.topic)
 
     def _target(self, origin: Port, message: Message) -> Port:
         rank = message.rank
@@ -160,6 +209,9 @@ class Router:
             self._control(call, "cancel")
             self._fail(call, error)
             return
+        # A service waits for a link, but not for one client that is slow to read its answers.
+        if call.origin.congested and call.origin.remote:
+            target.wait_for(call.origin)
         if message.errnum or not call.streaming:
             self._forget(call)
         elif call.origin.congested and not call.throttled:

@@ -1,6 +1,6 @@
 """The transport over ZeroMQ: a ROUTER for the children, a DEALER for the parent.
 
-High-water marks are off, because ZeroMQ drops or blocks at them; links bound what is queued.
+High-water marks are off, because ZeroMQ drops or blocks at them; a link's window bounds the queues.
 A DEALER gets a new routing id for each connection, so no id is ever a duplicate.
 
 CURVE alone admits any client that knows the server's public key, so a ZAP handler (ZeroMQ's

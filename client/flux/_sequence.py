@@ -6,8 +6,9 @@ from typing import Generic, TypeVar
 T = TypeVar("T")
 
 # Acknowledgements ride on whatever goes the other way. One is sent alone only past these.
+# A sender's window must be larger, or it would wait for an acknowledgement that is never due.
 _ACK_AFTER_BATCHES = 64
-_ACK_AFTER_BYTES = 1 << 20
+_ACK_AFTER_BYTES = 128 << 10
 
 
 class Sequence(Generic[T]):

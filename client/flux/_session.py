@@ -7,6 +7,7 @@ from typing import Any
 
 from flux._wire import (
     CONTROL,
+    MAX_BACKLOG,
     REQUEST,
     RESPONSE,
     STREAMING,
@@ -16,6 +17,14 @@ from flux._wire import (
 )
 
 Receiver = Callable[[Message], None]
+#: Also gets about how much memory the message takes.
+Listener = Callable[[Message, int], None]
+
+_MESSAGE_COST = 512
+
+
+def too_much_unread(what: str) -> OSError:
+    return OSError(errno.ENOBUFS, f"over {MAX_BACKLOG >> 20} MiB of {what} were left unread")
 
 
 class Session:
@@ -24,7 +33,7 @@ class Session:
     ``write`` takes each outgoing frame. ``on_message`` gets what is not a response.
     """
 
-    def __init__(self, write: Callable[[bytes], None], on_message: Receiver) -> None:
+    def __init__(self, write: Callable[[bytes], None], on_message: Listener) -> None:
         #: Why the connection has ended, once it has.
         self.error: OSError | None = None
         self._write = write
@@ -65,15 +74,17 @@ class Session:
         try:
             if not data:
                 raise OSError(errno.ECONNRESET, "the connection to the Flux broker was lost")
-            messages = [Message.decode(body) for body in self._reader.feed(data)]
+            messages = [(Message.decode(body), len(body)) for body in self._reader.feed(data)]
         except OSError as error:
             self.fail(error)
             return
-        for message in messages:
+        for message, size in messages:
+            if self.error:
+                break
             if message.kind == CONTROL and message.topic == "bye":
                 self.fail(message.error())
             elif message.kind != RESPONSE:
-                self.on_message(message)
+                self.on_message(message, size + _MESSAGE_COST)
             elif entry := self._pending.get(message.tag):
                 if message.errnum or not entry[1]:
                     del self._pending[message.tag]

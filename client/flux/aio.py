@@ -9,6 +9,8 @@
 It runs in the caller's own loop. Underneath are the futures of the blocking handle, whose
 connection the loop drives. A task that is cancelled cancels the request that it
 waits for, but not the job. If the broker is lost, everything that waits raises ``OSError``.
+
+While the broker takes no more from this handle, tasks wait their turn before they make a request.
 """
 
 import asyncio
@@ -18,6 +20,8 @@ from typing import Any, TypeVar
 
 import flux.core.handle
 from flux import _wire, job
+from flux._errors import plain
+from flux._session import too_much_unread
 from flux.constants import (
     FLUX_JOB_URGENCY_DEFAULT,
     FLUX_JOBID_ANY,
@@ -68,6 +72,7 @@ class Subscription:
         self._topic = topic
         self._events = Future(owner._handle)
         self._one_reader = asyncio.Lock()
+        self._unread_bytes = 0
 
     def __aiter__(self) -> "Subscription":
         return self
@@ -77,12 +82,23 @@ class Subscription:
             event: Message | None = (await _ready(self._events))._next()
         if event is None:
             raise StopAsyncIteration
+        self._unread_bytes -= event._size
         return event
 
     def close(self) -> None:
+        self._end(plain(errno.ENODATA))
+
+    def _put(self, event: Message) -> None:
+        if self._unread_bytes > _wire.MAX_BACKLOG:
+            self._end(too_much_unread(f"the events of the subscription to {self._topic!r}"))
+        else:
+            self._unread_bytes += event._size
+            self._events._fulfill(event)
+
+    def _end(self, error: OSError) -> None:
         if self in self._owner._subscriptions:
             self._owner._subscriptions.remove(self)
-            self._events.fulfill_error(errno.ENODATA)
+            self._events._fulfill(error)
             self._owner._handle.rpc("event.unsubscribe", {"topic": self._topic})
 
     def __enter__(self) -> "Subscription":
@@ -103,6 +119,9 @@ class Flux:
         self._subscriptions: list[Subscription] = []
         #: Calls of ``wait`` that were cancelled. Each may have been given a result all the same.
         self._given_up: list[job.JobWaitFuture] = []
+        self._writable = asyncio.Event()
+        self._one_writer = asyncio.Lock()
+        self._waiting_writers = 0
         connection.session.on_message = self._on_message
         connection.session.on_failure = self._on_failure
         connection.on_full = lambda: self._loop.add_writer(self._descriptor, self._on_writable)
@@ -121,23 +140,40 @@ class Flux:
     def _on_writable(self) -> None:
         self._loop.remove_writer(self._descriptor)
         self._connection.exchange()
+        self._writable.set()
+
+    async def _room(self) -> None:
+        """Wait until all that was written has gone, and all who came earlier have written."""
+        connection = self._connection
+        if not (connection.unsent or self._waiting_writers):
+            return
+        self._waiting_writers += 1
+        try:
+            async with self._one_writer:
+                while connection.unsent and not connection.session.error:
+                    self._writable.clear()
+                    await self._writable.wait()
+        finally:
+            self._waiting_writers -= 1
 
     def _on_failure(self, error: OSError) -> None:
         if not self._loop.is_closed():
+            self._writable.set()
             self._loop.remove_reader(self._descriptor)
             self._loop.remove_writer(self._descriptor)
         subscriptions, self._subscriptions = self._subscriptions, []
         for subscription in subscriptions:
             subscription._events._fulfill(error)
 
-    def _on_message(self, received: _wire.Message) -> None:
-        for subscription in self._subscriptions:
+    def _on_message(self, received: _wire.Message, size: int) -> None:
+        for subscription in list(self._subscriptions):
             if received.kind == _wire.EVENT and received.topic.startswith(subscription._topic):
-                subscription._events._fulfill(Message._received(received))
+                subscription._put(Message._received(received, size))
 
     # Requests and events
 
     async def rpc(self, topic: str, payload: Any = None, nodeid: int = FLUX_NODEID_ANY) -> Any:
+        await self._room()
         return (await _ready(self._handle.rpc(topic, payload, nodeid))).get()
 
     def stream(
@@ -153,7 +189,7 @@ class Flux:
         await self.rpc("event.publish", {"topic": topic, "payload": payload}, 0)
 
     async def subscribe(self, topic: str) -> Subscription:
-        """The events whose topics start with ``topic``. They are kept until they are read."""
+        """The events whose topics start with ``topic``. Up to 64 MiB are kept until read."""
         self._subscriptions.append(subscription := Subscription(self, topic))
         try:
             await self.rpc("event.subscribe", {"topic": topic})
@@ -168,10 +204,12 @@ class Flux:
         self, jobspec: Any, urgency: int = FLUX_JOB_URGENCY_DEFAULT, waitable: bool = False
     ) -> job.JobID:
         """Returns once the job is stored."""
+        await self._room()
         return (await _ready(job.submit_async(self._handle, jobspec, urgency, waitable))).get_id()
 
     async def result(self, jobid: int) -> job.JobInfo:
         """Wait for a job to become inactive."""
+        await self._room()
         return (await _ready(job.result_async(self._handle, jobid))).get_info()
 
     async def run(self, jobspec: Any, urgency: int = FLUX_JOB_URGENCY_DEFAULT) -> job.JobInfo:
@@ -181,6 +219,7 @@ class Flux:
     async def wait(self, jobid: int = FLUX_JOBID_ANY) -> job.JobWaitResult:
         """As ``flux.job.wait``: collect a waitable job, or any."""
         wanted = job.JobID(jobid)
+        await self._room()
         while not all(future._results for future in self._given_up):
             await self.rpc("job-manager.ping")  # What it answered before has then come too.
         self._given_up = [future for future in self._given_up if not future.error_string()]
@@ -196,13 +235,16 @@ class Flux:
             raise
 
     async def cancel(self, jobid: int, reason: str | None = None) -> None:
+        await self._room()
         await self._done(job.cancel_async(self._handle, jobid, reason))
 
     async def kill(self, jobid: int, signum: int | None = None) -> None:
+        await self._room()
         await self._done(job.kill_async(self._handle, jobid, signum))
 
     async def jobs(self, **filters: Any) -> list[job.JobInfo]:
         """List jobs. The arguments are those of ``flux.job.job_list``."""
+        await self._room()
         return (await _ready(job.job_list(self._handle, **filters))).get_jobinfos()
 
     def events(
@@ -222,11 +264,13 @@ class Flux:
     # The KVS
 
     async def kvs_get(self, key: str, namespace: str | None = None) -> Any:
+        await self._room()
         stream = ChangeStream(self._handle, ChangeDecoder(key, namespace, watch=False))
         return decode_value((await _ready(stream)).first_value())
 
     async def kvs_put(self, values: Mapping[str, Any], namespace: str | None = None) -> int:
         """Store all the values in one commit, and return its version."""
+        await self._room()
         transaction = KVSTxn(self._handle, namespace=namespace)
         for key, value in values.items():
             transaction.put(key, value)

@@ -43,6 +43,7 @@ class Message:
     canceled = False
     rolemask = constants.FLUX_ROLE_OWNER
     _tag = 0
+    _size = 0
 
     def __init__(self, type_id: int = constants.FLUX_MSGTYPE_REQUEST) -> None:
         self.type = type_id
@@ -56,8 +57,9 @@ class Message:
         return message
 
     @classmethod
-    def _received(cls, received: _wire.Message) -> "Message":
+    def _received(cls, received: _wire.Message, size: int) -> "Message":
         message = cls(received.kind)
+        message._size = size
         message.topic, message.payload = received.topic, received.payload
         if received.kind == _wire.EVENT:
             message.seq = received.tag

@@ -12,8 +12,9 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 
-from flux._session import Receiver, Session
+from flux._session import Listener, Session
 from flux._uri import open_socket
 from flux.core import _interrupts
 
@@ -26,11 +27,13 @@ _LOOK_AGAIN_SECONDS = 1.0
 
 
 class Connection:
-    def __init__(self, url: str | bytes | None, on_message: Receiver) -> None:
+    def __init__(self, url: str | bytes | None, on_message: Listener) -> None:
         self.session = Session(self._write, on_message)
         #: Set by an event loop that calls ``exchange`` itself. Writing then never waits.
         self.on_full: Callable[[], None] | None = None
         self.unsent: deque[memoryview] = deque()
+        #: Whether so many requests are yet to be handled that only a wait should read more.
+        self.busy = False
         self._socket = open_socket(url)
         self._writes = 0
         self._exchanging = False
@@ -92,6 +95,9 @@ class Connection:
         except OSError:
             data = b""
         self.session.feed(data)
+        if self.session.error:
+            with suppress(OSError):  # The broker need keep nothing more for this handle.
+                self._socket.shutdown(socket.SHUT_RDWR)
         return True
 
     def _send(self) -> None:
@@ -117,7 +123,7 @@ class Connection:
     def _write(self, frame: bytes) -> None:
         self.unsent.append(memoryview(frame))
         self._writes += 1
-        self.exchange(read=not self._writes % _WRITES_PER_READ)
+        self.exchange(read=not (self._writes % _WRITES_PER_READ or self.busy))
         while self.unsent and not (self.on_full or self._exchanging):
             self._poll(_LOOK_AGAIN_SECONDS)
             self.exchange()

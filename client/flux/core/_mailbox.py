@@ -1,4 +1,8 @@
-"""The events and requests that reach a handle, until a watcher or ``recv`` takes them."""
+"""The events and requests that reach a handle, until a watcher or ``recv`` takes them.
+
+A handle must read on while it waits for a response, so all else piles up here. Once there is too
+much, requests are refused. What cannot be refused ends the connection, so that there is no gap.
+"""
 
 import errno
 from collections import deque
@@ -7,16 +11,21 @@ from typing import TYPE_CHECKING, Any
 
 from flux import _wire
 from flux._errors import describe
-from flux._session import Session
+from flux._session import too_much_unread
+from flux.core._connection import Connection
 from flux.core._reactor import Reactor
 from flux.message import Message
 
 if TYPE_CHECKING:
     from flux.core.watchers import MessageWatcher
 
+# With more requests than this to handle, the reactor reads no more, and so their senders wait.
+_BUSY_BYTES = 1 << 20
+_CROWDED_BYTES = _wire.MAX_BACKLOG * 3 // 4
+
 
 class Mailbox:
-    session: Session
+    connection: Connection
     reactor: Reactor
 
     def __init__(self) -> None:
@@ -24,18 +33,28 @@ class Mailbox:
         self._messages: deque[Message] = deque()
         self.unanswered: dict[int, Message] = {}
         self._due = False
+        self._bytes = 0
+        self._request_bytes = 0
 
-    def put(self, received: _wire.Message) -> None:
+    def put(self, received: _wire.Message, size: int) -> None:
         if received.kind == _wire.CONTROL:
             if received.topic == "cancel" and (request := self.unanswered.get(received.tag)):
                 request.canceled = True
                 ending = errno.ENODATA if request.streaming else errno.ECANCELED
                 self.refuse(request, ending, "the request was canceled")
             return
-        message = Message._received(received)
+        message = Message._received(received, size)
         if message._tag:
             self.unanswered[message._tag] = message
+            if self._bytes > _CROWDED_BYTES:
+                sentence = f"the service of {message.topic} has over {_CROWDED_BYTES >> 20} MiB"
+                self.refuse(message, errno.ENOBUFS, f"{sentence} of messages left unread")
+                return
+        elif self._bytes > _wire.MAX_BACKLOG:
+            self.connection.session.fail(too_much_unread("events and requests for this handle"))
+            return
         self._messages.append(message)
+        self._count(message, size)
         if self.watchers or received.kind == _wire.REQUEST:
             self.schedule()
 
@@ -43,8 +62,15 @@ class Mailbox:
         for position, message in enumerate(self._messages):
             if wanted(message):
                 del self._messages[position]
+                self._count(message, -message._size)
                 return message
         return None
+
+    def _count(self, message: Message, size: int) -> None:
+        self._bytes += size
+        if message.type == _wire.REQUEST:
+            self._request_bytes += size
+            self.connection.busy = self._request_bytes > _BUSY_BYTES
 
     def holds(self, wanted: Callable[[Message], bool]) -> bool:
         return any(map(wanted, self._messages))
@@ -52,13 +78,13 @@ class Mailbox:
     def answer(self, request: Message, payload: Any) -> None:
         """Whatever follows the last answer is ignored."""
         if request._tag in self.unanswered:
-            self.session.send(_wire.Message(_wire.RESPONSE, "", payload, request._tag))
+            self.connection.session.send(_wire.Message(_wire.RESPONSE, "", payload, request._tag))
             if not request.streaming:
                 self.unanswered.pop(request._tag, None)
 
     def refuse(self, request: Message, errnum: int, sentence: str) -> None:
-        if self.unanswered.pop(request._tag, None) and not self.session.error:
-            self.session.send(_wire.error_response(request._tag, errnum, sentence))
+        if self.unanswered.pop(request._tag, None) and not self.connection.session.error:
+            self.connection.session.send(_wire.error_response(request._tag, errnum, sentence))
 
     def schedule(self) -> None:
         if self._messages and not self._due:

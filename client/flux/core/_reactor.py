@@ -124,7 +124,7 @@ class Reactor:
         seconds = timers[0][0] - time.monotonic() if timers else float("inf")
         came = dict(_interrupts.poll(poller, seconds if block and self.active else 0))
         if connection.fileno() in came:
-            connection.exchange()
+            connection.exchange(read=not connection.busy)
         for owner, (descriptor, events, callback) in list(self.descriptors.items()):
             if (some := came.get(descriptor, 0) & (events | _ALWAYS)) and owner in self.descriptors:
                 callback(some)

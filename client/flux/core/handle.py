@@ -43,9 +43,8 @@ class Flux:
         if flags:
             raise invalid(f"flags={flags} is not supported: a handle takes no FLUX_O_* flag")
         self._mailbox = mailbox = Mailbox()
-        self._connection = Connection(url, mailbox.put)
+        self._connection = mailbox.connection = Connection(url, mailbox.put)
         self._reactor = mailbox.reactor = Reactor(self._connection)
-        mailbox.session = self._connection.session
         self._config: dict[str, Any] | None = None
         self._reactor_failed = False
 

@@ -8,6 +8,10 @@ repeat what they hold; ``count`` tells the latest attach from one that came late
 It does so too after a crowded link has ended the stream. Any other end of it means that the
 launcher and its tasks are gone.
 
+Only ``_WINDOW`` bytes of orders are sent ahead of the acknowledgements. A large batch asks for an
+answer, so that a crowded link can refuse it, and not grow until its broker is lost. It is then
+repeated a little later, with all that followed it.
+
 No order leaves before the node has answered once, which is what ``again`` says. So a node that
 does not know the session can tell whether an earlier life of its own may have obeyed some.
 
@@ -17,6 +21,7 @@ order, it reaches a node that is out of touch now and comes back after the chann
 
 import asyncio
 import errno
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -26,8 +31,11 @@ from flux._sequence import Sequence
 from flux._wire import dumps, loads
 
 _ENVIRONMENT_SLOTS = 16
-_BATCH_BYTES = 1 << 20
-# How long to leave a link that had no room for the node's reports.
+_WINDOW = 1 << 20
+_BATCH_BYTES = _WINDOW // 4
+# More than the orders of a short job with a usual environment.
+_LARGE_BATCH = 16 << 10
+# How long to leave a link that had no room for orders or reports.
 _CROWDED_SECONDS = 0.5
 
 
@@ -47,9 +55,10 @@ class Channel:
         self._attaches = 0
         self._answered = False
         self._sequence: Sequence[bytes] = Sequence()
-        self._orders: list[bytes] = []
+        self._orders: deque[bytes] = deque()
         self._tag = 0
         self._retry: asyncio.TimerHandle | None = None
+        self._repeat: asyncio.TimerHandle | None = None
         #: The environments that the launcher has, the least recently used first.
         self._slots: dict[str, int] = {}
         self.attach()
@@ -89,15 +98,14 @@ class Channel:
         return slot
 
     def _flush(self) -> None:
-        orders, self._orders = self._orders, []
-        start = size = 0
-        for end, order in enumerate(orders, 1):
-            size += len(order)
-            if size >= _BATCH_BYTES or end == len(orders):
-                # A CBOR array of indefinite length, made of items that are encoded already.
-                batch = b"".join([b"\x9f", *orders[start:end], b"\xff"])
-                self._send(self._sequence.number(batch, size), batch)
-                start, size = end, 0
+        while self._orders and self._sequence.held_bytes < _WINDOW:
+            orders, size = [], 0
+            while self._orders and size < _BATCH_BYTES:
+                orders.append(self._orders.popleft())
+                size += len(orders[-1])
+            # A CBOR array of indefinite length, made of items that are encoded already.
+            batch = b"".join([b"\x9f", *orders, b"\xff"])
+            self._send(self._sequence.number(batch, size), batch)
         if self._sequence.ack_due:
             self._send(0, b"")
 
@@ -106,13 +114,28 @@ class Channel:
             self._send(number, orders)
 
     def _send(self, number: int, orders: bytes) -> None:
-        if self._tag and self._answered:
-            payload = (self.session, number, self._sequence.acknowledge(), orders)
+        if not (self._tag and self._answered) or (number and self._repeat):
+            return
+        payload = (self.session, number, self._sequence.acknowledge(), orders)
+        if len(orders) < _LARGE_BATCH:
             self._module.send("job-exec.orders", payload, self._rank)
+        else:
+            self._module.call("job-exec.orders", payload, lambda _: None, self._refused, self._rank)
+
+    def _refused(self, error: OSError) -> None:
+        # Any other error ends the stream too, and is dealt with there.
+        if error.errno == errno.ENOBUFS and not self._repeat:
+            self._repeat = self._module.after(_CROWDED_SECONDS, self._repeat_held)
+
+    def _repeat_held(self) -> None:
+        self._repeat = None
+        self._send_held()
 
     def _on_item(self, item: tuple[int, int, bytes]) -> None:
         number, ack, reports = item
         self._sequence.release(ack)
+        if self._orders:
+            self._module.later(self._flush)
         if not self._answered:
             self._answered = True
             self._send_held()
