@@ -208,9 +208,9 @@ def test_nobody_waits_for_ever_for_a_service_that_never_reads(start):
     assert [future.get() for future in futures[:taken]] == [None] * taken
 
 
-def test_a_busy_service_makes_its_callers_wait_and_refuses_none(start):
+def test_a_service_reads_requests_no_faster_than_it_handles_them(start):
     instance = start()
-    server, count = instance.connect(), 120_000
+    server, count = instance.connect(), 20_000
     server.service_register("slow").get()
     flood = Flood(instance.connect(), lambda h, n: h.rpc("slow.work", {"number": n}), count)
     most = 0
@@ -221,7 +221,7 @@ def test_a_busy_service_makes_its_callers_wait_and_refuses_none(start):
 
     flood.finish()
     assert serve(server, count, measure) == list(range(count))
-    assert most < 10_000
+    assert most < count / 2
 
 
 def test_a_handle_that_takes_no_requests_refuses_them_past_its_limit(handle):

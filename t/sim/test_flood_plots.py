@@ -1,0 +1,109 @@
+"""Stories in which many nodes write at once, and a broker on the way is paused."""
+
+import asyncio
+
+import pytest
+from simulator.allocation import Shape
+from simulator.machine import Launcher, Script
+from simulator.scenario import Scenario
+from simulator.users import Job
+
+from flux._wire import MAX_BACKLOG
+from flux_broker.link import WINDOW
+
+TREE = Shape(size=127, fanout=2, cores=1)
+PIECE = bytes(64 << 10)
+
+
+def play(story):
+    async def whole(scenario):
+        await scenario.boot(TREE)
+        await story(scenario)
+        await scenario.conclude()
+
+    Scenario(0).run(whole)
+
+
+async def start_job(scenario, name, nodes):
+    job = scenario.users.add(Job(name, Script(50), nodes))
+    await scenario.users.submit(job, scenario.connect(0))
+    await scenario.until(lambda: len(job.script.starts) == nodes, "the job starts")
+
+
+def links(scenario):
+    for process in scenario.allocation.processes.values():
+        yield from process.broker.overlay._links()
+
+
+async def pause(scenario, rank, write):
+    """Call ``write`` while a broker is paused. Returns the largest backlog of any link."""
+    loop = scenario.allocation.processes[rank].loop
+    loop.pause()
+    write()
+    await asyncio.sleep(TREE.timeout / 3)
+    largest = max(link.backlog for link in links(scenario))
+    assert max(link._sequence.held_bytes for link in links(scenario)) < 2 * WINDOW
+    loop.resume()
+    return largest
+
+
+@pytest.mark.parametrize(("first_node", "paused"), [(1, 0), (1, 1), (3, 3)], ids=str)
+def test_many_nodes_write_one_file_through_a_paused_broker(monkeypatch, first_node, paused):
+    written, obey = {}, Launcher._obey
+
+    def note_writes(launcher, orders):
+        for name, _, *details in orders:
+            if name == "write":
+                written.setdefault(details[0], []).append(details[2][0])
+        obey(launcher, orders)
+
+    monkeypatch.setattr(Launcher, "_obey", note_writes)
+
+    async def story(scenario):
+        if first_node:
+            await start_job(scenario, "before", first_node)
+        await start_job(scenario, "wide", TREE.size - first_node)
+        # All of their output passes through one child of rank 0.
+        writers = scenario.allocation.topology.descendants(2)
+        count = 5 * MAX_BACKLOG // 4 // len(writers) // len(PIECE) + 1
+
+        def write():
+            for rank in writers:
+                (launcher,) = scenario.allocation.processes[rank].machine.launchers
+                (serial,) = launcher.running
+                for number in range(count):
+                    launcher._report(("relay", serial, "stdout", bytes([number]) + PIECE))
+
+        assert await pause(scenario, paused, write) < MAX_BACKLOG / 2
+        await asyncio.sleep(10)
+        assert written == {rank: list(range(count)) for rank in writers}
+
+    play(story)
+
+
+def test_large_orders_for_many_nodes_wait_for_a_paused_broker_between(monkeypatch):
+    got, obey = [], Launcher._obey
+
+    def note_orders(launcher, orders):
+        got.extend(details[0] for name, _, *details in orders if name == "large")
+        obey(launcher, orders)
+
+    monkeypatch.setattr(Launcher, "_obey", note_orders)
+
+    async def story(scenario):
+        await start_job(scenario, "wide", TREE.size)
+        leader = scenario.allocation.processes[0]
+        channels = leader.broker.loader._loaded["job-exec"].module._coordinator._channels
+        below = scenario.allocation.topology.descendants(1)
+
+        def write():
+            for rank in below:
+                for number in range(20):
+                    leader.loop.post(channels[rank].order, "large", 0, (rank, number), PIECE)
+
+        assert await pause(scenario, 1, write) < MAX_BACKLOG
+        await asyncio.sleep(20)
+        for rank in below:
+            assert [number for to, number in got if to == rank] == list(range(20))
+
+    play(story)
