@@ -29,12 +29,12 @@ _ACCEPT_RETRY = 0.1
 # What clients must leave for the broker's own files, links and processes.
 _RESERVED_DESCRIPTORS = 64
 # What a message counts for beyond its bytes, since small ones take memory and time too.
-_MESSAGE_COST = 256
+_MESSAGE_COST = 128
 # What a client may send to congested ports before it waits, so that a modest one never does.
 _ALLOWANCE = 64 << 10
 # What may lack a receipt. The total is larger, so that a few slow ranks do not hold up a client
 # that writes to many.
-_DESTINATION_WINDOW = 256 << 10
+_DESTINATION_WINDOW = 512 << 10
 _TOTAL_WINDOW = 4 << 20
 _BYTES_PER_RECEIPT = _DESTINATION_WINDOW // 4
 # How long writers wait for a client that reads nothing at all.

@@ -112,7 +112,7 @@ def test_writers_on_other_ranks_wait_for_a_stopped_leader_and_lose_nothing(start
     with growing_less_than(50 * MIB, instance, 0, 1, 2):
         with stopped(instance.broker_pid(0)):
             floods = [Flood(instance.connect(rank), commit) for rank in (1, 2)]
-            assert all(flood.until_held() < 20 for flood in floods)
+            assert all(flood.until_held() < 30 for flood in floods)
         assert len({future.get() for flood in floods for future in flood.finish()}) > 1
     assert flux.kvs.get(instance.connect(), f"flood.{PIECES - 1}") == PIECE
 
