@@ -4,11 +4,12 @@ import errno
 import os
 import re
 import subprocess
-import sys
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
+
+from flux._helper_python import python_command
 
 _SRUN_SECONDS = 60
 
@@ -45,10 +46,8 @@ def of_slurm_job(jobid: str, here: bool) -> str:
                         return f"local://{path}"
         raise OSError(errno.ENOENT, f"Slurm job {jobid} has no Flux instance on its first node")
     srun = ["srun", "--overlap", f"--jobid={jobid}", "-N1", "-n1", "--relative=0", "--mpi=none"]
-    # The path is ours, so that the user's directory and PYTHON* variables cannot change it.
-    ours = [os.path.dirname(os.path.dirname(__file__)), *filter(os.path.isabs, sys.path)]
-    code = f"import sys; sys.path += {ours!a}; from flux_cmd.main import main; main()"
-    search = [sys.executable, "-I", "-c", code, "uri", f"slurm:{jobid}?here&remote"]
+    flux = python_command("from flux_cmd.main import main; main()")
+    search = [*flux, "uri", f"slurm:{jobid}?here&remote"]
     result = subprocess.run(
         [*srun, f"--immediate={_SRUN_SECONDS}", *search],
         stdin=subprocess.DEVNULL,
