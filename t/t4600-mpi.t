@@ -71,11 +71,20 @@ test_expect_success 'once it is cached, the library needs no compiler' '
 	timeout 120 env PATH="$PWD/bin" flux start flux run ./openmpi | grep "rank 0 of 1"
 '
 test_expect_success 'on a file system without leases the library is made at once' '
-	mkdir site && cat >site/sitecustomize.py <<-EOT &&
-	import fcntl
-	fcntl.F_SETLEASE = 9999
+	cc -shared -fPIC -o no-leases.so -x c - -ldl <<-EOT &&
+	#define _GNU_SOURCE
+	#include <dlfcn.h>
+	#include <errno.h>
+	int fcntl64(int descriptor, int command, void *argument)
+	{
+		int (*real)(int, int, ...) = dlsym(RTLD_NEXT, "fcntl64");
+		if (command != $(flux python -c "import fcntl; print(fcntl.F_SETLEASE)"))
+			return real(descriptor, command, argument);
+		errno = EINVAL;
+		return -1;
+	}
 	EOT
-	timeout 120 env PYTHONPATH="$PWD/site" XDG_CACHE_HOME="$PWD/other" flux start sh -c "
+	timeout 120 env LD_PRELOAD="$PWD/no-leases.so" XDG_CACHE_HOME="$PWD/other" flux start sh -c "
 		flux run true && ls other/pureflux/libpmi* && flux run ./openmpi" >out &&
 	grep "rank 0 of 1" out
 '
