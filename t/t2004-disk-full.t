@@ -40,6 +40,7 @@ flux submit --cc=1-20 --wait --quiet true
 flux cancel $noisy
 flux job attach $noisy 2>error | tail -1 | grep ^0
 grep 'output is dropped from here on, while the disk .* is full' error
+flux job why $noisy | grep 'was canceled.*output was dropped while the disk'
 flux job purge --force --num-limit=0
 flux kvs put a=1
 flux run seq 100000 | tail -1 | grep -x 100000

@@ -12,7 +12,7 @@ For users, each with a ``namespace``:
 For ``flux job why``:
 
     kvs.trouble  {id} -> {records: why job records cannot be stored, full: that the disk is full,
-                 dropped: whether this active job has lost output}. The sentences may be empty.
+                 dropped: whether this job has lost output}. The sentences may be empty.
 
 For the job manager: ``kvs.record`` commits rows, summaries and environments together,
 ``kvs.jobs-purge`` deletes jobs for good, and the other ``kvs.jobs-*`` read the index. A record
@@ -172,7 +172,7 @@ class Kvs(Module):
         def written(version: int) -> None:
             request.reply()  # First, or a fault below would have it stored a second time.
             self._why_records_wait = ""
-            record.note_gaps()
+            self._gaps |= record.new_gaps
             self._committed(version, record.changed())
 
         def failed(error: OSError) -> None:
@@ -236,8 +236,11 @@ class Kvs(Module):
         def written(result: tuple[int, int]) -> None:
             self._committed(result[0], ids)
             request.reply({"count": result[1]})
+            for jobid in ids if self._gaps else ():
+                self._gaps.pop(output_key(jobid), None)
 
-        storage.write(deletion(write, written, request.fail))
+        # With the records, so that no read of the index can pass a purge that came before it.
+        storage.record(deletion(write, written, request.fail))
         return LATER
 
     @request("kvs.jobs-last-id")

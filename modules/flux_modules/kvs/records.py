@@ -30,8 +30,8 @@ def output_key(jobid: int) -> str:
 
 
 class Record:
-    """``gaps`` has the keys of the active jobs' output logs that have lost something, and for
-    each whether it ends in the warning about that."""
+    """``gaps`` has the keys of the output logs that have lost something, and for each whether it
+    ends in the warning about that. ``new_gaps`` is to be added to it after the commit."""
 
     def __init__(
         self,
@@ -46,7 +46,7 @@ class Record:
         self._rows = rows
         self._jobs = jobs
         self._environments = environments
-        self._new_gaps: dict[str, bool] = {}
+        self.new_gaps: dict[str, bool] = {}
         self.size = sum([len(row[2]) for row in rows])
         self.small = len(rows) <= _SMALL_ROWS and self.size <= _SMALL_BYTES
 
@@ -61,23 +61,16 @@ class Record:
         """On the storage thread, perhaps more than once. Returns the version."""
         storage, rows = self._storage, self._rows
         if storage.database.full:
-            self._new_gaps = {}
+            self.new_gaps = {}
             rows = [kept for row in rows if (kept := self._without_output(row))]
         elif self._gaps:
-            self._new_gaps = {row[0]: False for row in rows if row[0] in self._gaps}
+            self.new_gaps = {row[0]: False for row in rows if row[0] in self._gaps}
         else:
-            self._new_gaps = {}
+            self.new_gaps = {}
         if rows or self._jobs:
             storage.tree.record(rows, keys.PRIMARY)
             storage.jobs.record(self._jobs, self._environments)
         return storage.tree.version
-
-    def note_gaps(self) -> None:
-        """Once it is committed."""
-        self._gaps |= self._new_gaps
-        for job in self._jobs if self._gaps else ():
-            if job[1] == Phase.INACTIVE:
-                self._gaps.pop(output_key(job[0]), None)
 
     def changed(self) -> Iterator[Hashable]:
         yield from (f"{keys.PRIMARY}.{row[0]}" for row in self._rows)
@@ -93,8 +86,8 @@ class Record:
             event = json.loads(line)
             if event["name"] != "data" or "data" not in event["context"]:
                 kept.append(line)
-            elif not self._new_gaps.get(key, self._gaps.get(key)):
-                self._new_gaps[key] = True
+            elif not self.new_gaps.get(key, self._gaps.get(key)):
+                self.new_gaps[key] = True
                 message = f"output is dropped from here on, while {self._storage.database.full}"
                 warning = {"level": syslog.LOG_WARNING, "message": message}
                 kept.append(eventlog.line(event["timestamp"], "log", warning).encode())

@@ -15,6 +15,7 @@ from flux_cmd.terminal import printable
 
 _MAX_NAMED = 3
 _TRIES = 20
+_OUTPUT_LOST = "Some of its output was dropped while the disk that holds the KVS was full."
 _AWAITED = {
     "after-start": "to start",
     "after-finish": "to finish",
@@ -46,10 +47,11 @@ def _explain(handle: flux.Flux, jobid: JobID) -> str | None:
         job = job_list_id(handle, jobid, ["all"]).get_job()
     except FileNotFoundError:
         raise OSError(errno.ENOENT, f"{jobid.orig}: no such job") from None
+    trouble = _trouble(handle, jobid)
     if job["state"] == constants.FLUX_JOB_STATE_INACTIVE:
         note = job.get("exception_note") if job.get("exception_severity") == 0 else ""
-        return printable(f"{_RESULTS[job['result']]}{f': {note}' if note else ''}.")
-    trouble = handle.rpc("kvs.trouble", {"id": int(jobid)}, 0).get()
+        loss = f" {_OUTPUT_LOST}" if trouble["dropped"] else ""
+        return printable(f"{_RESULTS[job['result']]}{f': {note}' if note else ''}.{loss}")
     if job["state"] >= constants.FLUX_JOB_STATE_RUN:
         from flux_cmd.diagnosis import describe_running
 
@@ -70,15 +72,24 @@ def _explain(handle: flux.Flux, jobid: JobID) -> str | None:
     return answer and printable(answer)
 
 
+def _trouble(handle: flux.Flux, jobid: JobID) -> dict[str, Any]:
+    try:
+        return dict(handle.rpc("kvs.trouble", {"id": int(jobid)}, 0).get())
+    except OSError as error:
+        if error.errno != errno.ENOSYS:
+            raise
+        return {"records": "the kvs module is not loaded", "full": "", "dropped": False}
+
+
 def _disk(trouble: dict[str, Any]) -> Iterator[str]:
     """What the disk under the KVS does to a job that has started."""
     if trouble["records"]:
         yield printable(f"Its output and its end wait to be stored: {trouble['records']}.")
     elif trouble["full"]:
-        effect = "Its output is being" if trouble["dropped"] else "What it prints now would be"
+        effect = "Its output is being" if trouble["dropped"] else "Output that goes to no file is"
         yield printable(f"{effect} dropped: {trouble['full']}.")
     elif trouble["dropped"]:
-        yield "Some of its output was dropped while the disk that holds the KVS was full."
+        yield _OUTPUT_LOST
 
 
 def _clock(timestamp: float) -> str:
