@@ -8,6 +8,7 @@ from operator import getitem
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from strange_values import paths_in
 
 import flux.job
 from flux._jobs.spec import MAX_JOBSPEC, parse_spec
@@ -26,13 +27,6 @@ def rich_jobspec(instance):
         -ocpu-affinity=per-task -ogpu-affinity=per-task -ooutput.limit=1M --env=-* --env=A={{id}}
         --setattr=exec.test.run_duration=1s --setattr=user.a=b"""
     return instance.flux("submit", "--dry-run", *options.split(), "true")
-
-
-def paths_in(value, path=()):
-    if isinstance(value, (dict, list)):
-        for key in value if isinstance(value, dict) else range(len(value)):
-            yield (*path, key)
-            yield from paths_in(value[key], (*path, key))
 
 
 def test_every_field_takes_or_refuses_every_strange_value(rich_jobspec):
