@@ -10,6 +10,7 @@ from flux._module import Stage, Turn
 from flux._wire import FrameReader
 
 _READ_SIZE = 1 << 18
+_FRAME_OVERHEAD = 48
 # Shared by the sockets of the one loop. A plain recv would map and unmap this much each time.
 _BUFFER = memoryview(bytearray(_READ_SIZE))
 
@@ -43,6 +44,11 @@ class FrameSocket:
         self._closing = False
         connection.setblocking(False)
         self.resume()
+
+    @property
+    def memory(self) -> int:
+        """What the backlog takes, which for small frames is much more than their bytes."""
+        return self.backlog + _FRAME_OVERHEAD * len(self._frames)
 
     def send(self, frame: bytes) -> None:
         if not self._closing:

@@ -120,7 +120,7 @@ class Client(Port):
                 f"the service of {message.topic} has over {CONGESTED >> 20} MiB waiting, and has "
                 f"read none of it for {_PATIENCE_SECONDS} seconds",
             )
-        if self._socket.backlog <= MAX_BACKLOG:
+        if self._socket.memory <= MAX_BACKLOG:
             self._socket.send(message.encode())
             self.note_backlog(self._socket.backlog)
         elif not self._dropped:

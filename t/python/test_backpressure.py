@@ -1,6 +1,7 @@
 """Whoever writes can be made to wait, and whoever does not read is told so."""
 
 import asyncio
+import collections
 import errno
 import itertools
 import os
@@ -10,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
+from waiting import until
 
 import flux.aio
 import flux.job
@@ -290,3 +292,25 @@ def test_asyncio_tasks_wait_their_turn_at_a_stopped_broker(start, fate):
     else:
         numbers = [result["seq"] for result in results]
         assert numbers == sorted(set(numbers))
+
+
+@pytest.mark.parametrize("paused", [0, 1])
+def test_an_output_file_is_whole_after_a_broker_on_its_way_was_stopped(start, tmp_path, paused):
+    instance = start(*CHAIN)
+    handle, lines = instance.connect(), 500_000
+    os.mkfifo(gate := tmp_path / "gate")
+    jobspec = flux.job.JobspecV1.from_command(
+        ["sh", "-c", f"read _ <{gate}; touch {tmp_path}/$FLUX_TASK_RANK; seq {lines}"],
+        num_tasks=3,
+        num_nodes=3,
+        output=tmp_path / "out",
+    )
+    with open(gate, "r+b", buffering=0) as opener:
+        jobid = flux.job.submit(handle, jobspec)
+        flux.job.event_wait(handle, jobid, "start")
+        with stopped(instance.broker_pid(paused)):
+            opener.write(b"\n" * 3)
+            until(lambda: (tmp_path / "2").exists())
+        assert flux.job.result(handle, jobid).returncode == 0
+    counts = collections.Counter((tmp_path / "out").read_text().split())
+    assert len(counts) == lines and set(counts.values()) == {3}
