@@ -63,10 +63,17 @@ def test_a_daemon_of_an_earlier_job_does_not_hold_the_directory(jobs, tmp_path, 
     assert "jobtmp" in held and held.endswith(" (deleted)")
 
 
-def test_a_very_deep_directory_is_removed(jobs):
-    jobid = jobs.submit("cd $FLUX_JOB_TMPDIR && mkdir -p " + "d/" * 1500)
+@pytest.mark.parametrize(
+    "script",
+    ["mkdir -p $T/" + "d/" * 1500, "rmdir $T; mkfifo $T", "rmdir $T; ln -s $PWD $T"],
+    ids=["deep", "fifo", "link"],
+)
+def test_whatever_a_job_makes_of_its_directory_is_removed(jobs, tmp_path, script):
+    (tmp_path / "precious").touch()
+    jobid = jobs.submit(f"T=$FLUX_JOB_TMPDIR; {script}")
     assert jobs.wait(jobid, "finish")["status"] == 0
     until(lambda: not list(Path(jobs.handle.attr_get("rundir")).glob("jobtmp-*")))
+    assert (tmp_path / "precious").exists()
 
 
 @pytest.mark.parametrize("instance_locale", ["C", "C.UTF-8"])

@@ -10,6 +10,7 @@ the look at most directories that were used. The caller sees to it that no proce
 
 import itertools
 import os
+import stat
 import time
 from contextlib import suppress
 
@@ -74,9 +75,11 @@ class Tmpdirs:
             pass
 
     def remove(self, path: str) -> None:
-        if os.path.lexists(path):
-            with suppress(OSError):  # We are out of descriptors. It goes with the run directory.
+        with suppress(OSError):  # What cannot be removed now goes with the run directory.
+            if stat.S_ISDIR(os.lstat(path).st_mode):
                 remove_tree(path)
+            else:
+                os.unlink(path)  # The job has put something else there, and a FIFO would hang us.
 
     def close(self) -> None:
         for spare in self._spares:
