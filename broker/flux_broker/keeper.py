@@ -1,8 +1,8 @@
 """The keeper: a small process between a broker and each helper, which kills what the helper leaves.
 
 All that a helper starts stays a descendant of the keeper, even a daemon with a session of its own.
-So it can be found after the helper and the broker have both been killed. The keeper takes no
-signal but SIGKILL and SIGSTOP, and does nothing while the helper and the broker live.
+So it can be found after the helper and the broker have both been killed. SIGTERM from the broker
+tells the keeper to kill the helper now. It ignores that signal from anyone else, and all others.
 """
 
 import os
@@ -32,7 +32,9 @@ def _wait(broker: int, helper: int) -> None:
     deadline = None
     while not os.waitpid(helper, os.WNOHANG)[0]:
         if os.getppid() == broker:
-            signal.sigwaitinfo({signal.SIGCHLD})
+            info = signal.sigwaitinfo({signal.SIGCHLD, signal.SIGTERM})
+            if (info.si_signo, info.si_pid) == (signal.SIGTERM, broker):
+                return
             continue
         deadline = deadline or time.monotonic() + _ORPHAN_SECONDS
         if (left := deadline - time.monotonic()) <= 0:

@@ -24,7 +24,7 @@ from flux_broker.frame_socket import FrameSocket
 T = TypeVar("T")
 
 _HELPER_DESCRIPTOR = 3
-# A helper has only to kill and reap. One that is stopped or stuck is killed after this.
+# A helper has only to kill and reap. One that is stuck is killed after this, and later its keeper.
 _HELPER_EXIT_SECONDS = 5.0
 
 
@@ -90,14 +90,15 @@ class HelperProcess:
 
     def close(self) -> None:
         self._socket.close()
-        if self._pid:
-            with suppress(ProcessLookupError):
-                os.killpg(self._pid, signal.SIGCONT)
-        self._machine.loop.call_later(_HELPER_EXIT_SECONDS, self._kill)
+        self._signal_keeper(signal.SIGCONT)
+        self._machine.loop.call_later(_HELPER_EXIT_SECONDS, self._signal_keeper, signal.SIGTERM)
+        self._machine.loop.call_later(2 * _HELPER_EXIT_SECONDS, self._signal_keeper, signal.SIGKILL)
 
-    def _kill(self) -> None:
+    def _signal_keeper(self, number: int) -> None:
         if self._pid:
-            os.kill(self._pid, signal.SIGKILL)
+            os.kill(self._pid, number)
+            with suppress(ProcessLookupError):
+                os.killpg(self._pid, signal.SIGCONT)  # A launcher is in its keeper's group.
 
     def _supervise(self) -> None:
         try:
