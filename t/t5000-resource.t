@@ -98,12 +98,16 @@ test_expect_success 'reload replaces the inventory under the scheduler' '
 test_expect_success 'a lost node is down, also to a module loaded later' '
 	flux config load </dev/null &&
 	flux module reload resource &&
+	id=$(flux submit --urgency=hold -N4 true) &&
 	kill -9 $(flux exec -r 3 flux getattr broker.pid) &&
 	flux resource eventlog --wait=offline -m idset=3 -t 100 &&
 	flux module reload resource &&
 	prints "avail* n3" flux resource status -s offline -no "{state} {nodelist}" &&
-	id=$(flux submit -N4 true) &&
-	flux job why $id | grep "n3 is offline" &&
 	flux run -N3 true
+'
+test_expect_success 'a job that needs it ends with an error, since it cannot return' '
+	flux job urgency $id default &&
+	flux job wait-event -t 60 $id exception | grep "cannot run without n3" &&
+	refused "cannot run without n3, which the instance has lost" flux submit -N4 true
 '
 test_done

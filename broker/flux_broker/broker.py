@@ -11,7 +11,9 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
+from flux._jobs.settings import kill_timeouts
 from flux._module import Machine, Module, Request, Turn, request, stream
+from flux._module.base import ENDING
 from flux.hostlist import Hostlist
 from flux.idset import IDset
 from flux.util import parse_fsd
@@ -28,6 +30,10 @@ _HEARTBEAT_SECONDS = 2.0
 # Longer than a child needs to end its tasks. One that takes longer exits when it finds us gone.
 _GOODBYE_TIME = "15s"
 _STRAGGLER_SECONDS = 3.0
+# While the tree heals, a broker that is leaving asks rank 0 again this often.
+_ASK_AGAIN_SECONDS = 0.5
+# Longer than rank 0 gives its initial program to end.
+_LEADER_SECONDS = 25.0
 
 
 class Broker:
@@ -58,13 +64,17 @@ class Broker:
         self._children_to_see_off = len(place.topology.children(self.rank)) if launched else 0
         #: Set once the broker is to shut down.
         self.exit_code: int | None = None
+        self.ending = False
+        self._leaving_code: int | None = None
+        #: Called once the modules are loaded, and so a client's requests can be served.
+        self.on_ready: Callable[[], None] = lambda: None
         #: What ``flux shutdown`` does. Whoever runs the initial program makes it end that.
         self.hang_up: Callable[[], None] = partial(self.stop, 0)
         self._enter("init")
 
         self.router = Router(self.rank)
         self.overlay = self.router.paths = Overlay(self, self.router, place, transport, self)
-        self.loader = Loader(self, self.router)
+        self.loader = Loader(self, self.router, self._give_up)
         self._builtin, port = plug_in(self.router, partial(Module, "broker", self))
         self._log = Log(self._builtin, show_log)
         services = Services(attrs, config, self.overlay)
@@ -81,8 +91,40 @@ class Broker:
     def stop(self, exit_code: int) -> None:
         """Begin an orderly shutdown. The first exit code stands."""
         if self.exit_code is None:
-            self.exit_code = exit_code
+            self.exit_code = self._leaving_code or exit_code
             self._changed.set()
+
+    def begin_ending(self, signal: int = 0) -> None:
+        """On rank 0, at the first sign of the end: no more jobs start, and running ones end."""
+        if not self.ending:
+            self.ending = True
+            self.loader.tell_modules(ENDING, {"signal": signal})
+
+    def leave(self, exit_code: int) -> None:
+        """On another rank: stop, once rank 0 has ended the jobs here and given them their grace."""
+        if self.state != "run":
+            self.stop(exit_code)
+        elif self._leaving_code is None:
+            self._leaving_code = exit_code
+            self._builtin.spawn(self._see_jobs_off())
+            patience = kill_timeouts(self.config).longest_end + _LEADER_SECONDS
+            self._builtin.after(patience, partial(self.stop, exit_code))
+
+    async def _see_jobs_off(self) -> None:
+        while self.exit_code is None:
+            try:
+                answer = await self._builtin.rpc("job-exec.vacate", {"rank": self.rank}, 0)
+                if answer["ending"]:
+                    return  # Rank 0 is about to shut the whole tree down, in order.
+            except OSError as error:
+                if error.errno == errno.EHOSTUNREACH:
+                    await asyncio.sleep(_ASK_AGAIN_SECONDS)
+                    continue
+            self.stop(0)
+
+    def _give_up(self) -> None:
+        self.stop(1)
+        self.hang_up()
 
     async def run(self, program: Callable[[], Awaitable[int]]) -> int:
         """Live until ``stop``. Rank 0 stops by itself when ``program`` has run."""
@@ -91,6 +133,7 @@ class Broker:
                 await self.loader.load_all()
             finally:
                 self.overlay.start()  # Even after a failure, since the children must be told.
+            self.on_ready()
             self._enter("join" if self.rank else "quorum")
             await self._wait_for_start()
             self._enter("run")
@@ -135,6 +178,8 @@ class Broker:
     def _shutdown(self, request: Request) -> None:
         """Answers once, and the stream lasts as long as the broker does."""
         request.reply({})
+        if self.rank == 0:
+            self.begin_ending()
         self.hang_up()
 
     # Life
@@ -215,6 +260,8 @@ class Broker:
     async def _shut_down(self) -> None:
         # Rank 0 ends the jobs and stores their records while the other ranks can still report.
         self._enter("cleanup" if self.rank == 0 else "finalize")
+        if self.rank == 0:
+            self.begin_ending()
         await self.loader.unload_all()
         self._enter("shutdown")
         if self.rank == 0:

@@ -13,9 +13,9 @@ from typing import Any, TypeVar
 
 import tomli
 
-from flux._errors import invalid
+from flux._errors import describe, invalid
 from flux._module import Host, Module, Request, request
-from flux._module.base import LOADED
+from flux._module.base import ENDING, LOADED
 from flux._wire import EVENT, Message
 from flux_broker.file_module import FileModule
 from flux_broker.local import Client
@@ -23,8 +23,11 @@ from flux_broker.router import Port, Router
 
 M = TypeVar("M", bound=Module)
 
-# Longer than job-exec needs to end its jobs, so that it is reached only when something is stuck.
-_UNLOAD_SECONDS = 30
+# For a module to stop once it has drained. It is reached only when something is stuck.
+_STOP_SECONDS = 30
+# A module that meets a fault so many times in a row, each this soon after the last, is given up.
+_MAX_RESTARTS = 10
+_RESTART_SPAN_SECONDS = 10.0
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,7 @@ class ModulePort(Port):
         self.module.deliver(message)
 
     def wants(self, topic: str) -> bool:
-        return topic != LOADED and self.module.wants(topic)
+        return topic not in (LOADED, ENDING) and self.module.wants(topic)
 
 
 def plug_in(router: Router, make: Callable[[Callable[[Message], None]], M]) -> tuple[M, ModulePort]:
@@ -66,7 +69,13 @@ def plug_in(router: Router, make: Callable[[Callable[[Message], None]], M]) -> t
 
 
 class Loader:
-    def __init__(self, host: Host, router: Router) -> None:
+    """``give_up`` ends the broker, for want of a module that will not run."""
+
+    def __init__(self, host: Host, router: Router, give_up: Callable[[], None]) -> None:
+        self._give_up = give_up
+        #: For each module, the time of its last fault and how many have come in a row.
+        self._faults: dict[str, tuple[float, int]] = {}
+        self._restarts: set[asyncio.Task[None]] = set()
         self._host = host
         self._router = router
         self._listings = [m for m in catalogue() if host.rank == 0 or m.ranks == "all"]
@@ -95,19 +104,55 @@ class Loader:
         listing = self._listing(name)
         async with self._one_at_a_time:
             self._check_loadable(listing.name)
-            module, port = plug_in(
-                self._router, partial(listing.resolve(), listing.name, self._host)
-            )
-            try:
-                await module.start(args)
-                for service in module.services():
-                    self._router.offer_service(service, port)
-            except BaseException:
-                await module.stop()
-                self._unplug(port)
-                raise
-            self._loaded[listing.name] = port
+            await self._load(listing, args)
+
+    async def _load(self, listing: Listing, args: list[str]) -> None:
+        module, port = plug_in(self._router, partial(listing.resolve(), listing.name, self._host))
+        module.restart = partial(self._restart_soon, port, args)
+        try:
+            await module.start(args)
+            for service in module.services():
+                self._router.offer_service(service, port)
+        except BaseException:
+            await module.stop()
+            self._unplug(port)
+            raise
+        self._loaded[listing.name] = port
         self._announce(listing.name)
+
+    def _restart_soon(self, port: ModulePort, args: list[str], blamed: bool) -> None:
+        task = self._host.loop.create_task(self._restart(port, args, blamed))
+        self._restarts.add(task)
+        task.add_done_callback(self._restarts.discard)
+
+    async def _restart(self, port: ModulePort, args: list[str], blamed: bool) -> None:
+        name = port.module.name
+        async with self._one_at_a_time:
+            if self._finished or self._loaded.get(name) is not port:
+                return
+            self._host.log("broker", syslog.LOG_ERR, f"starting {name} again after that error")
+            await self._unload(name)
+            try:
+                if not blamed:
+                    self._count_fault(name)
+                await self._load(self._listing(name), args)
+            except Exception as error:
+                text = f"exiting, because {name} cannot be started again: {describe(error)}"
+                self._host.log("broker", syslog.LOG_CRIT, text)
+                self._give_up()
+
+    def _count_fault(self, name: str) -> None:
+        now = self._host.loop.time()
+        last, count = self._faults.get(name, (now, 0))
+        count = count + 1 if now - last < _RESTART_SPAN_SECONDS else 1
+        self._faults[name] = now, count
+        if count >= _MAX_RESTARTS:
+            raise OSError(errno.ELOOP, f"it has failed {count} times in a row")
+
+    def tell_modules(self, topic: str, payload: Any) -> None:
+        """Give the modules of this broker an event that goes nowhere else."""
+        for module in self.loaded():
+            module.deliver(Message(EVENT, topic, payload))
 
     async def load_file(self, name: str, path: str, args: list[str]) -> None:
         """It takes as long as the module likes, and holds up no other loading or unloading."""
@@ -127,8 +172,7 @@ class Loader:
 
     def _announce(self, name: str) -> None:
         self._host.log("broker", syslog.LOG_DEBUG, f"loaded module {name}")
-        for other in self.loaded():
-            other.deliver(Message(EVENT, LOADED, {"name": name}))
+        self.tell_modules(LOADED, {"name": name})
 
     async def unload(self, name: str, kill: bool = False) -> None:
         if name in self._files:
@@ -149,15 +193,13 @@ class Loader:
 
     async def _unload(self, name: str) -> None:
         port = self._loaded[name]
-
-        async def wind_down() -> None:
-            await port.module.drain()
-            self._router.withdraw_services(port)
-            port.module.handle_inbox()
-            await port.module.stop()
-
         try:
-            await asyncio.wait_for(wind_down(), _UNLOAD_SECONDS)
+            try:
+                await port.module.drain()
+            finally:
+                self._router.withdraw_services(port)
+                port.module.handle_inbox()
+                await asyncio.wait_for(port.module.stop(), _STOP_SECONDS)
         except Exception as error:
             self._host.log("broker", syslog.LOG_ERR, f"{name} did not stop cleanly: {error!r}")
         del self._loaded[name]

@@ -1,11 +1,12 @@
 """What a broker takes from the job or launcher that started it, and what it tells its parent.
 
-An instance that runs as a job hands its resource module three attributes, on rank 0:
+An instance that runs as a job has these attributes, on rank 0:
 
 * ``resource.inherited``: the job's R, with ranks, cores and GPUs numbered from zero, as the brokers
   see them. It is left out unless there is one broker on each node.
 * ``resource.expiration``: when the job's time runs out, if ever.
 * ``resource.memory``: the bytes that the job reserved on each rank, if any, as a JSON list.
+* ``resource.warning-signal``: the signal that the job asked for ahead of its time limit, if any.
 
 When the job's time limit is changed, the attribute is too, and the event ``instance.expiration``
 is published.
@@ -15,6 +16,7 @@ Everything here blocks, so it runs before the broker's loop does, or on another 
 
 import json
 import os
+import signal
 import sys
 import threading
 from collections.abc import Iterator
@@ -84,6 +86,12 @@ def _follow_time_limit(attrs: dict[str, str]) -> None:
                     _ask(ours, "event.publish", {"topic": "instance.expiration"})
 
 
+def ends_the_job(attrs: dict[str, str], number: int) -> bool:
+    """Whether a parent ends jobs with this signal, and the job did not ask for it as a warning."""
+    is_warning = str(number) == attrs.get("resource.warning-signal")
+    return number in (signal.SIGTERM, signal.SIGALRM) and not is_warning
+
+
 def signal_jobs(attrs: dict[str, str], number: int) -> None:
     """Pass a signal that this instance got as a job on to the jobs that run in it."""
     with _or_warn("the jobs did not get the signal"), flux.Flux(attrs["local-uri"]) as ours:
@@ -117,6 +125,9 @@ def _inheritance(parent: flux.Flux, jobid: JobID, size: int) -> dict[str, str]:
     execution, inherited = json.loads(allocation)["execution"], {}
     if expiration := execution.get("expiration"):
         inherited["resource.expiration"] = str(expiration)
+    spec = parse_spec(split(_read(parent, f"{jobid.kvs}.jobspec"))[0])
+    if spec.conduct.warning:
+        inherited["resource.warning-signal"] = str(spec.conduct.warning[0])
     shares = decode_r(allocation)
     if len(shares) != size:
         return inherited
@@ -132,7 +143,7 @@ def _inheritance(parent: flux.Flux, jobid: JobID, size: int) -> dict[str, str]:
             for name, ranks in properties.items()
         }
     inherited["resource.inherited"] = json.dumps(whole)
-    demand = parse_spec(split(_read(parent, f"{jobid.kvs}.jobspec"))[0]).demand
+    demand = spec.demand
     if demand.memory and not demand.exclusive:
         memory = [share.cores.bit_count() // demand.cores * demand.memory for share in shares]
         inherited["resource.memory"] = json.dumps(memory)

@@ -97,7 +97,9 @@ class _Process:
         machine.log = broker.log
         broker.hang_up = self._hang_up
         loop.set_exception_handler(partial(_log_fault, broker))
-        cleanup.callback(Listener(broker, broker.router, socket_path).close)
+        listener = Listener(broker, broker.router, socket_path, accepting=False)
+        cleanup.callback(listener.close)
+        broker.on_ready = listener.start_accepting
         # Jobs make many small objects and almost no cycles.
         gc.freeze()
         gc.set_threshold(20_000, 20, 100)
@@ -176,7 +178,15 @@ class _Process:
         if broker and broker.state == "run" and "jobid" in self._attrs:
             if broker.rank:
                 return  # A job's signal reaches every broker, and rank 0 leads.
-            self._loop.run_in_executor(None, nesting.signal_jobs, self._attrs, number)
+            if nesting.ends_the_job(self._attrs, number):
+                broker.begin_ending(number)
+            else:
+                self._loop.run_in_executor(None, nesting.signal_jobs, self._attrs, number)
+        elif broker and number in signals.ENDING and broker.rank:
+            broker.leave(128 + number)
+            return
+        elif broker and number in signals.ENDING and not from_keyboard:
+            broker.begin_ending(signal.SIGTERM)
         if self._program.started:
             self._program.signal(number, from_keyboard)
         elif number not in signals.ENDING:

@@ -14,6 +14,7 @@ from flux_broker import routes
 from flux_broker.events import Events
 from flux_broker.router import Router
 from flux_modules.job_exec.channel import Channel
+from flux_modules.job_exec.real_run import RealRun
 from flux_modules.job_manager.execution import Executing
 from flux_modules.job_manager.job import RUN, Execution
 from flux_modules.job_manager.ledger import Ledger
@@ -103,7 +104,7 @@ def test_a_restart_runs_the_running_jobs_again(plant):
     def _lose(real, executing, job, note):
         if job.state == RUN:
             job.execution = Execution.NONE
-            executing._retry(job, {})
+            executing._jobs.run_again(job, {})
         real(executing, job, note)
 
     assert_caught("no task starts twice unasked", "restart")
@@ -128,6 +129,22 @@ def test_cores_are_freed_while_their_tasks_are_still_being_ended(plant):
             real(channel, *words)
 
     assert_caught("a core runs one job at a time", "stall")
+
+
+def test_a_task_that_dies_before_its_broker_has_heard_counts_as_failed(plant):
+    @plant(RealRun)
+    def _doubt(real, run, code):
+        return 0
+
+    assert_caught("a gentle end loses no more", "end_of_allocation")
+
+
+def test_a_task_that_saves_its_work_and_exits_well_counts_as_done(plant):
+    @plant(RealRun)
+    def _on_cut_short(real, run, part):
+        pass
+
+    assert_caught("a job that was cut short does not count as done", "restart")
 
 
 def test_the_last_report_to_arrive_is_believed(plant):

@@ -4,6 +4,7 @@ import asyncio
 import errno
 
 import pytest
+from simulator import throwing
 from simulator.allocation import Shape
 from simulator.machine import Script
 from simulator.scenario import Scenario
@@ -135,3 +136,44 @@ async def test_a_large_barrier_ends_once_though_a_broker_above_its_nodes_dies(sc
     scenario.world.after_steps(scenario.world.random.randint(1, 40), lambda: kill(scenario, 1))
     await scenario.users.watch(job, "eventlog", scenario.connect(0))
     assert job.script.barriers == {0: [2], 1: [2]}
+
+
+@pytest.mark.parametrize("place", throwing.PLACES, ids=lambda place: place[1])
+def test_a_fault_in_the_work_for_one_job_fails_that_job_alone(place):
+    async def story(scenario):
+        await scenario.boot(Shape(size=2, fanout=1, cores=2))
+        users, leader = scenario.users, scenario.connect(0)
+        await leader.rpc("module.remove", {"name": "sched"})
+        first = users.add(Job("first", Script(3, lines=3), nodes=2))
+        await users.submit(first, leader)
+        script = Script(10, lines=2, failures=1)
+        cursed = Job("cursed", script, 2, retries=1, dependency=("after", first))
+        await users.submit(users.add(cursed), leader)
+        await users.submit(users.add(Job("last", Script(20, lines=3), nodes=2)), leader)
+        throwing.curse(scenario.world, scenario.faults.patches, cursed, place)
+        await leader.rpc("module.remove", {"name": "job-manager"})
+        for name in ("job-manager", "sched"):
+            await leader.rpc("module.load", {"name": name})
+        await scenario.until(lambda: first.script.completions, "a job ends")
+        if place[1] == "terminate":
+            await users.cancel(cursed, cursed.id, leader)
+        await users.watch(cursed, "eventlog", leader)
+        assert b"PlantedFault" in cursed.watches[0].seen
+        await scenario.conclude()  # It checks that the others ran unharmed.
+
+    Scenario(0).run(story)
+
+
+def test_a_module_that_keeps_failing_ends_the_instance_and_does_not_hang_it():
+    async def story(scenario):
+        await scenario.boot(Shape(size=2, fanout=1, cores=1))
+        leader = scenario.allocation.processes[0]
+        leader.broker.hang_up = leader.end_program
+        for _ in range(10):
+            (sched,) = (m for m in leader.broker.loader.loaded() if m.name == "sched")
+            leader.loop.post(throwing.CALLBACKS[0], sched)
+            await asyncio.sleep(1)
+        await scenario.until(lambda: not scenario.allocation.alive(), "shutdown ends")
+        assert leader.broker.exit_code == 1
+
+    Scenario(0).run(story)

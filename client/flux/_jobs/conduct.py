@@ -44,6 +44,10 @@ class Conduct(NamedTuple):
     #: These may be for a site's plugins. flux-core too would run the job without those.
     ignored_options: tuple[str, ...]
 
+    @property
+    def may_run_again(self) -> bool:
+        return bool(self.retries or self.requeue)
+
 
 def parse_conduct(tasks_per: tuple[str, int], system: Fields, options: Fields) -> Conduct:
     if "per-resource" in options.table:

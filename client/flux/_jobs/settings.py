@@ -7,12 +7,23 @@ from typing import Any, NamedTuple
 from flux._jobs.fields import Fields
 from flux.util import parse_fsd
 
+_MAX_END_SECONDS = 600.0
+_LAST_REPORT_SECONDS = 3.5
+
 
 class KillTimeouts(NamedTuple):
     #: Seconds from the first signal to SIGKILL.
     kill: float
     #: Seconds from SIGKILL until a task that is still there is given up.
     give_up: float
+
+    @property
+    def longest_end(self) -> float:
+        """How long the end of an instance waits for tasks, and then for their last reports.
+
+        Tasks that a batch system has signalled get ``kill`` before our signal, and again after it.
+        """
+        return min(2 * self.kill, _MAX_END_SECONDS) + _LAST_REPORT_SECONDS
 
 
 def kill_timeouts(config: Mapping[str, Any]) -> KillTimeouts:

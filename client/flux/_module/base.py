@@ -1,7 +1,11 @@
 """The base class of modules.
 
-It owns the module's open requests, calls, tasks and timers, and ends them all on unload. A fault
-in a handler is an error reply and a log line, never a dead broker.
+It owns the module's open requests, calls, tasks and timers, and ends them all on unload.
+
+A *fault* is an exception that no code expected. One in the handler of a request or an event may be
+the sender's doing, so it gets an error reply and a log line. A module catches the faults that
+belong to one job, and fails that job. Any other fault leaves the module's memory in doubt, so the
+broker unloads it, and it starts again from what is stored.
 """
 
 import asyncio
@@ -33,6 +37,11 @@ from flux._wire import (
 
 #: The topic of the event that a broker gives its own modules when one has been loaded.
 LOADED = "module.loaded"
+#: Likewise on rank 0, at the first sign of the instance's end. It has the ``signal``, or zero.
+ENDING = "module.ending"
+
+
+_MAX_FAULT_NOTE = 500
 
 
 def no_service(topic: str) -> OSError:
@@ -68,6 +77,9 @@ class Module:
         self.last_active = host.loop.time()
         #: Tell this how many bytes of accepted work wait here, so that senders can be held back.
         self.note_backlog: Callable[[int], None] = lambda _: None
+        #: Has the broker start the module again. It is told whether a job has taken the blame.
+        self.restart: Callable[[bool], None] = lambda _: None
+        self.faulted = False
         self._handlers[f"{name}.ping", False] = self._ping
         self._handlers[f"{name}.stats-get", False] = lambda _: self._all_stats()
         self.serve(self)
@@ -80,7 +92,7 @@ class Module:
             raise invalid(f"{self.name} does not take the argument {args[0]!r}")
 
     async def drain(self) -> None:
-        """Wind down. Requests still arrive."""
+        """Wind down, in a time that the module itself limits. Requests still arrive."""
 
     async def stop(self) -> None:
         """Finish what was accepted, and release what is held. No more requests arrive."""
@@ -146,7 +158,7 @@ class Module:
 
     def later(self, callback: Callable[[], None], stage: Stage = Stage.WORK) -> None:
         """Run ``callback`` once in this turn, after the input that is waiting."""
-        self.host.turn.later(stage, callback)
+        self.host.turn.later(stage, callback, self.fault)
 
     def after(self, seconds: float, callback: Callable[[], None]) -> asyncio.TimerHandle:
         """Start a timer, which does not outlive the module."""
@@ -154,10 +166,25 @@ class Module:
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
         """Start a task, which does not outlive the module."""
-        task = self.host.loop.create_task(work)
-        self._tasks[task] = None
-        task.add_done_callback(self._task_done)
-        return task
+        return self._start_task(work, self.fault)
+
+    def fault(self, error: BaseException) -> None:
+        """For a fault that belongs to no job."""
+        self.log_fault(error)
+        self.start_again()
+
+    def start_again(self, blamed: bool = False) -> None:
+        """Be unloaded and loaded again. ``blamed`` means that a job was failed for the fault."""
+        if not (self.faulted or self._closed):
+            self.faulted = True
+            self.restart(blamed)
+
+    def log_fault(self, error: BaseException) -> str:
+        """Log a fault that has been dealt with. Returns a note for the job that it fails."""
+        self.log(syslog.LOG_ERR, f"internal error: {error!a}")
+        self.log(syslog.LOG_DEBUG, "".join(traceback.format_exception(error)))
+        cause = ascii(f"{type(error).__name__}: {error}"[:_MAX_FAULT_NOTE])[1:-1]
+        return f"{self.name} could not handle this job: {cause}"
 
     def log(self, level: int, text: str) -> None:
         self.host.log(self.name, level, text)
@@ -190,7 +217,7 @@ class Module:
                 else:
                     self._on_control(message)
             except Exception as error:
-                self._log_fault(error)
+                self.fault(error)
 
     def close(self) -> None:
         self._closed = True
@@ -217,7 +244,8 @@ class Module:
             if isinstance(result, AsyncGeneratorType):
                 pending.on_cancel = self.spawn(self._pump(pending, result)).cancel
             elif isinstance(result, CoroutineType):
-                self.spawn(result).add_done_callback(partial(self._answer, pending))
+                task = self._start_task(result, self.log_fault)
+                task.add_done_callback(partial(self._answer, pending))
             elif not streams and result is not LATER:
                 pending.reply(result)
         except Exception as error:
@@ -243,12 +271,12 @@ class Module:
 
     def _refuse(self, pending: Request, error: Exception) -> None:
         if not isinstance(error, OSError):
-            self._log_fault(error)
+            self.log_fault(error)
             error = self._internal(error)
         pending.fail(error)
 
     def _internal(self, error: Exception) -> OSError:
-        return OSError(errno.EPROTO, f"{self.name} could not handle the request: {error!r}")
+        return OSError(errno.EPROTO, f"{self.name} could not handle the request: {error!a}")
 
     def _on_response(self, message: Message) -> None:
         call = self._calls.get(message.tag)
@@ -269,7 +297,11 @@ class Module:
     def _on_event(self, message: Message) -> None:
         for prefix, on_event in self._listeners:
             if message.topic.startswith(prefix):
-                self._guarded(partial(on_event, message.payload))
+                try:
+                    on_event(message.payload)
+                except Exception as error:
+                    # Only the broker can send these two.
+                    (self.fault if message.topic in (LOADED, ENDING) else self.log_fault)(error)
 
     def _on_control(self, message: Message) -> None:
         if pending := self._requests.get(message.tag):
@@ -283,17 +315,21 @@ class Module:
             if not self._closed:
                 callback()
         except Exception as error:
-            self._log_fault(error)
+            self.fault(error)
 
-    def _task_done(self, task: "asyncio.Task[Any]") -> None:
-        del self._tasks[task]
-        error = None if task.cancelled() else task.exception()
-        if error and not isinstance(error, OSError):
-            self._log_fault(error)
+    def _start_task(
+        self, work: Coroutine[Any, Any, Any], on_fault: Callable[[BaseException], object]
+    ) -> "asyncio.Task[Any]":
+        def done(task: "asyncio.Task[Any]") -> None:
+            del self._tasks[task]
+            error = None if task.cancelled() else task.exception()
+            if error and not isinstance(error, OSError):
+                on_fault(error)
 
-    def _log_fault(self, error: BaseException) -> None:
-        self.log(syslog.LOG_ERR, f"internal error: {error!r}")
-        self.log(syslog.LOG_DEBUG, "".join(traceback.format_exception(error)))
+        task = self.host.loop.create_task(work)
+        self._tasks[task] = None
+        task.add_done_callback(done)
+        return task
 
     def _ping(self, pending: Request) -> dict[str, Any]:
         echo = pending.payload if isinstance(pending.payload, dict) else {}

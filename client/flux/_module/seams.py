@@ -79,5 +79,9 @@ class Host(Protocol):
     @property
     def machine(self) -> Machine: ...
 
+    @property
+    def ending(self) -> bool:
+        """On rank 0: whether there has been a sign that the instance is about to end."""
+
     def log(self, source: str, level: int, text: str) -> None:
         """Log a line at a syslog level."""

@@ -13,6 +13,8 @@ from enum import IntEnum
 # Modules that keep each other busy must not keep the loop from its sockets.
 _MAX_ROUNDS = 200
 
+OnFault = Callable[[Exception], None]
+
 
 class Stage(IntEnum):
     WORK = 0
@@ -23,12 +25,14 @@ class Stage(IntEnum):
 class Turn:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
-        self._stages: list[dict[Callable[[], None], None]] = [{} for _ in Stage]
+        self._stages: list[dict[Callable[[], None], OnFault | None]] = [{} for _ in Stage]
         self._scheduled = False
 
-    def later(self, stage: Stage, callback: Callable[[], None]) -> None:
+    def later(
+        self, stage: Stage, callback: Callable[[], None], on_fault: OnFault | None = None
+    ) -> None:
         """Run ``callback`` in this turn: once, however often it is asked for."""
-        self._stages[stage][callback] = None
+        self._stages[stage][callback] = on_fault
         if not self._scheduled:
             self._scheduled = True
             self._loop.call_soon(self._run)
@@ -46,10 +50,14 @@ class Turn:
             self._run_stage(waiting)
         self._loop.call_soon(self._run)
 
-    def _run_stage(self, waiting: dict[Callable[[], None], None]) -> None:
+    def _run_stage(self, waiting: dict[Callable[[], None], OnFault | None]) -> None:
         for callback in list(waiting):
-            del waiting[callback]
+            on_fault = waiting.pop(callback)
             try:
                 callback()
             except Exception as error:
-                self._loop.call_exception_handler({"message": repr(callback), "exception": error})
+                if on_fault:
+                    on_fault(error)
+                else:
+                    context = {"message": repr(callback), "exception": error}
+                    self._loop.call_exception_handler(context)

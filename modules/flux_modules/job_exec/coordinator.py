@@ -1,25 +1,34 @@
-"""job-exec on rank 0: obeys the job manager, and keeps the channels to the nodes."""
+"""job-exec on rank 0: obeys the job manager, and keeps the channels to the nodes.
+
+``job-exec.vacate {rank}`` comes from a broker that is about to leave. Its runs are interrupted, and
+then it is told whether the whole instance is ``ending``.
+"""
 
 import asyncio
 import signal
+from functools import partial
 from typing import Any
 
+from flux._jobs.setback import Cause, Setback
 from flux._jobs.settings import kill_timeouts
-from flux._module import Module, Peer
-from flux._module.base import LOADED
+from flux._module import LATER, Module, Peer, Request, event, request
+from flux._module.base import ENDING, LOADED
 from flux_modules.job_exec.channel import Channel
 from flux_modules.job_exec.output_flow import OutputRoom
 from flux_modules.job_exec.real_run import RealRun
 from flux_modules.job_exec.recorder import Recorder
 from flux_modules.job_exec.run import Order, Run, SimulatedRun, Surroundings
 
-# After SIGKILL was sent, how long an unload waits for the last reports.
-_LAST_REPORT_SECONDS = 3.0
+# When a broker gets SIGTERM, the same may be on its way to every task. It has this long to come.
+_SIGTERM_SPREAD_SECONDS = 0.5
+_INSTANCE_ENDING = Setback("cancel", "the instance is ending", Cause.END)
+_UNLOADING = Setback("cancel", "job execution is shutting down", Cause.END)
 
 
 class Coordinator:
     def __init__(self, module: Module) -> None:
-        kill_seconds = kill_timeouts(module.host.config).kill
+        self._timeouts = kill_timeouts(module.host.config)
+        kill_seconds = self._timeouts.kill
         #: By job id, until the end of the run is stored.
         self.runs: dict[int, Run] = {}
         self._module = module
@@ -32,6 +41,9 @@ class Coordinator:
         self._channels: dict[int, Channel] = {}
         self._lost: dict[int, str] = {}
         self._drained: asyncio.Event | None = None
+        #: The ranks that have said that they are leaving, and those that wait to be told to.
+        self._leaving: set[int] = set()
+        self._vacating: dict[int, Request] = {}
         Peer(module, "overlay.members", self._on_membership)
         Peer(module, "job-manager.exec", self._on_orders, greeting=self._greeting)
         module.listen(LOADED, lambda _: self._recorder.flush_soon())
@@ -39,10 +51,9 @@ class Coordinator:
     async def drain(self) -> None:
         """End the runs, and wait until that is recorded."""
         self._drained = asyncio.Event()
-        for run in self.runs.values():
-            self._cancel(run)
-        limit = min(self._around.kill_seconds, 20) + _LAST_REPORT_SECONDS
-        timer = self._module.after(limit, self._drained.set)
+        for run in list(self.runs.values()):
+            self._interrupt(run)
+        timer = self._module.after(self._timeouts.longest_end, self._drained.set)
         if self.runs:
             await self._drained.wait()
         timer.cancel()
@@ -50,9 +61,43 @@ class Coordinator:
             sessions = [channel.session for channel in self._channels.values()]
             self._module.publish("job-exec.abandon", {"sessions": sessions})
 
-    def _cancel(self, run: Run) -> None:
-        run.fail("job execution is shutting down", "cancel")
-        run.terminate(signal.SIGTERM)
+    def _interrupt(self, run: Run, number: int = signal.SIGTERM, delay: float = 0.0) -> None:
+        setback = _INSTANCE_ENDING if self._module.host.ending else _UNLOADING
+        run.guarded(run.interrupt, setback, number, delay)
+
+    @event(ENDING)
+    def _on_ending(self, payload: dict[str, int]) -> None:
+        number = payload["signal"]
+        delay = _SIGTERM_SPREAD_SECONDS if number == signal.SIGTERM else 0.0
+        for run in list(self.runs.values()):
+            self._interrupt(run, number or signal.SIGTERM, delay)
+
+    @request("job-exec.vacate")
+    def _vacate(self, request: Request) -> Any:
+        rank = request.get("rank", int)
+        self._leaving.add(rank)
+        self._module.send("resource.leaving", {"rank": rank})
+        for run in self._runs_on(rank):
+            self._evict(run, rank)
+        self._vacating[rank] = request
+        self._module.after(_SIGTERM_SPREAD_SECONDS, partial(self._let_go, rank))
+        return LATER
+
+    def _evict(self, run: Run, rank: int) -> None:
+        if not self._module.host.ending:
+            host = next(share.host for share in run.order.shares if share.rank == rank)
+            note = f"node failure on {host} (rank {rank}): its broker was told to end"
+            setback = Setback("node-failure", note, Cause.END)
+            run.guarded(run.interrupt, setback, signal.SIGTERM, _SIGTERM_SPREAD_SECONDS)
+
+    def _let_go(self, rank: int) -> None:
+        if rank in self._vacating and self._runs_on(rank):
+            self._module.after(_SIGTERM_SPREAD_SECONDS, partial(self._let_go, rank))
+        elif request := self._vacating.pop(rank, None):
+            request.reply({"ending": self._module.host.ending})
+
+    def _runs_on(self, rank: int) -> list[RealRun]:
+        return [run for run in self._by_serial.values() if rank in run.parts]
 
     def _greeting(self) -> dict[str, Any]:
         return {"jobs": [run.key for run in self.runs.values()]}
@@ -72,23 +117,26 @@ class Coordinator:
             if name == "start":
                 self._start(Order(jobid, *details))
             elif run := self.runs.get(jobid):
-                getattr(run, name)(*details)
+                run.guarded(getattr(run, name), *details)
 
     def _start(self, order: Order) -> None:
         run: Run
-        if simulation := order.spec.conduct.simulation:
-            run = SimulatedRun(order, self._around, *simulation)
+        if order.spec.conduct.simulation:
+            run = SimulatedRun(order, self._around)
         else:
             self._last_serial += 1
             run = self._by_serial[self._last_serial] = RealRun(
                 order, self._around, self._last_serial
             )
         self.runs[order.jobid] = run
-        if self._drained:
-            self._cancel(run)
-        for share in order.shares if self._lost else ():
+        run.guarded(run.begin)
+        if self._drained or self._module.host.ending:
+            self._interrupt(run)
+        for share in order.shares if self._lost or self._leaving else ():
             if share.rank in self._lost:
                 self._node_failed(share.rank, self._lost[share.rank])
+            elif share.rank in self._leaving:
+                self._evict(run, share.rank)
 
     # The nodes
 
@@ -104,6 +152,7 @@ class Coordinator:
 
     def _on_membership(self, change: dict[str, Any]) -> None:
         for rank in change["lost"]:
+            self._leaving.discard(rank)
             self._lost[rank] = f"its broker was lost: {change['why'][rank]}"
             self._node_failed(rank, self._lost[rank])
         for rank in change["up"]:
@@ -114,5 +163,5 @@ class Coordinator:
     def _node_failed(self, rank: int, reason: str) -> None:
         if channel := self._channels.pop(rank, None):
             channel.close()
-            for run in [run for run in self._by_serial.values() if rank in run.parts]:
-                run.node_failed(rank, reason)
+            for run in self._runs_on(rank):
+                run.guarded(run.node_failed, rank, reason)

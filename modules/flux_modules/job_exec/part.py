@@ -13,3 +13,5 @@ class Part:
     #: Empty until the launch has been ordered.
     task_ranks: list[int]
     pids: list[int] | None = None
+    #: Whether its launcher got SIGTERM, which then came to its tasks too, most likely.
+    signalled: bool = False

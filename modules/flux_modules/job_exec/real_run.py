@@ -1,4 +1,9 @@
-"""A run with processes: its launches, one on each node, drawn together into one job."""
+"""A run with processes: its launches, one on each node, drawn together into one job.
+
+A batch system ends an allocation by sending SIGTERM to every process, in no order. So tasks may die
+of it before rank 0 has heard. A run whose end looks like that waits a moment for its verdict, and
+holds its resources meanwhile, so that no other job starts on the way down.
+"""
 
 import errno
 import os
@@ -10,6 +15,7 @@ from typing import Any
 
 from flux._errors import describe
 from flux._jobs import fluid, taskmap
+from flux._jobs.setback import Cause, Setback
 from flux._jobs.settings import kill_timeouts
 from flux._jobs.status import SIGNAL_BASE
 from flux._module import Request
@@ -25,6 +31,10 @@ from flux_modules.job_exec.run import Order, Run, Surroundings
 from flux_modules.job_exec.survey import Survey
 
 _KILLED = SIGNAL_BASE + signal.SIGKILL
+_TERMINATED = SIGNAL_BASE + signal.SIGTERM
+# How long a verdict waits after a SIGTERM that we did not send, and after any other failure, which
+# may be a handler of that signal.
+_DOUBT_AFTER_SIGTERM, _DOUBT_AFTER_FAILURE = 2.0, 0.2
 
 
 class RealRun(Run):
@@ -37,17 +47,31 @@ class RealRun(Run):
     #: For ``shell.task-exit``, which is logged only after ``shell.start``.
     _first_exit: tuple[int, ...] = ()
     _terminating = False
+    #: Whether a user has sent the tasks SIGTERM through us.
+    _sent_sigterm = False
+    #: Whether a launcher's SIGTERM, or our order to terminate, found tasks still running.
+    _signalled = _cut_short = False
+    _interruption: Setback | None = None
+    #: The note and exit code of a blame that waits for its verdict.
+    _suspicion: tuple[str, int] | None = None
+    _aborted = False
     _input: InputQueue | None = None
     _barrier: Barrier | None = None
     _survey: Survey | None = None
 
     def __init__(self, order: Order, around: Surroundings, serial: int) -> None:
         super().__init__(order, around)
+        self.serial = serial
+        #: The launches that have not finished, by broker rank.
+        self.parts: dict[int, Part] = {}
+        self._pid_requests: list[Request] = []
+
+    def begin(self) -> None:
+        super().begin()
+        order, around, serial = self.order, self._around, self.serial
         conduct, shares = order.spec.conduct, order.shares
         counts = taskmap.task_counts(shares, conduct.tasks_per)
-        self.serial = serial
         self.ntasks = sum(counts)
-        #: The launches that have not finished, by broker rank.
         self.parts = {
             share.rank: Part(share.rank, share.host, around.channel_to(share.rank), [])
             for share, count in zip(shares, counts, strict=True)
@@ -56,7 +80,6 @@ class RealRun(Run):
         self._all_parts = list(self.parts.values())
         self._leader = shares[0].rank
         self._unstarted = len(self.parts)
-        self._pid_requests: list[Request] = []
         if not order.attempt:
             now, expires = around.module.now(), bool(order.expiration)
             opening = output_log.opening(now, order.spec, self.ntasks, expires)
@@ -88,18 +111,18 @@ class RealRun(Run):
     def _launch(self, task_ranks: list[list[int]]) -> None:
         order, base = self.order, self.order.environment
         self._taskmap = taskmap.blocks(task_ranks)
-        attempt = order.attempt if order.spec.conduct.retries else None
+        attempt = order.attempt if order.spec.conduct.may_run_again else None
         for node, part in enumerate(self._all_parts):
             share = order.shares[node]
-            part.task_ranks = task_ranks[node]
             launch = Launch(
                 order.spec.program,
                 None if base is None else part.channel.environment_slot(base),
                 order.overrides,
-                *(order.jobid, node, len(task_ranks), self.ntasks, part.task_ranks),
+                *(order.jobid, node, len(task_ranks), self.ntasks, task_ranks[node]),
                 *(share.cores, share.gpus, self._taskmap, attempt),
             )
             part.channel.order("start", self.serial, launch.to_wire(order.spec.program_data))
+            part.task_ranks = task_ranks[node]
 
     def _launch_as(self, source: str, place_tasks: Callable[[], list[list[int]]]) -> None:
         try:
@@ -112,17 +135,39 @@ class RealRun(Run):
     # From the job manager, and from users
 
     def signal(self, number: int) -> None:
+        self._sent_sigterm |= number == signal.SIGTERM
         self.order_all("signal", int(number))
 
     def terminate(self, number: int) -> None:
         self._doomed = True
-        if not self._all_parts[0].task_ranks:
-            self._end_parts(SIGNAL_BASE + number)
-        if self.finished:
+        self._end_tasks(number)
+
+    def interrupt(self, setback: Setback, number: int, delay: float) -> None:
+        """Whether that has cost the job its result is known only when the tasks have exited."""
+        is_first, self._interruption = not self._interruption, setback
+        if not self.parts:
+            self._conclude()
+        elif is_first:
+            self._after(delay, partial(self._end_interrupted_tasks, number))
+
+    def _end_interrupted_tasks(self, number: int) -> None:
+        if not self._signalled:
+            self._end_tasks(number)
             return
-        self.order_all("terminate", int(number))
-        if not self._terminating:
+        # A second signal could break off the handler that is saving a task's work.
+        for part in self.parts.values():
+            if not part.signalled:
+                part.channel.order("terminate", self.serial, int(number))
+        self._after(self._around.kill_seconds, partial(self._end_tasks, number))
+
+    def _end_tasks(self, number: int) -> None:
+        if not self.parts:
+            self._conclude()
+        elif not self._all_parts[0].task_ranks:
+            self._end_parts(SIGNAL_BASE + number)
+        elif not self._terminating:
             self._terminating = True
+            self.order_all("terminate", int(number))
             self._after(self._around.kill_seconds, self._kill)
 
     def order_all(self, name: str, *details: Any) -> None:
@@ -137,7 +182,7 @@ class RealRun(Run):
         self._input.add(request, data, end, ranks)
 
     def tell_pids(self, request: Request) -> None:
-        if self.finished:
+        if not self.parts:
             request.fail(OSError(errno.ENOENT, "job is inactive"))
         elif self._unstarted:
             self._pid_requests.append(request)
@@ -164,16 +209,26 @@ class RealRun(Run):
     # From the nodes
 
     def on_report(self, rank: int, name: str, details: list[Any]) -> None:
-        if part := self.parts.get(rank):
-            getattr(self, f"_on_{name}")(part, *details)
+        if not (part := self.parts.get(rank)):
+            return
+        try:
+            if not self._aborted:
+                getattr(self, f"_on_{name}")(part, *details)
+                return
+        except Exception as error:
+            self.abort(error)
+        if name == "finished":
+            self._drop_part(rank)
 
     def node_failed(self, rank: int, reason: str) -> None:
         part = self.parts[rank]
-        self.fail(f"node failure on {part.host} (rank {rank}): {reason}", "node-failure")
-        self._on_finished(part, _KILLED)
+        if not self._interruption:
+            note = f"node failure on {part.host} (rank {rank}): {reason}"
+            self.fail(note, "node-failure", Cause.NODE_LOST)
+        self.on_report(rank, "finished", [_KILLED])
 
     def _on_read(self, _: Part, text: str) -> None:
-        if not self._doomed:
+        if not (self._doomed or self._interruption):
             hosts = [part.host for part in self._all_parts]
             self._launch_as("the hostfile", lambda: taskmap.from_hostfile(text, hosts, self.ntasks))
 
@@ -232,8 +287,8 @@ class RealRun(Run):
     def _on_deserted(self, part: Part, task_rank: int, status: int) -> None:
         self._early_exits.deserted(part.host, task_rank, status)
 
-    def _on_signalled(self, _: Part) -> None:
-        self._signalled = True
+    def _on_signalled(self, part: Part) -> None:
+        self._signalled = part.signalled = True
 
     def _on_cut_short(self, _: Part) -> None:
         self._cut_short = True
@@ -254,14 +309,73 @@ class RealRun(Run):
         if self._survey:
             self._survey.answer(part.rank, {"tasks": []})
         if not self.parts:
-            self._finish(
-                (self._cause or self._exit_code) << 8,
-                output_log.closing(self._around.module.now(), self.order.spec, self.ntasks),
-                (round(self._cputime, 6), self._maxrss),
-            )
             self._answer_pid_requests()
+            if (self._exit_code or self._signalled) and (seconds := self._doubt(self._exit_code)):
+                self.expire_at(0)
+                self._after(seconds, self._conclude)
+            else:
+                self._conclude()
         elif len(self.parts) == 1 and self._leader in self.parts:
             self.parts[self._leader].channel.order("others-done", self.serial)
+
+    # The verdict
+
+    def _doubt(self, code: int) -> float:
+        """How long to wait for news that the end of the allocation caused this exit code."""
+        if self._doomed or self._interruption:
+            return 0.0
+        if self._signalled:
+            return _DOUBT_AFTER_SIGTERM
+        if "statedir" not in self._around.module.host.attrs:
+            return 0.0
+        if code == _TERMINATED:
+            return 0.0 if self._sent_sigterm else _DOUBT_AFTER_SIGTERM
+        return _DOUBT_AFTER_FAILURE if self.order.spec.conduct.may_run_again else 0.0
+
+    def _blame(self, note: str, code: int) -> None:
+        if not self._suspicion:
+            self._suspicion = note, code
+            if seconds := self._doubt(code):
+                self._after(seconds, self._confirm_blame)
+            else:
+                self._confirm_blame()
+
+    def _confirm_blame(self) -> None:
+        if self._suspicion and not (self._doomed or self._interruption):
+            note, code = self._suspicion
+            self._cause = code or 1
+            self.fail(note)
+
+    def _conclude(self) -> None:
+        if self.finished:
+            return
+        self._confirm_blame()
+        # A task that saves its work at the signal may well exit with 0, and is not done.
+        harmed = self._exit_code or self._suspicion or self._signalled or self._cut_short
+        if (setback := self._interruption) and harmed:
+            self.fail(setback.note, setback.kind, setback.cause)
+        self._finish(
+            (self._cause or self._exit_code) << 8,
+            output_log.closing(self._around.module.now(), self.order.spec, self.ntasks),
+            (round(self._cputime, 6), self._maxrss),
+        )
+
+    # After a fault, the run only waits for its launches to end
+
+    def _end_after_fault(self) -> None:
+        self._aborted = True
+        self.order_all("terminate", int(signal.SIGKILL))
+        self._after(kill_timeouts(self._around.module.host.config).give_up, self._give_up)
+        unlaunched = [rank for rank, part in self.parts.items() if not part.task_ranks]
+        for rank in unlaunched or [-1]:
+            self._drop_part(rank)
+
+    def _drop_part(self, rank: int) -> None:
+        if self.parts.pop(rank, None) and self._input:
+            self._input.finished(rank)
+        if not (self.parts or self.finished):
+            self._answer_pid_requests()
+            self._finish(_KILLED << 8)
 
     # Tasks that will not die
 
@@ -290,13 +404,8 @@ class RealRun(Run):
         self._recorder.record(self.key).exec_lines.append(line)
 
     def _end_parts(self, code: int) -> None:
-        for part in list(self.parts.values()):
-            self._on_finished(part, code)
-
-    def _blame(self, note: str, code: int) -> None:
-        if not self._doomed:
-            self._cause = code or 1
-            self.fail(note)
+        for rank in list(self.parts):
+            self.on_report(rank, "finished", [code])
 
     def _answer_pid_requests(self) -> None:
         while self._pid_requests:

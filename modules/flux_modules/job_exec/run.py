@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from flux._jobs import eventlog
 from flux._jobs.allocation import Shares
 from flux._jobs.eventlog import Encoded
+from flux._jobs.setback import Cause, Setback
 from flux._jobs.spec import Spec
 from flux._module import Module
 from flux_modules.job_exec.channel import Channel
@@ -55,12 +56,31 @@ class Run:
         self._timers: list[asyncio.TimerHandle] = []
         self._limit_timers: list[asyncio.TimerHandle] = []
         self._doomed = False
-        self._setback: str | None = None
+        self._setback: Setback | None = None
         now = around.module.now()
         lines = eventlog.line(now, "init"), eventlog.line(now, "starting")
         self._recorder.record(self.key, urgent=False).exec_lines.extend(lines)
-        if order.expiration:
-            self.expire_at(order.expiration)
+
+    def begin(self) -> None:
+        if self.order.expiration:
+            self.expire_at(self.order.expiration)
+
+    def guarded(self, step: Callable[..., None], *arguments: Any) -> None:
+        """Take a step of this run. A fault in it ends this run, and no other."""
+        try:
+            step(*arguments)
+        except Exception as error:
+            self.abort(error)
+
+    def abort(self, error: Exception) -> None:
+        note = self._around.module.log_fault(error)
+        if not self.finished:
+            self._doomed = True
+            self._report_setback(Setback("internal", note))
+            self._end_after_fault()
+
+    def _end_after_fault(self) -> None:
+        self._finish(1 << 8)
 
     def expire_at(self, expiration: float) -> None:
         """Set the time limit anew. Zero is none."""
@@ -68,12 +88,15 @@ class Run:
             self._limit_timers.pop().cancel()
         if expiration and not self.finished:
             left, after = expiration - self._around.module.now(), self._around.module.after
-            expire = partial(self.fail, "resource allocation expired", "timeout")
-            self._limit_timers.append(after(left, expire))
+            self._limit_timers.append(after(left, partial(self.guarded, self._expire)))
             if warning := self.order.spec.conduct.warning:
-                self._limit_timers.append(
-                    after(left - warning[1], partial(self.signal, warning[0]))
-                )
+                warn = partial(self.guarded, self.signal, warning[0])
+                self._limit_timers.append(after(left - warning[1], warn))
+
+    def _expire(self) -> None:
+        self.fail("resource allocation expired", "timeout")
+        # Not left to the job manager, which hears nothing from us while the disk is full.
+        self.terminate(signal.SIGALRM)
 
     def signal(self, number: int) -> None:
         raise NotImplementedError
@@ -81,14 +104,23 @@ class Run:
     def terminate(self, number: int) -> None:
         raise NotImplementedError
 
-    def fail(self, note: str, kind: str = "exec") -> None:
+    def interrupt(self, setback: Setback, number: int, delay: float) -> None:
+        """End the run through no fault of its own, with that signal after ``delay`` seconds."""
+        self.fail(setback.note, setback.kind, setback.cause)
+        self.terminate(number)
+
+    def fail(self, note: str, kind: str = "exec", cause: Cause = Cause.OWN) -> None:
         """Raise a fatal exception, once. The job manager answers with the order to terminate."""
         if not (self._doomed or self.finished):
-            self._doomed, self._setback = True, note
-            self._post("exception", {"type": kind, "severity": 0, "note": note})
+            self._doomed = True
+            self._report_setback(Setback(kind, note, cause))
+
+    def _report_setback(self, setback: Setback) -> None:
+        self._setback = setback
+        self._post("exception", {"setback": setback})
 
     def _after(self, seconds: float, callback: Callable[[], None]) -> None:
-        self._timers.append(self._around.module.after(seconds, callback))
+        self._timers.append(self._around.module.after(seconds, partial(self.guarded, callback)))
 
     def _post(self, name: str, context: dict[str, Any] | None = None) -> None:
         self._recorder.record(self.key).events.append((name, context))
@@ -96,7 +128,6 @@ class Run:
     def _finish(
         self, status: int, last_output: bytes = b"", usage: tuple[float, int] | None = None
     ) -> None:
-        self.finished = True
         for timer in self._timers + self._limit_timers:
             timer.cancel()
         record, now = self._recorder.record(self.key), self._around.module.now()
@@ -107,13 +138,14 @@ class Run:
             text = f'{{"status":{status},"cputime":{cputime},"maxrss":{maxrss}}}'
             context = Encoded({"status": status, "cputime": cputime, "maxrss": maxrss}, text)
         closing = record
-        if self.order.attempt < self.order.spec.conduct.retries:
+        if self.order.spec.conduct.may_run_again:
             closing = Record()
         closing.exec_lines.append(eventlog.line(now, "done"))
         closing.output.append(last_output)
         if closing is not record:
             # The job manager writes these only if it makes no further attempt.
             context = {**context, "closing": closing.appends(), "setback": self._setback}
+        self.finished = True
         record.events.append(("finish", context))
         record.on_stored.append(partial(self._around.on_stored, self))
 
@@ -123,8 +155,10 @@ class SimulatedRun(Run):
 
     _HARMLESS = (signal.SIGCHLD, signal.SIGCONT, signal.SIGURG, signal.SIGWINCH)
 
-    def __init__(self, order: Order, around: Surroundings, seconds: float, status: int) -> None:
-        super().__init__(order, around)
+    def begin(self) -> None:
+        super().begin()
+        assert self.order.spec.conduct.simulation
+        seconds, status = self.order.spec.conduct.simulation
         self._post("start")
         if seconds != float("inf"):
             self._after(seconds, partial(self._finish, status))

@@ -26,7 +26,7 @@ class Users:
 
     def _run(self, request: Request) -> RealRun:
         run = self._runs.get(request.get("id", int))
-        if not isinstance(run, RealRun) or run.finished:
+        if not isinstance(run, RealRun) or not run.parts:
             raise OSError(errno.ENOENT, "the job has no processes")
         return run
 

@@ -113,6 +113,12 @@ class Dependencies:
                 self._take_up(job)
 
     def _take_up(self, job: Job) -> None:
+        try:
+            self._await_dependencies(job)
+        except Exception as error:
+            self._jobs.fail_alone(job, error)
+
+    def _await_dependencies(self, job: Job) -> None:
         for dependency in job.spec.dependencies:
             if job.state != DEPEND or dependency.description not in (job.unmet or ()):
                 continue
@@ -168,10 +174,13 @@ class Dependencies:
         """Returns whether the matter is settled."""
         if not fate.decides(dependency.scheme):
             return False
-        if obstacle := fate.obstacle(dependency.scheme):
-            self._give_up(job, dependency, obstacle, fate.canceled)
-        else:
-            self._meet(job, dependency.description)
+        try:
+            if obstacle := fate.obstacle(dependency.scheme):
+                self._give_up(job, dependency, obstacle, fate.canceled)
+            else:
+                self._meet(job, dependency.description)
+        except Exception as error:
+            self._jobs.fail_alone(job, error)
         return True
 
     def _give_up(self, job: Job, dependency: Dependency, obstacle: str, canceled: bool) -> None:

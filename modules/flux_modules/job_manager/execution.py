@@ -14,14 +14,16 @@ go to the job's guest keys, in the same commit as the events. The reply means th
 committed; job-exec repeats a report that gets an error.
 
 Whether a job is tried again is decided here alone, so that a cancel cannot cross a retry. An
-attempt that might not be the last leaves its logs open, and hands over the appends that would
-close them as ``closing`` in its ``finish``, with the ``setback`` that ended it early, if any.
+``exception`` has the ``setback`` that ends an attempt early. An attempt that might not be the last
+leaves its logs open, and hands over the appends that would close them as ``closing`` in its
+``finish``, with its ``setback`` once more.
 """
 
 import errno
 import signal
 from typing import Any
 
+from flux._jobs.setback import Cause, Setback
 from flux._kvs_protocol import Change
 from flux._module import LATER, Request, request, stream
 from flux_modules.job_manager.job import RUN, Context, Execution, Job
@@ -29,11 +31,18 @@ from flux_modules.job_manager.lifecycle import Lifecycle
 
 _APPEND = Change.APPEND.value
 _WORTH_A_RETRY = ("exec", "node-failure")
+# A job that has lost so many nodes may be what brings them down, so --requeue ends there.
+_MAX_NODES_LOST = 5
+_UNLOADED = Setback("exec", "job-exec was unloaded", Cause.END)
+_STOPPED = Setback("exec", "the job was running when the instance stopped", Cause.LEADER_LOST)
 
 
 class Executing:
-    def __init__(self, jobs: Lifecycle) -> None:
+    """``last_end`` is when an instance on this state was last told to end, or zero."""
+
+    def __init__(self, jobs: Lifecycle, last_end: float) -> None:
         self._jobs = jobs
+        self._last_end = last_end
 
     @stream("job-manager.exec")
     def _connect(self, request: Request) -> None:
@@ -45,22 +54,28 @@ class Executing:
         request.on_cancel = self._disconnect
         for job in jobs.active.values():
             if (job.id, job.attempt) not in known:
-                self._lose(job, "the job was running when the instance stopped")
+                # SIGKILL may have come while the job still had its grace.
+                was_told = job.times.get("t_run", 0.0) <= self._last_end
+                self._lose(job, _STOPPED._replace(cause=Cause.END) if was_told else _STOPPED)
             jobs.advance(job)
 
     def _disconnect(self) -> None:
         self._jobs.to_exec.connect(None)
         for job in self._jobs.active.values():
-            self._lose(job, "job-exec was unloaded")
+            self._lose(job, _UNLOADED)
 
-    def _lose(self, job: Job, note: str) -> None:
-        if job.execution != Execution.NONE:
-            job.execution = Execution.NONE
-            if job.may_retry:
-                self._retry(job, {"note": note})
+    def _lose(self, job: Job, setback: Setback) -> None:
+        if job.execution == Execution.NONE:
+            return
+        job.execution = Execution.NONE
+        try:
+            if (context := self._next_attempt(job, setback)) is not None:
+                self._jobs.run_again(job, context)
             elif job.state == RUN:
-                self._jobs.raise_exception(job, "exec", note)
-            self._jobs.advance(job)
+                self._jobs.raise_exception(job, setback.kind, setback.note)
+        except Exception as error:
+            self._jobs.fail_alone(job, error)
+        self._jobs.advance(job)
 
     @request("job-manager.report")
     def _report(self, request: Request) -> Any:
@@ -72,35 +87,57 @@ class Executing:
             for key, data in appends:
                 jobs.ledger.write(job, key, _APPEND, data)
             for name, context in events:
-                if name == "finish":
-                    self._finished(job, context)
-                elif name == "exception":
-                    self._troubled(job, context)
-                else:
-                    jobs.post(job, name, context)
+                try:
+                    if name == "finish":
+                        job.execution = Execution.NONE
+                        self._finished(job, context)
+                    elif name == "exception":
+                        self._troubled(job, context["setback"])
+                    else:
+                        jobs.post(job, name, context)
+                except Exception as error:
+                    jobs.fail_alone(job, error)
+                    jobs.advance(job)
         jobs.ledger.when_committed(request.reply)
         return LATER
 
-    def _troubled(self, job: Job, exception: Context) -> None:
-        if job.may_retry and exception["severity"] == 0 and exception["type"] in _WORTH_A_RETRY:
+    def _troubled(self, job: Job, setback: Setback) -> None:
+        if self._next_attempt(job, setback) is None:
+            self._jobs.raise_exception(job, setback.kind, setback.note)
+        else:
             job.execution = Execution.TERMINATING
             self._jobs.to_exec.put("terminate", job.id, signal.SIGTERM)
-        else:
-            self._jobs.post(job, "exception", {**exception, "userid": job.userid})
 
     def _finished(self, job: Job, context: Context) -> None:
-        job.execution = Execution.NONE
         if "closing" in context:
             context = dict(context)
-            setback = context.pop("setback")
-            if job.may_retry and (context["status"] or setback):
-                note = {"note": setback} if setback else {}
-                self._retry(job, {"status": context["status"], **note})
+            setback, status = context.pop("setback"), context["status"]
+            if (status or setback) and (more := self._next_attempt(job, setback)) is not None:
+                self._jobs.run_again(job, {"status": status, **more})
                 return
             for key, data in context.pop("closing"):
                 self._jobs.ledger.write(job, key, _APPEND, data)
+            if setback and job.state == RUN:
+                # It was to run again, but the instance has begun to end since, and keeps nothing.
+                exception = {"type": setback.kind, "severity": 0, "note": setback.note}
+                self._jobs.ledger.post(job, "exception", exception | {"userid": job.userid})
         self._jobs.post(job, "finish", context)
 
-    def _retry(self, job: Job, context: Context) -> None:
-        self._jobs.to_scheduler.put("free", job.id)
-        self._jobs.requeue(job, "retry", context)
+    def _next_attempt(self, job: Job, setback: Setback | None) -> Context | None:
+        """If a job whose attempt has gone wrong is to run again, the context of its ``retry``."""
+        jobs, conduct = self._jobs, job.spec.conduct
+        if job.state != RUN or (jobs.ending and not jobs.is_kept):
+            return None
+        has_retries = job.retries_used < conduct.retries
+        if not setback:
+            return {} if has_retries else None
+        cause, note = setback.cause, {"note": setback.note}
+        if setback.kind == "timeout" and job.expiration == job.deadline and jobs.is_kept:
+            cause = Cause.END  # The time that ran out was the instance's, and not the job's.
+        if cause == Cause.END and conduct.may_run_again:
+            return {"interrupted": True, **note}
+        if cause == Cause.LEADER_LOST and conduct.requeue:
+            return {"interrupted": True, **note}
+        if cause == Cause.NODE_LOST and conduct.requeue and job.nodes_lost < _MAX_NODES_LOST:
+            return {"interrupted": True, "node_lost": True, **note}
+        return note if has_retries and setback.kind in _WORTH_A_RETRY else None

@@ -99,7 +99,11 @@ class Job:
     flags: int = 0
     urgency: int = constants.FLUX_JOB_URGENCY_DEFAULT
     priority: int | None = None
+    #: How many attempts have gone before. Not each spent a retry: an interruption is free.
     attempt: int = 0
+    retries_used: int = 0
+    #: How many of the free ones ended in the loss of a node.
+    nodes_lost: int = 0
     #: The ``t_*`` of listings.
     times: dict[str, float] = field(default_factory=dict)
     #: The first of the most severe exceptions.
@@ -124,6 +128,8 @@ class Job:
     execution: Execution = Execution.NONE
     #: Retries and updates that await their commit. Meanwhile the job stays out of the queue.
     unsettled: int = 0
+    #: Set once it has caused a fault. Nothing that came from its user is relied on after that.
+    faulty: bool = False
 
     def __post_init__(self) -> None:
         self.submitted_spec = self.spec
@@ -131,10 +137,6 @@ class Job:
     @property
     def started(self) -> bool:
         return "t_start" in self.times
-
-    @property
-    def may_retry(self) -> bool:
-        return self.state == RUN and self.attempt < self.spec.conduct.retries
 
     @property
     def key(self) -> str:
@@ -194,7 +196,10 @@ class Job:
         elif name == "dependency-remove" and self.unmet:
             del self.unmet[context["description"]]
         elif name == "retry":
-            self.state, self.attempt = SCHED, self.attempt + 1
+            self.state = SCHED
+            self.attempt += context.get("started", True)
+            self.retries_used += not context.get("interrupted")
+            self.nodes_lost += context.get("node_lost", False)
             self.holds_resources, self.shares = False, ()
             del self.times["t_run"]
         elif name == "jobspec-update":
@@ -222,6 +227,20 @@ class Job:
             return _RUNNING, -self.times.get("t_run", 0.0)
         return _ENDED, -self.times["t_inactive"]
 
+    def bare_summary(self) -> Context:
+        """For a job whose whole summary cannot be made or encoded."""
+        summary: Context = {"id": self.id, "userid": self.userid, "urgency": self.urgency}
+        summary |= {**self.times, "state": self.state, "name": ascii(self.spec.program.name)[1:-1]}
+        summary["exception_occurred"] = bool(self.exception)
+        if self.exception:
+            summary["exception_severity"] = self.exception["severity"]
+            for name in ("type", "note"):
+                summary[f"exception_{name}"] = ascii(self.exception[name])[1:-1]
+        if self.state == INACTIVE:
+            summary["result"] = self.result
+            summary["success"] = self.result == constants.FLUX_JOB_RESULT_COMPLETED
+        return summary
+
     def summary(self) -> Context:
         """The attributes of RFC 43."""
         summary = {
@@ -247,8 +266,8 @@ class Job:
         if self.unmet and self.state == DEPEND:
             summary["dependencies"] = list(islice(self.unmet, _DEPENDENCIES_LISTED))
             summary["ndependencies"] = len(self.unmet)
-        if self.attempt:
-            summary["retries_used"] = self.attempt
+        if self.retries_used:
+            summary["retries_used"] = self.retries_used
         if self.usage:
             summary |= self.usage
         if self.exception:

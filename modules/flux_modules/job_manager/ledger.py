@@ -3,8 +3,12 @@
 One commit is under way at a time, and what happens meanwhile forms the next. A commit that fails
 is tried again with all that has come since, so a log never has a gap; the requests that waited
 for it are failed, and jobs that were being submitted are taken out of it.
+
+A job whose record cannot be encoded is failed, and stored with a bare summary. If even that cannot
+be stored the ledger is *broken*: it commits nothing more, and the module starts again.
 """
 
+import errno
 import syslog
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -16,7 +20,7 @@ from flux._jobs import eventlog
 from flux._kvs_protocol import Change
 from flux._module import Module, Stage
 from flux._wire import dumps
-from flux_modules.job_manager.job import NEW, Context, Job
+from flux_modules.job_manager.job import NEW, Context, Environment, Job
 
 _RETRY_SECONDS = 1.0
 _CLOCK_STEP_MICROSECONDS = 10_000_000
@@ -55,13 +59,20 @@ class Ledger:
     def __init__(self, module: Module) -> None:
         #: Each is told of every batch once it is committed, after that batch's waiters.
         self.listeners: list[Callable[[Batch], None]] = []
+        #: Fails a job that has caused a fault.
+        self.on_job_fault: Callable[[Job, Exception], None] = lambda _, error: module.fault(error)
         self.commits = 0
+        self._broken = False
         self._module = module
         self._batch: Batch = {}
         self._waiters: list[_Waiter] = []
         self._busy = False
         self._failing = False
         self._microseconds = 0
+
+    @property
+    def idle(self) -> bool:
+        return not (self._busy or self._batch)
 
     def timestamp(self) -> float:
         """Later than any before it, and rounded as the log rounds, so that a replay is exact."""
@@ -107,17 +118,40 @@ class Ledger:
     def _commit(self) -> None:
         if self._busy or not (self._batch or self._waiters):
             return
+        if self._broken:
+            self._failed({}, [], OSError(errno.EIO, "the job manager is starting again"))
+            return
         batch, waiters, self._batch, self._waiters = self._batch, self._waiters, {}, []
         self._busy = True
         if not batch:
             self._committed(batch, waiters)
             return
+        record, faults = _Record(), []
+        for job, entry in batch.items():
+            try:
+                record.add(job, entry)
+            except Exception as error:
+                faults.append((job, error))
+        try:
+            for job, _ in faults:
+                record.add(job, batch[job], bare=True)
+        except Exception as error:
+            self._break(waiters, error)
+            return
         self._module.call(
             "kvs.record",
-            _record(batch),
+            record.payload(),
             lambda _: self._committed(batch, waiters),
             lambda error: self._failed(batch, waiters, error),
         )
+        for job, fault in faults:
+            self.on_job_fault(job, fault)
+
+    def _break(self, waiters: list[_Waiter], error: Exception) -> None:
+        self._broken = self._failing = True
+        self._waiters[:0] = waiters
+        self._module.fault(error)
+        self._resume()
 
     def _committed(self, batch: Batch, waiters: list[_Waiter]) -> None:
         self._failing = False
@@ -126,12 +160,22 @@ class Ledger:
         for job, entry in batch.items():
             if entry.events:
                 job.stored_state = entry.summary["state"]
+        # The rest must hear of the commit all the same, or jobs would miss their order to start.
         for waiter in waiters:
-            waiter.on_commit()
+            try:
+                waiter.on_commit()
+            except Exception as error:
+                self._module.fault(error)
         for listener in self.listeners:
-            listener(batch)
+            try:
+                listener(batch)
+            except Exception as error:
+                self._module.fault(error)
 
     def _failed(self, batch: Batch, waiters: list[_Waiter], error: OSError) -> None:
+        if error.errno == errno.EPROTO:  # Not the disk's doing, so another try would not help.
+            self._break(waiters, error)
+            return
         if not self._failing:
             self._failing = True
             self._module.log(syslog.LOG_ERR, f"jobs wait for the KVS: {describe(error)}")
@@ -144,7 +188,8 @@ class Ledger:
         for waiter in waiters:
             if waiter.on_failure:
                 waiter.on_failure(error)
-        self._module.after(_RETRY_SECONDS, self._resume)
+        if not self._broken:
+            self._module.after(_RETRY_SECONDS, self._resume)
 
     def _resume(self) -> None:
         self._busy = False
@@ -152,28 +197,36 @@ class Ledger:
             self._module.later(self._commit, Stage.COMMIT)
 
 
-def _record(batch: Batch) -> dict[str, Any]:
-    rows, jobs, environments = [], [], set()
-    for job, entry in batch.items():
+class _Record:
+    """A batch as ``kvs.record`` takes it."""
+
+    def __init__(self) -> None:
+        self._rows: list[tuple[str, int, bytes]] = []
+        self._jobs: list[tuple[Any, ...]] = []
+        self._environments: set[Environment] = set()
+
+    def add(self, job: Job, entry: Entry, bare: bool = False) -> None:
+        """Adds all of the entry, or raises and adds nothing."""
         directory = job.key
-        for key, kind, data in entry.rows:
-            rows.append((f"{directory}.{key}", kind, data))
-        if not entry.events:
-            continue
-        lines = "".join(starmap(eventlog.line, entry.events))
-        rows.append((f"{directory}.eventlog", _APPEND, lines.encode()))
-        entry.summary = job.summary()
-        if job.environment and job.stored_state == NEW:
-            environments.add(job.environment)
-        jobs.append(
-            (
-                job.id,
-                *job.place_in_listing(),
-                job.state,
-                job.result,
-                job.spec.demand.queue.encode(errors="surrogateescape"),
-                job.environment.digest if job.environment else None,
-                dumps(entry.summary),
+        rows = [(f"{directory}.{key}", kind, data) for key, kind, data in entry.rows]
+        if entry.events:
+            lines = "".join(starmap(eventlog.line, entry.events))
+            rows.append((f"{directory}.eventlog", _APPEND, lines.encode()))
+            entry.summary = job.bare_summary() if bare else job.summary()
+            self._jobs.append(
+                (
+                    job.id,
+                    *job.place_in_listing(),
+                    job.state,
+                    job.result,
+                    b"" if bare else job.spec.demand.queue.encode(errors="surrogateescape"),
+                    job.environment.digest if job.environment else None,
+                    dumps(entry.summary),
+                )
             )
-        )
-    return {"rows": rows, "jobs": jobs, "environments": sorted(environments)}
+            if job.environment and job.stored_state == NEW:
+                self._environments.add(job.environment)
+        self._rows += rows
+
+    def payload(self) -> dict[str, Any]:
+        return {"rows": self._rows, "jobs": self._jobs, "environments": sorted(self._environments)}

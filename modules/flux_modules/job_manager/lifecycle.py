@@ -2,6 +2,8 @@
 
 ``advance`` looks only at a job's state, and may be called any number of times. So it is all that
 is needed after an event, a replay, or the return of the scheduler or job-exec.
+
+Whoever works through many jobs catches a fault for each, and hands it to ``fail_alone``.
 """
 
 import signal
@@ -27,6 +29,7 @@ from flux_modules.job_manager.ledger import Batch, Ledger
 from flux_modules.job_manager.outbox import Outbox
 
 _RELEASE_ALL = eventlog.Encoded({"ranks": "all", "final": True})
+_NOT_STARTED = {"interrupted": True, "started": False, "note": "the instance is ending"}
 
 
 @cache
@@ -45,10 +48,29 @@ class Lifecycle:
         self.deadline = float(module.host.attrs.get("resource.expiration") or 0)
         #: How many inactive jobs this module has purged.
         self.purged = 0
+        #: Whether a later instance can take the jobs up.
+        self.is_kept = "statedir" in module.host.attrs
         self.ledger = ledger
+        self._module = module
+        ledger.on_job_fault = self.fail_alone
         self.to_scheduler = Outbox(module)
         self.to_exec = Outbox(module)
         ledger.listeners.append(self._on_commit)
+
+    @property
+    def ending(self) -> bool:
+        """Whether the instance is about to end, so that no job may start."""
+        module = self._module
+        return module.host.ending or bool(self.deadline and self.deadline <= module.now())
+
+    def fail_alone(self, job: Job, error: Exception) -> None:
+        """End a job that has caused a fault, so that the others can go on."""
+        if job.faulty:
+            return
+        note = self._module.log_fault(error)
+        job.faulty = True
+        if job.state != INACTIVE:
+            self.raise_exception(job, "internal", note)
 
     def post(self, job: Job, name: str, context: Context | None = None) -> None:
         self.ledger.post(job, name, context)
@@ -70,6 +92,11 @@ class Lifecycle:
         self.post(job, name, context)
         self.ledger.when_committed(partial(self._settle, job))
 
+    def run_again(self, job: Job, context: Context) -> None:
+        """Take a job's resources back, and queue it for another attempt."""
+        self.to_scheduler.put("free", job.id)
+        self.requeue(job, "retry", context)
+
     def _settle(self, job: Job) -> None:
         job.unsettled -= 1
         self.advance(job)
@@ -80,19 +107,25 @@ class Lifecycle:
         self.ledger.write(job, "guest.exec.eventlog", Change.APPEND.value, line.encode())
 
     def advance(self, job: Job) -> None:
-        if job.state == DEPEND and not job.unmet:
-            self.ledger.post(job, "depend")
-        if job.state == PRIORITY:
-            self.ledger.post(job, "priority", priority_context(job.urgency))
-        self._update_queue(job)
-        if job.state == RUN:
-            self._start(job)
-        elif job.state == CLEANUP:
-            self._clean_up(job)
+        try:
+            if job.state == DEPEND and not job.unmet:
+                self.ledger.post(job, "depend")
+            if job.state == PRIORITY:
+                self.ledger.post(job, "priority", priority_context(job.urgency))
+            self._update_queue(job)
+            if job.state == RUN:
+                self._start(job)
+            elif job.state == CLEANUP:
+                self._clean_up(job)
+        except Exception as error:
+            if job.faulty:
+                self._module.fault(error)  # We cannot even end it, so the fault is our own.
+            else:
+                self.fail_alone(job, error)
 
     def _update_queue(self, job: Job) -> None:
         ready = job.state == SCHED and job.stored_state != NEW and not job.unsettled
-        wanted = (job.priority or 0) if ready else 0
+        wanted = (job.priority or 0) if ready and not self.ending else 0
         if wanted != job.queued_priority and self.to_scheduler.connected:
             job.queued_priority = wanted
             if wanted:
@@ -101,14 +134,18 @@ class Lifecycle:
                 self.to_scheduler.put("dequeue", job.id)
 
     def _start(self, job: Job) -> None:
-        if job.stored_state == RUN and job.execution == Execution.NONE and self.to_exec.connected:
-            job.execution = Execution.ORDERED
+        if job.stored_state != RUN or job.execution != Execution.NONE:
+            return
+        if self.ending:
+            self.run_again(job, _NOT_STARTED)
+        elif self.to_exec.connected:
             environment = job.environment.text if job.environment else None
             self.to_exec.put(
                 "start",
                 *(job.id, job.attempt, job.spec, environment, job.overrides),
                 *(job.shares, job.expiration),
             )
+            job.execution = Execution.ORDERED
 
     def _clean_up(self, job: Job) -> None:
         if job.execution == Execution.ORDERED and self.to_exec.connected:
@@ -117,7 +154,7 @@ class Lifecycle:
             self.to_exec.put("terminate", job.id, signal.SIGALRM if timed_out else signal.SIGTERM)
         if job.execution != Execution.NONE:
             return
-        if job.status is None and job.started:
+        if job.status is None and job.started and not job.faulty:
             self._close_exec_log(job)
         if job.holds_resources:
             self.ledger.post(job, "release", _RELEASE_ALL)

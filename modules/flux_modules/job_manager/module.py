@@ -6,6 +6,7 @@ from typing import Any
 from flux._module import Module
 from flux_modules.job_manager.control import Control
 from flux_modules.job_manager.dependencies import Dependencies
+from flux_modules.job_manager.ending import Ending, last_end
 from flux_modules.job_manager.execution import Executing
 from flux_modules.job_manager.ids import Ids
 from flux_modules.job_manager.ingest import Ingest
@@ -16,12 +17,14 @@ from flux_modules.job_manager.listing import Listing
 from flux_modules.job_manager.purge import Purge
 from flux_modules.job_manager.queues import Queues
 from flux_modules.job_manager.reaping import Reaping
-from flux_modules.job_manager.recovery import active_jobs
+from flux_modules.job_manager.recovery import recover
 from flux_modules.job_manager.scheduling import Scheduling
 from flux_modules.job_manager.update import Update
 
 
 class JobManager(Module):
+    _ending: Ending | None = None
+
     async def start(self, args: list[str]) -> None:
         self._ledger = Ledger(self)
         self._jobs = jobs = Lifecycle(self, self._ledger)
@@ -32,15 +35,17 @@ class JobManager(Module):
             if error.errno == errno.ENOSYS:
                 raise OSError(errno.ENOSYS, "job-manager needs the kvs module") from None
             raise
-        jobs.active = {job.id: job async for job in active_jobs(self, jobs.deadline)}
         queues = Queues(self, jobs)
         await queues.restore()
+        executing = Executing(jobs, await last_end(self))
+        await recover(self, jobs)
         for job in jobs.active.values():
             jobs.advance(job)
         ids = Ids(self.host.loop.time, last_id)
         ingest = Ingest(self, jobs, ids, queues, Dependencies(self, jobs))
+        self._ending = Ending(self, jobs)
         for part in (
-            *(ingest, Scheduling(jobs), Executing(jobs), Control(self, jobs)),
+            *(ingest, Scheduling(self.host, jobs), executing, Control(self, jobs), self._ending),
             *(Reaping(jobs), queues, Listing(self, jobs)),
             *(Update(self, jobs, queues), Journal(self, jobs), Purge(self, jobs)),
         ):
@@ -51,9 +56,16 @@ class JobManager(Module):
         # still get its order to start, or the next job manager would take it for lost.
         self._jobs.closed = True
         self._jobs.to_scheduler.connect(None)
-        await self._ledger.committed()
-        self._jobs.to_exec.connect(None)
-        await self._ledger.committed()
+        try:
+            await self._ledger.committed()
+            self._jobs.to_exec.connect(None)
+            await self._ledger.committed()
+            # The end of one job may end others, which must not be counted as kept.
+            while self.host.ending and not self._ledger.idle:
+                await self._ledger.committed()
+        finally:
+            if self._ending:
+                self._ending.say_last_words()
 
     def stats(self) -> dict[str, Any]:
         return {"active_jobs": len(self._jobs.active), "commits": self._ledger.commits}

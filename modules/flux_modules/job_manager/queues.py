@@ -1,6 +1,6 @@
 """Queues: which jobs they admit, and whether they are enabled and started.
 
-job-manager.queue-status  -> {queues: {name: state}, pending, queued, running, scheduler}
+job-manager.queue-status  -> {queues: {name: state}, pending, queued, running, scheduler, ending}
 job-manager.queue-set     {names, switch: "submission" | "scheduling", on, reason, checkpoint}
 job-manager.drain         answers when no job is active
 job-manager.idle          answers when no job runs or could be started -> {pending}
@@ -74,6 +74,8 @@ class Queues:
         """Refuse a job, with its defaults applied, that its queue does not take."""
         name = spec.demand.queue
         config = self._find(name)
+        if entering and self._jobs.ending and not self._jobs.is_kept:
+            raise OSError(errno.ESHUTDOWN, "the instance is ending, and takes no more jobs")
         if entering and (reason := self._why_off(name, "submission")) is not None:
             raise invalid(f"job submission{f' to {name}' if name else ''} is disabled: {reason}")
         if problem := _beyond_limits(spec.demand, config):
@@ -155,6 +157,7 @@ class Queues:
             "queued": sum(map(self._is_queued, active)),
             "running": running,
             "scheduler": self._jobs.to_scheduler.connected,
+            "ending": self._jobs.ending,
         }
 
     # Waiting for quiet

@@ -1,42 +1,76 @@
-"""Takes up the active jobs again, by replaying their eventlogs."""
+"""Takes up the active jobs again, by replaying their eventlogs.
+
+A job whose records cannot be understood is taken up as far as they can, and then failed.
+"""
 
 import json
-from collections.abc import AsyncIterator
+from contextlib import suppress
 
 from flux._jobs.allocation import decode_r
 from flux._jobs.spec_cache import cached_spec
 from flux._jobs.stored import Phase, StoredJobspec
 from flux._module import Module
 from flux_modules.job_manager.ingest import cached_environment
-from flux_modules.job_manager.job import Environment, Execution, Job
+from flux_modules.job_manager.job import Execution, Job
+from flux_modules.job_manager.lifecycle import Lifecycle
+
+# Stands in for a jobspec that cannot be read. It never runs.
+_UNREADABLE = {
+    "version": 1,
+    "resources": [
+        {"type": "slot", "count": 1, "label": "task", "with": [{"type": "core", "count": 1}]}
+    ],
+    "tasks": [{"command": ["unreadable"], "slot": "task", "count": {"per_slot": 1}}],
+    "attributes": {"system": {"duration": 0}},
+}
 
 
-async def active_jobs(module: Module, deadline: float) -> AsyncIterator[Job]:
+async def recover(module: Module, jobs: Lifecycle) -> None:
+    """Fill the table of active jobs from the KVS."""
+    faults = []
     for phase in (Phase.RUNNING, Phase.PENDING):
         after = None
         while rows := await module.rpc("kvs.jobs-page", {"phase": phase.value, "after": after}):
             after = rows[-1][:2]
             records = await module.rpc("kvs.jobs-records", {"ids": [row[1] for row in rows]})
-            bases = {d: cached_environment(text) for d, text in records["environments"].items()}
             for jobid, eventlog, jobspec, resources in records["jobs"]:
-                job = _replay(jobid, eventlog, StoredJobspec.decode(jobspec), resources, bases)
-                job.deadline = deadline
-                yield job
+                try:
+                    job = _replay(jobid, eventlog, jobspec, resources, records["environments"])
+                except Exception as error:
+                    job = _salvage(jobid, eventlog, resources)
+                    faults.append((job, error))
+                job.stored_state, job.deadline = job.state, jobs.deadline
+                if job.holds_resources:
+                    # Only job-exec can say whether it was started, so it is not started again.
+                    job.execution = Execution.ORDERED
+                jobs.active[jobid] = job
+    for job, fault in faults:
+        jobs.fail_alone(job, fault)
 
 
 def _replay(
-    jobid: int,
-    eventlog: bytes,
-    stored: StoredJobspec,
-    resources: list[bytes],
-    bases: dict[str | None, Environment],
+    jobid: int, eventlog: bytes, jobspec: bytes, resources: list[bytes], bases: dict[str, str]
 ) -> Job:
-    job = Job(jobid, cached_spec(stored.spec), bases.get(stored.digest), stored.overrides)
-    for event in map(json.loads, eventlog.splitlines()):
-        job.apply(event["timestamp"], event["name"], event.get("context", {}))
-    job.stored_state = job.state
+    stored = StoredJobspec.decode(jobspec)
+    environment = cached_environment(bases[stored.digest]) if stored.digest else None
+    job = Job(jobid, cached_spec(stored.spec), environment, stored.overrides)
+    for line in eventlog.splitlines():
+        _apply(job, line)
     if job.holds_resources:
         job.shares = decode_r(resources[0])
-        # Only job-exec can say whether it was started, so it must not be started again.
-        job.execution = Execution.ORDERED
     return job
+
+
+def _salvage(jobid: int, eventlog: bytes, resources: list[bytes]) -> Job:
+    job = Job(jobid, cached_spec(json.dumps(_UNREADABLE)), None, {})
+    for line in eventlog.splitlines():
+        with suppress(Exception):
+            _apply(job, line)
+    with suppress(Exception):
+        job.shares = decode_r(resources[0]) if job.holds_resources else ()
+    return job
+
+
+def _apply(job: Job, line: bytes) -> None:
+    event = json.loads(line)
+    job.apply(event["timestamp"], event["name"], event.get("context", {}))

@@ -21,7 +21,8 @@ from functools import lru_cache
 from flux._jobs.allocation import Shares, describe, encode_r
 from flux._jobs.eventlog import Encoded
 from flux._kvs_protocol import Change
-from flux._module import Request, request, stream
+from flux._module import Host, Request, request, stream
+from flux_modules.job_manager.job import Job
 from flux_modules.job_manager.lifecycle import Lifecycle
 
 _PUT = Change.PUT.value
@@ -33,7 +34,8 @@ def _annotated(summary: str) -> Encoded:
 
 
 class Scheduling:
-    def __init__(self, jobs: Lifecycle) -> None:
+    def __init__(self, host: Host, jobs: Lifecycle) -> None:
+        self._host = host
         self._jobs = jobs
 
     @stream("job-manager.sched")
@@ -66,20 +68,28 @@ class Scheduling:
 
     @request("job-manager.alloc")
     def _decided(self, request: Request) -> None:
-        for jobid, shares in request.get("granted", list):
-            self._grant(jobid, shares)
-        for jobid, reason in request.get("denied", list):
-            if (job := self._jobs.active.get(jobid)) and job.queued_priority:
-                self._jobs.raise_exception(job, "alloc", reason)
-
-    def _grant(self, jobid: int, shares: Shares) -> None:
         jobs = self._jobs
-        job = jobs.active.get(jobid)
-        if not job or not job.queued_priority:
-            jobs.to_scheduler.put("free", jobid)
-            return
+        if self._host.ending:
+            return  # Were the grants handed back, the scheduler would go through the whole queue.
+        for jobid, shares in request.get("granted", list):
+            job = jobs.active.get(jobid)
+            if not job or not job.queued_priority:
+                jobs.to_scheduler.put("free", jobid)
+                continue
+            try:
+                self._grant(job, shares)
+            except Exception as error:
+                if not job.holds_resources:
+                    jobs.to_scheduler.put("free", jobid)
+                jobs.fail_alone(job, error)
+        for jobid, reason in request.get("denied", list):
+            if (job := jobs.active.get(jobid)) and job.queued_priority:
+                jobs.raise_exception(job, "alloc", reason)
+
+    def _grant(self, job: Job, shares: Shares) -> None:
+        jobs = self._jobs
         job.queued_priority = 0
-        job.shares = shares
         jobs.ledger.post(job, "alloc", _annotated(describe(shares).summary))
+        job.shares = shares
         resources = encode_r(shares, job.times["t_run"], job.expiration)
         jobs.ledger.write(job, "R", _PUT, resources.encode())

@@ -93,6 +93,7 @@ class Update:
             job.deadline = jobs.deadline
             if before is not None and job.expiration != before:
                 self._expiration_moved(job)
+            jobs.advance(job)  # It may have left the queue when the old limit passed.
 
     def _expiration_moved(self, job: Job) -> None:
         began, jobs = job.times["t_run"], self._jobs

@@ -2,11 +2,12 @@
 
     resource.status    -> {R, allocated: R, online, offline, exclude, drain: {ranks: details}}
     resource.reload    {R, force}
+    resource.leaving   {rank}    its broker is about to leave, so it counts as offline already
 
 ``resource.acquire`` is the scheduler's stream, which starts once a quorum of brokers has joined.
 Each item has the ``nodes`` that are new or have changed, as ``(share, memory)``; whether to
 ``forget`` all others; whether the inventory is ``whole``; and bit sets of the ranks that are
-``online`` and ``drained``. Excluded nodes are left out.
+``online``, ``drained`` and ``gone`` for good. Excluded nodes are left out.
 
 The module takes the arguments ``noverify``, and ``monitor-force-up``, which counts every node as
 online whether or not it has a broker.
@@ -16,7 +17,6 @@ import errno
 import json
 import syslog
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from flux import _bits
@@ -24,13 +24,19 @@ from flux._errors import describe, invalid
 from flux._jobs.allocation import Share, Shares, encode_r, shares_of
 from flux._kvs_protocol import Change
 from flux._module import Module, Peer, Request, event, request, stream
+from flux._reading import MAX_R, read_document
 from flux.hostlist import Hostlist
 from flux.idset import IDset
 from flux.resource._config import ResourceConfig, parse_resource_config
+from flux.util import parse_fsd
 from flux_modules.resource.drains import Drains
 from flux_modules.resource.inventory import Inventory, Report, by_host_name, discrepancy
 from flux_modules.resource.journal import Journal
 from flux_modules.resource.layout import Layout, mask, ranks_text
+
+# A lost node counts as gone only after this. If the whole allocation is ending, rank 0 will have
+# heard by then, and the jobs that need the node are kept for the next one.
+_GONE_AFTER_SECONDS = 5.0
 
 
 class Resource(Module):
@@ -40,7 +46,9 @@ class Resource(Module):
         self._config = config = parse_resource_config(self.host.config)
         self._broker_hosts = list(Hostlist(self.host.attrs["hostlist"]))
         self._reports: dict[int, Report] = {}
-        self._online = self._ever_online = 0
+        self._online = self._ever_online = self._leaving = self._gone = 0
+        # A launcher starts each broker once. With a host table, one can be started again.
+        self._is_launched = self.host.attrs.get("broker.boot-method") in ("simple", "pmix")
         self._subscribers: dict[Request, None] = {}
         self._journal = Journal(self.now)
         self._drains = Drains(self, self._journal, partial(self.later, self._publish))
@@ -59,6 +67,10 @@ class Resource(Module):
         if missing := self._layout.excluded_but_absent:
             self.log(syslog.LOG_WARNING, f"resource.exclude: there is no {','.join(missing[:8])}")
         Peer(self, "overlay.members", self._on_membership)
+        if self._is_launched:
+            # Brokers that have not joined by then have given up.
+            limit = parse_fsd(self.host.attrs["broker.quorum-timeout"]) + _GONE_AFTER_SECONDS
+            self.after(limit, lambda: self._give_up((1 << self.host.size) - 1 & ~self._ever_online))
 
     def stats(self) -> dict[str, Any]:
         return {"nodes": len(self._inventory.nodes), "up": self._up().bit_count()}
@@ -77,7 +89,9 @@ class Resource(Module):
     async def _read(self, path: str) -> Shares:
         content = self.host.loop.create_future()
         worker = self.host.machine.start_worker("resource")
-        worker.submit(Path(path).read_bytes, content.set_result, content.set_exception)
+        worker.submit(
+            partial(read_document, path, MAX_R), content.set_result, content.set_exception
+        )
         worker.close()
         try:
             return shares_of(json.loads(await content))
@@ -135,9 +149,14 @@ class Resource(Module):
         return self._layout.everything if self._force_up else self._online & self._layout.everything
 
     def _on_membership(self, change: dict[str, Any]) -> None:
-        gone, joined = mask(change["lost"] + change["detached"]), mask(change["up"])
-        before, self._online = self._online, self._online & ~gone | joined
-        self._ever_online |= gone | joined
+        lost = mask(change["lost"])
+        self._leaving &= ~lost
+        away, joined = lost | mask(change["detached"]), mask(change["up"]) & ~self._leaving
+        before, self._online = self._online, self._online & ~away | joined
+        self._ever_online |= away | joined
+        self._gone &= ~joined
+        if lost and self._is_launched:
+            self.after(_GONE_AFTER_SECONDS, partial(self._give_up, lost))
         for name, ranks in (("offline", before & ~self._online), ("online", joined & ~before)):
             if ranks:
                 self._journal.post(name, idset=_bits.to_idset(ranks))
@@ -151,6 +170,18 @@ class Resource(Module):
                 self._verify(rank, report)
             self._reports[rank] = report
         self.later(self._publish)
+
+    @request("resource.leaving")
+    def _on_leaving(self, request: Request) -> None:
+        rank = request.get("rank", int)
+        if 0 < rank < self.host.size and self._online >> rank & 1:
+            self._leaving |= 1 << rank
+            self._on_membership({"lost": [], "detached": [rank], "up": {}})
+
+    def _give_up(self, ranks: int) -> None:
+        if ranks and not self._force_up:
+            self._gone |= ranks & ~self._online
+            self.later(self._publish)
 
     def _verify(self, rank: int, report: Report) -> None:
         node = self._inventory.nodes.get(rank)
@@ -181,10 +212,12 @@ class Resource(Module):
         ranks = sorted(
             (inventory.nodes if self._untold is None else self._untold).keys() - excluded
         )
+        no_more_will_join = (self._ever_online | self._gone).bit_count() == self.host.size
         update = {
             "nodes": [(inventory.nodes[rank], inventory.memory(rank)) for rank in ranks],
             "forget": self._untold is None,
-            "whole": inventory.is_whole,
+            "whole": inventory.is_whole or no_more_will_join,
+            "gone": self._gone,
             "online": self._up() & ~self._layout.excluded,
             "drained": self._drains.ranks,
         }

@@ -19,8 +19,11 @@ _MAX_HOSTLIST = 200
 
 def why_never(policy: Policy, demand: Demand) -> str | None:
     ranks = policy.ranks_for(demand)
-    if not policy.inventory_is_whole or policy.could_fit(demand, ranks):
+    if not policy.inventory_is_whole or policy.could_fit(demand, ranks & ~policy.gone):
         return None
+    if policy.could_fit(demand, ranks):
+        lost = _hosts(policy.pool, ranks & policy.gone)
+        return f"unsatisfiable request: it cannot run without {lost}, which the instance has lost"
     scope = f"queue {demand.queue}" if demand.queue else "the instance"
     if demand.constraint:
         if not ranks:

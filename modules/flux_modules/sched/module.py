@@ -6,6 +6,7 @@ sched.why {id}          what a pending job waits for; None if it is not pending 
 
 from typing import Any
 
+from flux._jobs.spec import Demand
 from flux._module import Module, Peer, Request, request
 from flux_modules.sched.explain import why_never, why_waiting
 from flux_modules.sched.policy import Policy
@@ -35,6 +36,7 @@ class Sched(Module):
         if update["nodes"] or update["forget"] or update["whole"] != policy.inventory_is_whole:
             policy.define_nodes(update["nodes"], update["forget"], update["whole"])
         policy.set_states(update["online"], update["drained"])
+        policy.set_gone(update["gone"])
         self.later(self._schedule)
 
     def _on_resources_gone(self) -> None:
@@ -52,7 +54,7 @@ class Sched(Module):
                 policy.free(update[1])
             elif kind == "enqueue":
                 if update[1] not in policy.pool.grants:
-                    policy.enqueue(update[1], update[2], update[3])
+                    self._enqueue(update[1], update[2], update[3])
             elif kind == "dequeue":
                 policy.dequeue(update[1])
             elif kind == "held":
@@ -61,11 +63,38 @@ class Sched(Module):
                 policy.set_expiration(*update[1:])
         self.later(self._schedule)
 
+    def _enqueue(self, jobid: int, priority: int, demand: Demand) -> None:
+        try:
+            self._policy.enqueue(jobid, priority, demand)
+        except Exception as error:
+            self._blame(jobid, error)
+
+    def _blame(self, jobid: int, error: Exception) -> None:
+        """Deny the job that caused a fault. It may have left the policy half changed."""
+        self.send("job-manager.alloc", {"granted": [], "denied": [(jobid, self.log_fault(error))]})
+        self.start_again(blamed=True)
+
+    def _why_never(self, demand: Demand) -> str | None:
+        try:
+            return why_never(self._policy, demand)
+        except Exception as error:
+            return self.log_fault(error)
+
     def _schedule(self) -> None:
-        decisions = self._policy.decide(self.now(), self._backfills)
+        policy = self._policy
+        if self.faulted:
+            return
+        policy.considering = None
+        try:
+            decisions = policy.decide(self.now(), self._backfills)
+        except Exception as error:
+            if policy.considering is None:
+                raise
+            self._blame(policy.considering, error)
+            return
         if decisions.granted or decisions.denied:
             demands = {demand: None for _, demand in decisions.denied}
-            reasons = {demand: why_never(self._policy, demand) for demand in demands}
+            reasons = {demand: self._why_never(demand) for demand in demands}
             denied = [(jobid, reasons[demand]) for jobid, demand in decisions.denied]
             self.send("job-manager.alloc", {"granted": decisions.granted, "denied": denied})
         if decisions.waste >= _WASTE_BEFORE_REST and self._backfills:
@@ -80,7 +109,7 @@ class Sched(Module):
 
     @request("sched.check")
     def _check(self, request: Request) -> list[str | None]:
-        return [why_never(self._policy, demand) for demand in request.get("demands", list)]
+        return [self._why_never(demand) for demand in request.get("demands", list)]
 
     @request("sched.why")
     def _why(self, request: Request) -> dict[str, Any] | None:

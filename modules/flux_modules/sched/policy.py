@@ -62,6 +62,10 @@ class Policy:
         self.queues: Mapping[str, QueueConfig] = {}
         #: Until it is, more nodes may come, and no job is denied.
         self.inventory_is_whole = False
+        #: The ranks that are lost, and can never return.
+        self.gone = 0
+        #: The job that is being worked on, so that a fault can be laid at its door.
+        self.considering: int | None = None
         self._groups: dict[Hashable, Group] = {}
         self._started: list[str] = []
         self._waste = 0
@@ -84,6 +88,11 @@ class Policy:
     def define_queues(self, queues: Mapping[str, QueueConfig], started: list[str]) -> None:
         self.queues, self._started = queues, started
         self._reconsider_all()
+
+    def set_gone(self, ranks: int) -> None:
+        if ranks != self.gone:
+            self.gone = ranks
+            self._reconsider_all()
 
     def set_states(self, online: int, drained: int) -> None:
         before = self.pool.up
@@ -206,7 +215,7 @@ class Policy:
             return
         self._withdraw(group)
         self._parked.add(group)
-        if self.inventory_is_whole and not self.could_fit(demand, group.ranks):
+        if self.inventory_is_whole and not self.could_fit(demand, group.ranks & ~self.gone):
             self._hopeless.append(group)
 
     def _line_up(self, group: Group) -> None:
@@ -292,6 +301,7 @@ class Policy:
     def _serve(self, group: Group, key: Key, now: float, decisions: Decisions) -> None:
         """Start jobs of the first ready group, until one cannot or another's turn comes."""
         pool, heads, turn_ends = self.pool, [], math.inf
+        self.considering = job_of(key)
         if len(self._groups) > 1 or key != group.first():
             heads = self._heads_before(group, key)
             own = self._heads.get(group.demand.queue)
@@ -322,6 +332,7 @@ class Policy:
                 self._ready.add(group)
                 return
             key = following
+            self.considering = job_of(key)
 
     def _pass_over(self, group: Group, key: Key, binding: list[Reservation], now: float) -> None:
         """Go on to the group's next job that wants less than this one, which cannot start."""

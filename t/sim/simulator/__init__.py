@@ -8,6 +8,7 @@ client         a connection to a broker
 users          the work: jobs, watchers, cancels, commits, events
 administrator  drains, the queue's switch, the journal
 faults         what goes wrong
+throwing       exceptions, planted in the real modules
 invariants     what must hold all the same
 scenario       one seed, from start to shutdown
 

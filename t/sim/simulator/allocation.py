@@ -1,6 +1,7 @@
 """The brokers of one instance, each a simulated process."""
 
 import asyncio
+import signal
 import syslog
 from dataclasses import dataclass
 from functools import cache
@@ -11,6 +12,7 @@ from flux_broker.broker import Broker
 from flux_broker.topology import Card, Place, Topology
 from simulator.machine import Machine
 from simulator.network import Network, Transport
+from simulator.world import PlantedFault
 
 
 @dataclass(frozen=True)
@@ -20,12 +22,16 @@ class Shape:
     cores: int
     #: ``tbon.peer-timeout``.
     timeout: float = 60
+    #: Whether a launcher has started the brokers, so that a lost one cannot return.
+    launched: bool = False
 
 
 class _TalkingBroker(Broker):
     def log(self, source, level, text):
         world = self.machine.world
-        if text.startswith("Traceback") or "did not stop cleanly" in text:
+        if text.startswith("Traceback") and PlantedFault.__name__ in text.splitlines()[-1]:
+            pass
+        elif text.startswith("Traceback") or "did not stop cleanly" in text:
             world.fail("no internal errors", f"in {self.loop.name}\n{text}")
         elif level < syslog.LOG_DEBUG or source == "overlay":
             world.note(f"{self.loop.name} logs {source}: {text}")
@@ -59,6 +65,13 @@ class Process:
         if self.alive:
             self.transport.lose_unsent()
             self._end()
+
+    def get_sigterm(self):
+        if self.rank:
+            self.broker.leave(128 + signal.SIGTERM)
+        else:
+            self.broker.begin_ending(signal.SIGTERM)
+            self._program_ended.set()
 
     def end_program(self):
         self.loop.post(self._program_ended.set)
@@ -104,6 +117,8 @@ class Allocation:
             "statedir": str(statedir),
             "rundir": str(statedir),
         }
+        if shape.launched:
+            settings["broker.boot-method"] = "simple"
         self.attrs = attributes.initial(settings)
         #: Set once all ranks have joined.
         self.started = False

@@ -1,13 +1,17 @@
 """What goes wrong, and the record of what that excuses."""
 
 import asyncio
-from contextlib import suppress
+import signal
+from contextlib import ExitStack, suppress
 from dataclasses import replace
+
+from simulator import throwing
 
 _MODULES = ("kvs", "job-manager", "resource", "job-exec", "sched")
 _STORING = ("kvs", "job-manager", "resource")
 _MILD = ("crash", "crash", "quit", "stall", "reload", "reload", "kill_launcher", "refuse_writes")
-_HARSH = ("reset", "outage", "restart", "restart", "crash_and_return")
+_MILD += ("throw_for_job", "throw_in_module")
+_HARSH = ("reset", "outage", "restart", "restart", "crash_and_return", "end_of_allocation")
 # Of the timeout. Four of these in a row, and an adoption, still fit within the timeout.
 _BRIEF = 0.1
 
@@ -20,6 +24,8 @@ class Faults:
         self.tasks_lost = set()
         #: Whether all running jobs may have been ended, by a restart or by reloading job-exec.
         self.all_interrupted = False
+        #: What has been planted in the real code, to be taken out when the seed ends.
+        self.patches = ExitStack()
         self._scenario = scenario
         self._world = scenario.world
         # Modules cannot read their state, or store the last of it, while the KVS is away.
@@ -74,11 +80,11 @@ class Faults:
         if process := self._pick(1):
             self._world.note(f"FAULT: {process.loop.name} gets SIGTERM")
             self.victims.add(process.rank)
-            process.loop.post(process.broker.stop, 143)
+            process.loop.post(process.get_sigterm)
 
     async def _crash_and_return(self):
         allocation = self._allocation
-        if process := await self._crash():
+        if (process := await self._crash()) and not allocation.shape.launched:
             self.tasks_lost.add(process.rank)
             await asyncio.sleep(self._world.span(0.01, 5))
             self._world.note(f"{process.loop.name} is started again")
@@ -157,6 +163,44 @@ class Faults:
                 kvs._storage.database.execute("PRAGMA query_only = 0")
                 self._world.note("the disk works again")
 
+    async def _throw_for_job(self):
+        if jobs := self._scenario.users.jobs:
+            throwing.curse(self._world, self.patches, self._world.random.choice(jobs))
+
+    async def _throw_in_module(self):
+        leader, name = self._allocation.processes[0], self._world.random.choice(_MODULES)
+        async with self._storage:
+            for module in [m for m in leader.broker.loader.loaded() if m.name == name]:
+                self._world.note(f"FAULT: {name} throws in a callback")
+                if name == "job-exec":
+                    self.tasks_lost.add(0)
+                    self.all_interrupted = True
+                leader.loop.post(self._world.random.choice(throwing.CALLBACKS), module)
+                await self._scenario.until(
+                    lambda old=module: throwing.is_replaced(leader, old), "a module starts again"
+                )
+
+    async def _end_of_allocation(self):
+        """As Slurm does it: SIGTERM to every process, in no order, and perhaps SIGKILL later."""
+        world, old = self._world, self._allocation
+        leader = old.processes[0]
+        self.all_interrupted = True
+        async with self._storage:
+            world.note(f"FAULT: allocation {old.name} ends")
+            for process in old.processes.values():
+                world.after(world.span(1e-5, 0.1), process.loop.post, process.get_sigterm)
+                for launcher in process.machine.launchers:
+                    world.after(world.span(1e-5, 0.1), launcher.get_sigterm)
+                    for serial in launcher.running:
+                        delay = world.span(1e-5, 0.1)
+                        world.after(delay, launcher.signal_task, serial, signal.SIGTERM)
+            if world.chance(0.3):
+                await asyncio.sleep(world.span(0.1, 30))
+                for process in old.processes.values():
+                    process.kill()
+            await self._scenario.until(lambda: not leader.alive, "shutdown ends")
+        await self._boot_after(old)
+
     async def _restart(self):
         """Rank 0 is killed or shut down, and its state is taken up in another allocation."""
         world, old = self._world, self._allocation
@@ -169,6 +213,10 @@ class Faults:
             async with self._storage:
                 world.note(f"FAULT: {leader.loop.name} shuts down")
                 await self._scenario.shut_down(leader)
+        await self._boot_after(old)
+
+    async def _boot_after(self, old):
+        world = self._world
         if old is self._allocation:
             size = world.random.choice([old.shape.size, world.random.randint(1, 8)])
             self.victims = set()

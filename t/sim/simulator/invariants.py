@@ -13,6 +13,7 @@ _LIFE = re.compile(
     r"(alloc (start )?(release free )?retry (priority )?)*"
     r"(alloc (start )?(finish )?release free )?clean "
 )
+_GENTLE = re.compile("is ending|told to end|is shutting down|was unloaded")
 _OF_LIFE = {"submit", "validate", "depend", "alloc", "start", "retry", "finish", "release", "free"}
 
 
@@ -49,13 +50,29 @@ def ended_exactly_once(record):
 
 
 def started_only_as_asked(record):
-    job, retries = record.job, record.names.count("retry")
+    job, retries = record.job, record.contexts("retry")
     starts = max(job.script.starts.values(), default=0)
-    record.require(retries <= job.retries, "no task starts twice unasked")
-    record.require(starts <= record.names.count("alloc"), "no task starts twice unasked")
+    spent = sum(not context.get("interrupted") for context in retries)
+    attempts = record.names.count("alloc") - sum(c.get("started") is False for c in retries)
+    record.require(spent <= job.retries, "no task starts twice unasked")
+    record.require(starts <= attempts, "no task starts twice unasked")
+    record.require(attempts <= 1 or job.retries or job.requeue, "no task starts twice unasked")
     for at, event in enumerate(record.events):
         if event["name"] == "exception" and event["context"]["type"] == "cancel":
             record.require("alloc" not in record.names[at:], "a cancelled job is not run again")
+
+
+def kept_at_a_gentle_end(record):
+    job, promise = record.job, "a gentle end loses no more than a crash"
+    if job.retries or job.requeue:
+        spent = [context for context in record.contexts("retry") if not context.get("interrupted")]
+        for context in record.contexts("exception") + spent:
+            record.require(not _GENTLE.search(context.get("note", "")), promise)
+    if record.summary.get("success") and not job.signalled:
+        record.require(job.script.completions, "a job that was cut short does not count as done")
+    if job.requeue and not (job.signalled or job.cursed):
+        statuses = {context["status"] for context in record.contexts("finish")}
+        record.require(143 << 8 not in statuses or record.contexts("exception"), promise)
 
 
 def watchers_saw_everything(record):
@@ -92,7 +109,11 @@ def harmed_only_by_a_fault(record, faults, gone, cancelled_all):
     mishaps = record.contexts("exception") + [c for c in record.contexts("retry") if c.get("note")]
     for mishap in mishaps:
         kind, node = mishap.get("type"), re.search(r"\(rank (\d+)\)", mishap["note"])
-        if node:
+        if "PlantedFault" in mishap["note"]:
+            excused = job.cursed
+        elif "which the instance has lost" in mishap["note"]:
+            excused = gone
+        elif node:
             excused = int(node[1]) in gone | faults.tasks_lost
         elif "exit-timeout=30s" in mishap["note"]:
             excused = job.script.latest_start > 20

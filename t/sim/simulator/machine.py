@@ -19,11 +19,15 @@ class Script:
     #: The first task exits with 1 this many times.
     failures: int = 0
     ignores_sigterm: bool = False
+    #: Whether a task takes a second to save its work at SIGTERM, and then exits with 0.
+    saves: bool = False
     #: What each node puts for a PMI barrier at its start, if anything.
     puts: int = 0
     #: By node: how many values came out of each barrier.
     barriers: dict = field(default_factory=lambda: defaultdict(list), repr=False)
     starts: Counter = field(default_factory=Counter)
+    #: How often the first task has run to its end and succeeded.
+    completions: int = 0
     #: When each attempt first started anywhere, and the most that another node was behind.
     first_starts: dict[int, float] = field(default_factory=dict, repr=False)
     latest_start: float = 0.0
@@ -68,6 +72,7 @@ class Launcher:
         self._listening = True
         self._greeted = False
         self._last_order = 0.0
+        self._saving = set()
 
     def send(self, body):
         if self._greeted:
@@ -85,6 +90,20 @@ class Launcher:
             self.running.clear()
             self._world.after(self._world.lag(), self._machine.loop.post, self._on_exit)
 
+    def get_sigterm(self):
+        for serial in self.running:
+            self._report(("signalled", serial))
+
+    def signal_task(self, serial, number):
+        if serial not in self.running:
+            return
+        script = self._script(serial)
+        if number == signal.SIGTERM and script.saves:
+            self._saving.add(serial)
+            self._world.after(1, self._end, serial, 0)
+        elif number != signal.SIGTERM or not script.ignores_sigterm:
+            self._end(serial, number)
+
     def _report(self, *reports):
         self._world.step()
         self._machine.loop.post(self._deliver, dumps(reports))
@@ -100,8 +119,9 @@ class Launcher:
             elif serial not in self.running:
                 continue
             elif name in ("signal", "terminate"):
-                if details[0] != signal.SIGTERM or not self._script(serial).ignores_sigterm:
-                    self._end(serial, details[0])
+                if name == "terminate":
+                    self._report(("cut_short", serial))
+                self.signal_task(serial, details[0])
             elif name == "input":
                 self._report(("took", serial))
             elif name == "barrier":
@@ -132,7 +152,12 @@ class Launcher:
         for line in range(script.lines):
             world.after(seconds * line / script.lines, self._print, serial, line)
         fails = launch.node == 0 and script.starts[0] <= script.failures
-        world.after(seconds, self._end, serial, fails << 8)
+        world.after(seconds, self._run_out, serial, fails)
+
+    def _run_out(self, serial, fails):
+        if serial in self.running and serial not in self._saving:
+            self._script(serial).completions += not fails and self.running[serial].node == 0
+            self._end(serial, fails << 8)
 
     def _print(self, serial, line):
         if launch := self.running.get(serial):

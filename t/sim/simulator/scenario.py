@@ -40,7 +40,8 @@ class Scenario:
         """Play ``plot``, a coroutine function of this scenario. Raises ``Violation``."""
         with tempfile.TemporaryDirectory(prefix="flux-sim-", dir=_SCRATCH) as self._directory:
             self.world.scratch = self._directory
-            self.world.run(self.loop.create_task(plot(self)))
+            with self.faults.patches:
+                self.world.run(self.loop.create_task(plot(self)))
 
     @property
     def allocation(self):
@@ -49,7 +50,7 @@ class Scenario:
     async def random_plot(self, only=None):
         pick = self.world.random.choice
         size, fanout = pick([(1, 2), (2, 2), (3, 1), (4, 1), (4, 2), (5, 1), (7, 2), (9, 2)])
-        await self.boot(Shape(size, fanout, pick([1, 2]), pick([15, 60])))
+        await self.boot(Shape(size, fanout, pick([1, 2]), pick([15, 60]), self.world.chance(0.5)))
         self.users.begin()
         await self._expect(self.faults.strike(only))
         await self.finish(self.users.errands)
@@ -64,6 +65,7 @@ class Scenario:
         await self._expect(leader.rpc("job-manager.drain"), "a job ends")
         await self.finish(self.users.waits)
         await self._expect(self._fill(leader), "every core is free")
+        await asyncio.sleep(1)  # The last events are on their way to the journal's reader.
         await self._expect(self._check(leader))
         await self.shut_down(self.allocation.processes[0])
         await self.until(
@@ -154,7 +156,9 @@ class Scenario:
         return (await leader.rpc("job-list.list", request))["jobs"]
 
     async def _cancel_what_cannot_run(self, leader):
-        """A job that needs more nodes than are left may wait for them for ever."""
+        """Where a lost rank may return, a job that needs it waits for as long as that takes."""
+        if self.allocation.shape.launched:
+            return
         jobs = {job.name: job for job in self.users.jobs}
         for summary in await self._listing(leader):
             job = jobs[summary["name"]]
@@ -205,6 +209,7 @@ class Scenario:
         for job, record in records.items():
             invariants.ended_exactly_once(record)
             invariants.started_only_as_asked(record)
+            invariants.kept_at_a_gentle_end(record)
             invariants.watchers_saw_everything(record)
             invariants.journal_told_everything(record, administrator)
             invariants.harmed_only_by_a_fault(

@@ -34,6 +34,7 @@ class Job:
     nodes: int = 1
     tasks_per_node: int = 1
     retries: int = 0
+    requeue: bool = False
     time_limit: float = 0
     #: A scheme of RFC 26, and the job that it names.
     dependency: tuple[str, "Job"] | None = None
@@ -43,6 +44,8 @@ class Job:
     signalled: bool = False
     #: Given a time limit after its submission.
     limited: bool = False
+    #: Whether a fault was planted in the handling of this job.
+    cursed: bool = False
     cancel_sent: bool = False
     cancel_acknowledged: bool = False
     watches: list[Watch] = field(default_factory=list, repr=False)
@@ -60,6 +63,8 @@ class Job:
         system["environment"] = {"SHARED": "by all jobs"}
         if self.retries:
             system["retries"] = self.retries
+        if self.requeue:
+            system["requeue"] = True
         if self.dependency:
             scheme, parent = self.dependency
             system["dependencies"] = [{"scheme": scheme, "value": str(parent.id)}]
@@ -140,6 +145,8 @@ class Users:
         job.tasks_per_node = world.random.randint(1, shape.cores)
         job.time_limit = self._some_time() if world.chance(0.1) else 0
         job.waitable = world.chance(0.3)
+        script.saves = world.chance(0.15)
+        job.requeue = world.chance(0.3)
         parents = [parent for parent in self.jobs if parent.id]
         if parents and world.chance(0.3):
             job.dependency = (pick(["afterany", "afterok", "afternotok", "after"]), pick(parents))

@@ -15,6 +15,10 @@ class Violation(Exception):
     """The system has broken a promise."""
 
 
+class PlantedFault(Exception):
+    """What the simulator throws inside a module."""
+
+
 def require(condition, promise, details=""):
     if not condition:
         raise Violation(f"{promise}: {details}")

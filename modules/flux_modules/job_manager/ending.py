@@ -1,0 +1,66 @@
+"""What the job manager does when the instance is about to end, and its last words.
+
+The moment is stored at once. If SIGKILL follows before the running jobs are back in the queue, the
+next instance still knows that they were interrupted.
+"""
+
+import json
+import syslog
+from typing import Any
+
+from flux._jobs.quantities import counted
+from flux._kvs_protocol import Change
+from flux._module import Module, event
+from flux._module.base import ENDING
+from flux._module.stored import read_stored
+from flux_modules.job_manager.job import INACTIVE, RUN
+from flux_modules.job_manager.ledger import Batch
+from flux_modules.job_manager.lifecycle import Lifecycle
+
+_KEY = "checkpoint.ending"
+
+
+async def last_end(module: Module) -> float:
+    """When an instance on this state was last told to end while jobs ran, or zero."""
+    stored = await read_stored(module, _KEY)
+    return stored if isinstance(stored, float) else 0.0
+
+
+class Ending:
+    def __init__(self, module: Module, jobs: Lifecycle) -> None:
+        self._module = module
+        self._jobs = jobs
+        self._began = 0.0
+        self._ended = 0
+        if module.host.ending:
+            self._begin(None)
+
+    @event(ENDING)
+    def _begin(self, _: Any) -> None:
+        jobs = self._jobs
+        self._began = jobs.ledger.timestamp()
+        jobs.ledger.listeners.append(self._count)
+        running = [job for job in jobs.active.values() if job.state == RUN]
+        if running and jobs.is_kept:
+            change = (_KEY, Change.PUT.value, json.dumps(self._began).encode())
+            self._module.send("kvs.commit", {"changes": [change]})
+        for job in running:
+            jobs.advance(job)  # One that has not been started goes back to the queue.
+
+    def _count(self, batch: Batch) -> None:
+        self._ended += sum(
+            job.stored_state == INACTIVE and job.times["t_cleanup"] >= self._began
+            for job in batch
+            if job.fatal_exception
+        )
+
+    def say_last_words(self) -> None:
+        left, ended = len(self._jobs.active), self._ended
+        if not (self._began and (left or ended)):
+            return
+        if self._jobs.is_kept:
+            where = self._module.host.attrs["statedir"]
+            text = f"{counted(left, 'job')} kept in {where} for the next one, and {ended} ended"
+        else:
+            text = f"0 jobs kept, since it has no statedir, and {left + ended} ended"
+        self._module.log(syslog.LOG_ERR, f"the instance ends with {text}")

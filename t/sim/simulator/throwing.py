@@ -1,0 +1,78 @@
+"""Makes the real modules throw: in their work for one job, or in a callback of their own."""
+
+from unittest.mock import patch
+
+from flux_modules.job_exec.real_run import RealRun
+from flux_modules.job_manager import recovery
+from flux_modules.job_manager.dependencies import Dependencies
+from flux_modules.job_manager.execution import Executing
+from flux_modules.job_manager.job import Job
+from flux_modules.job_manager.lifecycle import Lifecycle
+from flux_modules.job_manager.scheduling import Scheduling
+from flux_modules.sched.policy import Policy
+from flux_modules.sched.pool import Pool
+from simulator.world import PlantedFault
+
+
+def _first(_, job, *__):
+    return job.id
+
+
+def _run(run, *_):
+    return run.order.jobid
+
+
+# Each is a function, and how to tell from its arguments which job it is working for.
+PLACES = [
+    (Job, "summary", lambda job: job.id),
+    (Lifecycle, "_start", _first),
+    (Dependencies, "_await_dependencies", _first),
+    (Dependencies, "_meet", _first),
+    (Scheduling, "_grant", _first),
+    (Executing, "_finished", _first),
+    (Executing, "_next_attempt", _first),
+    (recovery, "_replay", lambda jobid, *_: jobid),
+    (Policy, "enqueue", lambda _, jobid, *__: jobid),
+    (Pool, "take", lambda _, jobid, *__: jobid),
+    *((RealRun, name, _run) for name in ("begin", "_launch", "terminate", "_conclude")),
+    *((RealRun, f"_on_{name}", _run) for name in ("started", "output", "exited", "finished")),
+]
+
+
+def curse(world, patches, job, place=None):
+    """From now on, in every allocation, one function throws whenever it works for this job."""
+    owner, name, jobid_of = place or world.random.choice(PLACES)
+    real = getattr(owner, name)
+
+    def cursed(*arguments):
+        if job.id and jobid_of(*arguments) == job.id:
+            raise PlantedFault(name)
+        return real(*arguments)
+
+    world.note(f"FAULT: {owner.__name__}.{name} throws for {job.name}")
+    job.cursed = True
+    patches.enter_context(patch.object(owner, name, cursed))
+
+
+def _throw(*_):
+    raise PlantedFault("a callback")
+
+
+async def _throw_in_task():
+    _throw()
+
+
+#: Each makes a module throw in one of the ways in which its code is called.
+CALLBACKS = [
+    lambda module: module.later(_throw),
+    lambda module: module.after(0.001, _throw),
+    lambda module: module.spawn(_throw_in_task()),
+    lambda module: module.call("broker.ping", None, _throw, _throw),
+]
+
+
+def is_replaced(process, module):
+    """Whether the module has started again, or there is no more need for that."""
+    broker = process.broker
+    others = [other for other in broker.loader.loaded() if other is not module]
+    return not process.alive or broker.ending or any(other.name == module.name for other in others)
