@@ -23,7 +23,7 @@ test_expect_success 'four stages are written, each of which waits for the one be
 		if [ ! -e go-${1%.*} ]; then
 			sleep 300 &
 			touch waiting-$1
-			wait
+			while :; do wait; done # Slurm may signal the child a moment before its shell.
 		fi
 		echo $1 >>completed
 	EOF
@@ -32,13 +32,14 @@ test_expect_success 'four stages are written, each of which waits for the one be
 			ids=$(flux submit --cc=1-2 -xN1 --requeue $after sh task.sh $stage.{cc})
 			after=$(printf -- "--dependency=afterok:%s " $ids)
 		done
+		touch submitted
 		flux queue drain
 	EOF
 '
 for stage in 1 2 3; do
 	test_expect_success "scancel comes during stage $stage, whose tasks save their work" '
 		if [ $stage = 1 ]; then job=$(allocation sh submit.sh); else job=$(allocation flux queue drain); fi &&
-		await "[ -e waiting-$stage.1 ] && [ -e waiting-$stage.2 ]" &&
+		await "[ -e submitted ] && [ -e waiting-$stage.1 ] && [ -e waiting-$stage.2 ]" &&
 		scancel $job &&
 		await "[ -z \"\$(squeue -h)\" ]" &&
 		cat slurm-$job.out &&

@@ -172,7 +172,8 @@ class Broker:
 
     @request("broker.state")
     def _report_state(self, _: Request) -> dict[str, Any]:
-        return {"state": self.state, "duration": self.machine.now() - self._entered}
+        duration = self.machine.now() - self._entered
+        return {"state": self.state, "duration": duration, "ending": self.ending}
 
     @stream("broker.shutdown")
     def _shutdown(self, request: Request) -> None:

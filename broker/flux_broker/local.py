@@ -244,7 +244,7 @@ _OWN_TOPICS = {"event.subscribe", "event.unsubscribe", "service.add", "service.r
 class Listener:
     """Clients can connect at once, and wait in the socket's backlog until ``start_accepting``."""
 
-    def __init__(self, host: Host, router: Router, path: str, accepting: bool = True) -> None:
+    def __init__(self, host: Host, router: Router, path: str) -> None:
         self.host = host
         self.router = router
         self.clients: dict[Client, None] = {}
@@ -257,8 +257,6 @@ class Listener:
             self._socket.close()
             raise OSError(error.errno or errno.ENAMETOOLONG, f"{path}: {describe(error)}") from None
         self._socket.listen(socket.SOMAXCONN)
-        if accepting:
-            self.start_accepting()
 
     def close(self) -> None:
         self.host.loop.remove_reader(self._socket.fileno())

@@ -97,7 +97,7 @@ class _Process:
         machine.log = broker.log
         broker.hang_up = self._hang_up
         loop.set_exception_handler(partial(_log_fault, broker))
-        listener = Listener(broker, broker.router, socket_path, accepting=False)
+        listener = Listener(broker, broker.router, socket_path)
         cleanup.callback(listener.close)
         broker.on_ready = listener.start_accepting
         # Jobs make many small objects and almost no cycles.

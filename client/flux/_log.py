@@ -1,5 +1,6 @@
 """Entries of a broker's log."""
 
+import re
 import time
 from typing import NamedTuple
 
@@ -20,4 +21,6 @@ class Entry(NamedTuple):
 
 def format_entry(entry: Entry) -> str:
     seconds = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(entry.time))
-    return f"{seconds}.{int(entry.time % 1 * 1e6):06}Z {entry.origin}: {entry.text}"
+    line = f"{seconds}.{int(entry.time % 1 * 1e6):06}Z {entry.origin}: {entry.text}"
+    # A broker's standard error is often a terminal, and anyone can write to the log.
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], line)

@@ -17,7 +17,7 @@ def parse_fsd(fsd_string: str) -> float:
     except ValueError:
         seconds = -1.0
     if not seconds >= 0 or "_" in number or (unit and seconds == float("inf")):
-        raise ValueError(f"{fsd_string!r} is not a duration, such as 30s, 5m, 1.5h or 2d")
+        raise ValueError(f"{fsd_string[:100]!r} is not a duration, such as 30s, 5m, 1.5h or 2d")
     return seconds
 
 

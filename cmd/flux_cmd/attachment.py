@@ -23,6 +23,9 @@ from flux_cmd.terminal import printable
 _FORWARDED = [signal.SIGTERM, signal.SIGHUP, signal.SIGALRM, signal.SIGUSR1, signal.SIGUSR2]
 _CAUGHT = [*_FORWARDED, signal.SIGINT, signal.SIGTSTP, signal.SIGWINCH]
 _SECOND_KEY_SECONDS = 2.0
+# These may be on their way to every process of the allocation. Rank 0 has this long to hear.
+_ENDING = (signal.SIGTERM, signal.SIGHUP, signal.SIGALRM)
+_SPREAD_SECONDS = 0.25
 
 
 @dataclass
@@ -48,7 +51,8 @@ class Attachment:
         hold = Hold(self.handle, [self.jobid])
         self._began = 0.0
         self._status: int | None = None
-        self._failed = self._detached = self._allocated = self._requeued = False
+        self._failed = self._detached = self._allocated = False
+        self._running = self._instance_ending = False
         self._interrupted_at = float("-inf")
         self._input = JobInput(self.handle, self.jobid, self.stdin_ranks)
         self._status_line = None
@@ -116,13 +120,14 @@ class Attachment:
         if name in ("finish", "retry"):
             self._input.stop()
         if name in ("alloc", "retry"):
-            self._requeued = bool(context.get("interrupted"))
+            self._running = name == "alloc"
         if name == "exception":
             self._failed |= context["severity"] == 0
             details = f"type={context['type']} severity={context['severity']}"
             self._tell(event, f"job.exception {self.jobid} {details} {context.get('note', '')}")
         elif name == "retry":
             self._tell(event, f"job.retry {self.jobid} {why_again(context)}")
+            self._leave_if_kept()
         elif self.show_events or (self.verbose and name == "alloc"):
             self._show("job", event)
         if name == "alloc" and not self._allocated:
@@ -156,20 +161,34 @@ class Attachment:
             self.handle.reactor_stop()
         elif number == signal.SIGTSTP:
             signal.raise_signal(signal.SIGSTOP)
+        elif number in _ENDING:
+            self.handle.timer_watcher_create(
+                _SPREAD_SECONDS, lambda *_: self._pass_on_unless_ending(number)
+            ).start()
         else:
             kill_async(self.handle, self.jobid, number).then(self._signalled, number)
+
+    def _pass_on_unless_ending(self, number: int) -> None:
+        """An instance that is ending signals its jobs itself, and keeps those that it can."""
+        if self.handle.rpc("broker.state", None, 0).get()["ending"]:
+            self._instance_ending = True
+            self._leave_if_kept()
+        else:
+            kill_async(self.handle, self.jobid, number).then(self._signalled, number)
+
+    def _leave_if_kept(self) -> None:
+        if self._instance_ending and not self._running:
+            raise OSError(
+                errno.EINTR, f"the instance is ending, and job {self.jobid} is unfinished"
+            )
 
     def _signalled(self, future: Future, number: int) -> None:
         try:
             future.get()
         except OSError:
             # Nothing runs yet to take the signal, and whoever sent it wants us gone.
-            if number not in (signal.SIGTERM, signal.SIGHUP):
-                return
-            if self._requeued:  # The signal is the allocation's end, which the job is to outlast.
-                problem = f"job {self.jobid} was interrupted, and stays in the queue unfinished"
-                raise OSError(errno.EINTR, problem) from None
-            cancel_async(self.handle, self.jobid, f"flux job attach got signal {number}")
+            if number in (signal.SIGTERM, signal.SIGHUP):
+                cancel_async(self.handle, self.jobid, f"flux job attach got signal {number}")
 
 
 def _say(text: str) -> None:

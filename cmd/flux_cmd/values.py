@@ -6,17 +6,12 @@ from collections.abc import Iterable
 from typing import Any
 
 from flux import constants
-from flux._reading import read_lines
 
 _URGENCIES = {
     "hold": constants.FLUX_JOB_URGENCY_HOLD,
     "default": constants.FLUX_JOB_URGENCY_DEFAULT,
     "expedite": constants.FLUX_JOB_URGENCY_EXPEDITE,
 }
-
-
-def ids_or_stdin(given: list[str] | None) -> Iterable[str]:
-    return given or (word for line in read_lines("-") for word in line.split())
 
 
 def split_commas(values: Iterable[str] | None) -> list[str]:

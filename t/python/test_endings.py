@@ -17,7 +17,7 @@ FIRST_TIME_WAITS = 'echo $FLUX_JOB_ATTEMPT >>"$0"; test $FLUX_JOB_ATTEMPT != 0 |
 SAVES = """
 trap 'sleep 1 && echo saved >>saves; exit {code}' TERM
 test $FLUX_JOB_ATTEMPT = 0 || exit 0
-sleep 300 & touch ready; wait
+sleep 300 & touch ready; while :; do wait; done
 """
 
 
@@ -108,6 +108,26 @@ def test_a_task_gets_one_signal_and_the_time_to_save(campaign, tmp_path, end, co
     second = campaign("-s2")
     assert outcomes(second, jobid) == ["COMPLETED:0"]
     assert second.flux("job", "eventlog", jobid).count(" start") == 2
+
+
+def test_flux_run_neither_signals_nor_cancels_its_job_when_all_get_sigterm(campaign, tmp_path):
+    first = campaign()
+    run = "flux run --requeue -xN1"
+    (tmp_path / "job.sh").write_text(SAVES.format(code=0))
+    clients = subprocess.Popen(
+        ["sh", "-c", f"{run} sh job.sh & until [ -e ready ]; do :; done; {run} true & wait"],
+        env={**os.environ, "FLUX_URI": first.uri()},
+        stdin=subprocess.DEVNULL,
+        cwd=tmp_path,
+    )
+    until(lambda: len(first.flux("jobs", "-n").splitlines()) == 2)
+    running = psutil.Process(clients.pid).children()
+    send_sigterm(running + everything(first))
+    assert_ends(*running)
+    clients.wait(60)
+    first.process.wait(60)
+    assert (tmp_path / "saves").read_text() == "saved\n"
+    assert outcomes(campaign(), "-a") == ["COMPLETED:0"] * 2
 
 
 def test_sigkill_during_the_grace_spends_no_retry(campaign, tmp_path):

@@ -177,3 +177,21 @@ def test_a_module_that_keeps_failing_ends_the_instance_and_does_not_hang_it():
         assert leader.broker.exit_code == 1
 
     Scenario(0).run(story)
+
+
+@plot(seeds=1)
+async def test_a_long_script_that_outlives_its_signalled_program_is_not_taken_as_done(scenario):
+    await scenario.boot(shape := Shape(size=1, fanout=1, cores=1))
+    job = scenario.users.add(Job("job", Script(seconds=100), requeue=True))
+    await scenario.users.submit(job, scenario.connect(0))
+    await asyncio.sleep(50)
+    leader = scenario.allocation.processes[0]
+    (launcher,) = leader.machine.launchers
+    launcher._end(*launcher.running, 0)
+    await asyncio.sleep(0.05)
+    scenario.faults.all_interrupted = True
+    leader.loop.post(leader.get_sigterm)
+    await scenario.until(lambda: not leader.alive, "shutdown ends")
+    await scenario.boot(shape)
+    await scenario.users.watch(job, "eventlog", scenario.connect(0))
+    assert job.script.completions == 1

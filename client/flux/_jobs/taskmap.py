@@ -11,6 +11,8 @@ from flux._jobs.allocation import Shares
 from flux._jobs.fields import MAX_COUNT
 from flux.idset import IDset
 
+# The raw form is expanded task by task, on the broker's loop.
+_MAX_RAW_TASKS = 1 << 20
 _PMI_BLOCK = re.compile(r"\((\d+), *(\d+), *(\d+)\)")
 
 
@@ -99,8 +101,8 @@ def _is_block(block: object) -> bool:
 
 def _parse_raw(text: str) -> list[list[int]]:
     sets = [IDset(part) for part in text.split(";")]
-    if (total := sum(map(len, sets))) > MAX_COUNT:
-        raise ValueError(f"it has over {MAX_COUNT} tasks")
+    if (total := sum(map(len, sets))) > _MAX_RAW_TASKS:
+        raise ValueError(f"it has over {_MAX_RAW_TASKS} tasks, the limit of the raw form")
     ranks = [list(each) for each in sets]
     if {rank for on_node in ranks for rank in on_node} != set(range(total)):
         raise ValueError("it must have each task rank once")

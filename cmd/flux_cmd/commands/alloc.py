@@ -37,7 +37,7 @@ def main(
     if not (command or background or on_terminal):
         raise ValueError("stdin is not a tty, so there can be no shell: give a command, or --bg")
     handle = flux.Flux()
-    jobid = submit_one(handle, submission)
+    jobid = submit_one(handle, submission, hold=True)
     try:
         if options.verbose:
             print(f"jobid: {jobid}", file=sys.stderr)

@@ -33,7 +33,7 @@ def main(
         print(whole_jobspec(submission))
         return 0
     handle = flux.Flux()
-    jobid = submit_one(handle, submission)
+    jobid = submit_one(handle, submission, hold=True)
     if options.verbose:
         print(f"jobid: {jobid}", file=sys.stderr)
     return Attachment(

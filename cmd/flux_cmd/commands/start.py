@@ -103,11 +103,11 @@ def _implied_attributes(test: TestOptions, rundir: str | None) -> dict[str, str]
     if test.test_rundir and not os.path.isdir(test.test_rundir):
         raise ValueError(f"--test-rundir: {test.test_rundir} is not a directory")
     implied = {
-        "rundir": test.test_rundir or rundir,
+        "rundir": rundir if test.test_rundir is None else test.test_rundir,
         "rundir-cleanup": "1" if test.cleanup else None,
         "tbon.prefertcp": None if test.clique == "single" else "1",
     }
-    return {name: value for name, value in implied.items() if value}
+    return {name: value for name, value in implied.items() if value is not None}
 
 
 def _plan(test: TestOptions, size: int, launch: Launch) -> LocalInstance:

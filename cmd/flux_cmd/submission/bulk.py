@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
 from itertools import groupby
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
@@ -84,10 +85,11 @@ class Bulk:
         """Returns the highest exit code of the jobs that were waited for, or 1 after an error."""
         for _ in range(_REQUESTS_IN_FLIGHT):
             self._send_next()
-        if self._in_flight and self._progress:
-            self._progress.run(self._handle, self._tally)
-        elif self._in_flight:
-            self._handle.reactor_run()
+        with self._follower.explaining_the_end() if self._follower else nullcontext():
+            if self._in_flight and self._progress:
+                self._progress.run(self._handle, self._tally)
+            elif self._in_flight:
+                self._handle.reactor_run()
         if self._problem:
             raise self._problem
         return max(self._follower.exit_code if self._follower else 0, int(bool(self._refusals)))
@@ -116,6 +118,7 @@ class Bulk:
             return
         if names := self._follower.events_needed(for_tally=bool(self._progress)):
             payload["events"] = names
+        payload["hold"] = self._follower.hold_name
         stream = self._handle.rpc("job-manager.submit-follow", payload, flags=FLUX_RPC_STREAMING)
         stream.then(self._on_item, self._follower, outlets, [])
 

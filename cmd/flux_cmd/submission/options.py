@@ -116,10 +116,13 @@ class CommandOptions(JobOptions, TaskOptions):
         return self.submission(self.sized_jobspec(command))
 
 
-def submit_one(handle: Flux, submission: Submission) -> JobID:
+def submit_one(handle: Flux, submission: Submission, hold: bool = False) -> JobID:
+    """With ``hold``, the job is not purged while the handle is open."""
+    from flux.job._hold import Hold
     from flux.job._submit import SubmitFuture
 
-    return SubmitFuture(handle, "job-manager.submit", next(requests([submission]))).get_id()
+    payload = next(requests([submission])) | {"hold": Hold(handle).name if hold else None}
+    return SubmitFuture(handle, "job-manager.submit", payload).get_id()
 
 
 def whole_jobspec(submission: Submission) -> str:

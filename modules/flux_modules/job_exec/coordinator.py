@@ -14,7 +14,6 @@ from flux._jobs.settings import kill_timeouts
 from flux._module import LATER, Module, Peer, Request, event, request
 from flux._module.base import ENDING, LOADED
 from flux_modules.job_exec.channel import Channel
-from flux_modules.job_exec.output_flow import OutputRoom
 from flux_modules.job_exec.real_run import RealRun
 from flux_modules.job_exec.recorder import Recorder
 from flux_modules.job_exec.run import Order, Run, SimulatedRun, Surroundings
@@ -34,7 +33,7 @@ class Coordinator:
         self._module = module
         self._recorder = Recorder(module)
         self._around = Surroundings(
-            module, self._recorder, OutputRoom(module), self._channel, kill_seconds, self._forget
+            module, self._recorder, self._channel, kill_seconds, self._forget
         )
         self._by_serial: dict[int, RealRun] = {}
         self._last_serial = 0

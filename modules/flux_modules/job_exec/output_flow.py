@@ -6,27 +6,16 @@ Either way, the node that it came from gets credit for more only once it is stor
 from collections.abc import Mapping
 from functools import partial
 
-from flux._module import Module
 from flux_modules._launcher.protocol import CREDIT_STEP
 from flux_modules.job_exec import output_log
 from flux_modules.job_exec.part import Part
 from flux_modules.job_exec.recorder import Record
 
 
-class OutputRoom:
-    """Whether the KVS has room for more output. All runs share one."""
-
-    def __init__(self, module: Module) -> None:
-        self._module = module
-
-
 class OutputFlow:
     """``parts`` are the run's launches that have not finished, by broker rank."""
 
-    def __init__(
-        self, serial: int, parts: Mapping[int, Part], leader: int, limit: int, room: OutputRoom
-    ) -> None:
-        self._room = room
+    def __init__(self, serial: int, parts: Mapping[int, Part], leader: int, limit: int) -> None:
         self._serial = serial
         self._parts = parts
         self._leader = leader

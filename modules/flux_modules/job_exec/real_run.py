@@ -34,7 +34,10 @@ _KILLED = SIGNAL_BASE + signal.SIGKILL
 _TERMINATED = SIGNAL_BASE + signal.SIGTERM
 # How long a verdict waits after a SIGTERM that we did not send, and after any other failure, which
 # may be a handler of that signal.
-_DOUBT_AFTER_SIGTERM, _DOUBT_AFTER_FAILURE = 2.0, 0.2
+_DOUBT_AFTER_SIGTERM, _BRIEF_DOUBT = 2.0, 0.2
+# A script whose program got the signal first may even exit with 0. A run this long can afford to
+# doubt that too.
+_LONG_RUN_SECONDS = 100 * _BRIEF_DOUBT
 
 
 class RealRun(Run):
@@ -54,6 +57,8 @@ class RealRun(Run):
     _interruption: Setback | None = None
     #: The note and exit code of a blame that waits for its verdict.
     _suspicion: tuple[str, int] | None = None
+    #: Whether a verdict has been put off.
+    _in_doubt = False
     _aborted = False
     _input: InputQueue | None = None
     _barrier: Barrier | None = None
@@ -100,7 +105,7 @@ class RealRun(Run):
     @cached_property
     def _output(self) -> OutputFlow:
         limit = self.order.spec.conduct.output_limit
-        return OutputFlow(self.serial, self.parts, self._leader, limit, self._around.output_room)
+        return OutputFlow(self.serial, self.parts, self._leader, limit)
 
     @cached_property
     def _early_exits(self) -> EarlyExits:
@@ -310,7 +315,8 @@ class RealRun(Run):
             self._survey.answer(part.rank, {"tasks": []})
         if not self.parts:
             self._answer_pid_requests()
-            if (self._exit_code or self._signalled) and (seconds := self._doubt(self._exit_code)):
+            if seconds := self._doubt(self._exit_code):
+                self._in_doubt = True
                 self.expire_at(0)
                 self._after(seconds, self._conclude)
             else:
@@ -330,12 +336,16 @@ class RealRun(Run):
             return 0.0
         if code == _TERMINATED:
             return 0.0 if self._sent_sigterm else _DOUBT_AFTER_SIGTERM
-        return _DOUBT_AFTER_FAILURE if self.order.spec.conduct.may_run_again else 0.0
+        if not self.order.spec.conduct.may_run_again:
+            return 0.0
+        is_long = self._around.module.now() - self._began > _LONG_RUN_SECONDS
+        return _BRIEF_DOUBT if code or is_long else 0.0
 
     def _blame(self, note: str, code: int) -> None:
         if not self._suspicion:
             self._suspicion = note, code
-            if seconds := self._doubt(code):
+            if seconds := self._doubt(code or 1):
+                self._in_doubt = True
                 self._after(seconds, self._confirm_blame)
             else:
                 self._confirm_blame()
@@ -351,7 +361,7 @@ class RealRun(Run):
             return
         self._confirm_blame()
         # A task that saves its work at the signal may well exit with 0, and is not done.
-        harmed = self._exit_code or self._suspicion or self._signalled or self._cut_short
+        harmed = self._exit_code or self._in_doubt or self._signalled or self._cut_short
         if (setback := self._interruption) and harmed:
             self.fail(setback.note, setback.kind, setback.cause)
         self._finish(

@@ -14,7 +14,6 @@ from flux._jobs.setback import Cause, Setback
 from flux._jobs.spec import Spec
 from flux._module import Module
 from flux_modules.job_exec.channel import Channel
-from flux_modules.job_exec.output_flow import OutputRoom
 from flux_modules.job_exec.recorder import Record, Recorder
 
 
@@ -34,7 +33,6 @@ class Order(NamedTuple):
 class Surroundings:
     module: Module
     recorder: Recorder
-    output_room: OutputRoom
     channel_to: Callable[[int], Channel]
     #: From SIGTERM to SIGKILL.
     kill_seconds: float
@@ -57,7 +55,7 @@ class Run:
         self._limit_timers: list[asyncio.TimerHandle] = []
         self._doomed = False
         self._setback: Setback | None = None
-        now = around.module.now()
+        self._began = now = around.module.now()
         lines = eventlog.line(now, "init"), eventlog.line(now, "starting")
         self._recorder.record(self.key, urgent=False).exec_lines.extend(lines)
 

@@ -92,7 +92,7 @@ class Dependencies:
         """For each, the error if it names a job that is unknown, or has ended the wrong way."""
         parents = (d.parent for spec in specs for d in spec.dependencies if d.parent is not None)
         ended = [parent for parent in dict.fromkeys(parents) if parent not in self._jobs.active]
-        lookups = (self._module.rpc("kvs.jobs-summary", {"id": parent}) for parent in ended)
+        lookups = (self._module.rpc("kvs.jobs-fate", {"id": parent}) for parent in ended)
         found = dict(
             zip(ended, await asyncio.gather(*lookups, return_exceptions=True), strict=True)
         )
@@ -163,7 +163,7 @@ class Dependencies:
                 again = partial(self._follow, job, dependency, parent_id)
                 self._module.after(_RETRY_SECONDS, again)
 
-        self._module.call("kvs.jobs-summary", {"id": parent_id}, found, not_found)
+        self._module.call("kvs.jobs-fate", {"id": parent_id}, found, not_found)
 
     def _tell_children(self, parent_id: int, fate: _Fate) -> None:
         waiting = self._children.pop(parent_id)

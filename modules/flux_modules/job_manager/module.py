@@ -21,6 +21,9 @@ from flux_modules.job_manager.recovery import recover
 from flux_modules.job_manager.scheduling import Scheduling
 from flux_modules.job_manager.update import Update
 
+# A longer chain of dependents is left for the next instance to end.
+_MAX_LAST_COMMITS = 10_000
+
 
 class JobManager(Module):
     _ending: Ending | None = None
@@ -61,7 +64,9 @@ class JobManager(Module):
             self._jobs.to_exec.connect(None)
             await self._ledger.committed()
             # The end of one job may end others, which must not be counted as kept.
-            while self.host.ending and not self._ledger.idle:
+            for _ in range(_MAX_LAST_COMMITS if self.host.ending else 0):
+                if self._ledger.idle:
+                    break
                 await self._ledger.committed()
         finally:
             if self._ending:

@@ -10,8 +10,9 @@ from flux._jobs.allocation import decode_r
 from flux._jobs.spec_cache import cached_spec
 from flux._jobs.stored import Phase, StoredJobspec
 from flux._module import Module
+from flux._wire import loads
 from flux_modules.job_manager.ingest import cached_environment
-from flux_modules.job_manager.job import Execution, Job
+from flux_modules.job_manager.job import Execution, Job, updated
 from flux_modules.job_manager.lifecycle import Lifecycle
 
 # Stands in for a jobspec that cannot be read. It never runs.
@@ -32,12 +33,13 @@ async def recover(module: Module, jobs: Lifecycle) -> None:
         after = None
         while rows := await module.rpc("kvs.jobs-page", {"phase": phase.value, "after": after}):
             after = rows[-1][:2]
-            records = await module.rpc("kvs.jobs-records", {"ids": [row[1] for row in rows]})
+            summaries = {jobid: summary for _, jobid, summary in rows}
+            records = await module.rpc("kvs.jobs-records", {"ids": list(summaries)})
             for jobid, eventlog, jobspec, resources in records["jobs"]:
                 try:
                     job = _replay(jobid, eventlog, jobspec, resources, records["environments"])
                 except Exception as error:
-                    job = _salvage(jobid, eventlog, resources)
+                    job = _salvage(jobid, eventlog, resources, summaries[jobid])
                     faults.append((job, error))
                 job.stored_state, job.deadline = job.state, jobs.deadline
                 if job.holds_resources:
@@ -61,8 +63,11 @@ def _replay(
     return job
 
 
-def _salvage(jobid: int, eventlog: bytes, resources: list[bytes]) -> Job:
-    job = Job(jobid, cached_spec(json.dumps(_UNREADABLE)), None, {})
+def _salvage(jobid: int, eventlog: bytes, resources: list[bytes], summary: bytes) -> Job:
+    spec = cached_spec(json.dumps(_UNREADABLE))
+    with suppress(Exception):
+        spec = updated(spec, {"attributes.system.job.name": loads(summary)["name"]})
+    job = Job(jobid, spec, None, {})
     for line in eventlog.splitlines():
         with suppress(Exception):
             _apply(job, line)

@@ -94,9 +94,11 @@ class Resource(Module):
         )
         worker.close()
         try:
-            return shares_of(json.loads(await content))
-        except OSError as error:
-            raise OSError(error.errno, f"resource.path: {describe(error)}") from None
+            text = await content
+        except (OSError, ValueError) as error:
+            raise invalid(f"resource.path: {describe(error)}") from None
+        try:
+            return shares_of(json.loads(text))
         except (ValueError, RecursionError) as error:
             raise invalid(f"resource.path: {path}: {error}") from None
 
