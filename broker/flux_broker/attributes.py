@@ -6,10 +6,10 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from flux._errors import invalid
-from flux._jobs.fields import Fields
-from flux._version import VERSION
 from flux.util import parse_fsd
+from flux_common.errors import invalid
+from flux_common.formats.fields import Fields
+from flux_common.version import VERSION
 
 
 def _positive_duration(text: str) -> None:

@@ -11,11 +11,6 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
-from flux._jobs.settings import kill_timeouts
-from flux._module import Machine, Module, Request, Turn, request, stream
-from flux._module.base import ENDING
-from flux.hostlist import Hostlist
-from flux.idset import IDset
 from flux.util import parse_fsd
 from flux_broker.loader import Loader, plug_in
 from flux_broker.log import Log
@@ -25,6 +20,11 @@ from flux_broker.services import Services
 from flux_broker.topology import Place
 from flux_broker.transport import Transport
 from flux_broker.tree_service import TreeService
+from flux_common.formats.config.settings import kill_timeouts
+from flux_common.formats.hostlist import Hostlist
+from flux_common.formats.idset import IDset
+from flux_common.module import Machine, Module, Request, Turn, request, stream
+from flux_common.module.base import ENDING
 
 _HEARTBEAT_SECONDS = 2.0
 # Longer than a child needs to end its tasks. One that takes longer exits when it finds us gone.

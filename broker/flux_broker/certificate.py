@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 import zmq
 
-from flux._errors import invalid
-from flux._reading import read_text
+from flux_common.errors import invalid
+from flux_common.host.reading import read_text
 
 _KEY = re.compile(r"""(public|secret)-key\s*=\s*["']([!-~]{40})["']""")
 _MAX_SIZE = 64 << 10

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-from flux._jobs.queues import parse_queues
-from flux._jobs.settings import kill_timeouts, purge_limits
-from flux.resource._config import parse_resource_config
 from flux_broker import attributes
+from flux_common.formats.config.queues import parse_queues
+from flux_common.formats.config.resources import parse_resource_config
+from flux_common.formats.config.settings import kill_timeouts, purge_limits
 
 _OURS = ("bootstrap", "exec", "job-manager", "policy", "queues", "resource", "tbon")
 _FLUX_CORES = (

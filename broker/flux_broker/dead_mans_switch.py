@@ -7,7 +7,7 @@ well, a tripwire that they both hold kills the program at once.
 import os
 import signal
 
-from flux._leftovers import Tripwire
+from flux_common.host.leftovers import Tripwire
 
 # A batch system sends TERM to every process, and Linux sends HUP to an orphan that it resumes.
 _WAIT = "trap '' TSTP TERM HUP; exec >/dev/null 2>&1; read _"

@@ -8,8 +8,8 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from flux._wire import EVENT, Message
 from flux_broker.router import CONGESTED, Port
+from flux_common.protocol.wire import EVENT, Message
 
 _HISTORY_BYTES = 16 << 20
 _MARKED = 1

@@ -7,8 +7,8 @@ import signal
 import syslog
 from collections.abc import Callable
 
-from flux._module import Host
-from flux._wire import dumps, loads
+from flux_common.module import Host
+from flux_common.protocol.wire import dumps, loads
 
 
 class FileModule:

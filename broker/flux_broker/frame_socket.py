@@ -6,8 +6,8 @@ import socket
 from collections import deque
 from collections.abc import Callable
 
-from flux._module import Stage, Turn
-from flux._wire import FrameReader
+from flux_common.module import Stage, Turn
+from flux_common.protocol.wire import FrameReader
 
 _READ_SIZE = 1 << 18
 _FRAME_OVERHEAD = 48

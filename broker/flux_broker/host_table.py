@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from flux._errors import invalid
-from flux.hostlist import Hostlist
 from flux_broker.topology import Topology
+from flux_common.errors import invalid
+from flux_common.formats.hostlist import Hostlist
 
 _KEYS = {
     "curve_cert": str,

@@ -9,7 +9,7 @@ import os
 import signal
 import time
 
-from flux._leftovers import adopt_orphans, kill_descendants, signal_at_parents_death
+from flux_common.host.leftovers import adopt_orphans, kill_descendants, signal_at_parents_death
 
 # How long a helper may take to end by itself when its broker is gone.
 _ORPHAN_SECONDS = 5.0

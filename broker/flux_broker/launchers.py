@@ -6,8 +6,8 @@ import threading
 from contextlib import suppress
 from typing import Protocol
 
-from flux._errors import describe, invalid
 from flux_broker.pmi_client import PmiClient
+from flux_common.errors import describe, invalid
 
 _ALONE = "-Sbroker.boot-method=single makes each copy an instance of its own"
 # How long a copy that has failed waits to tell the others, before it reports its error.

@@ -29,10 +29,10 @@ from typing import NamedTuple
 
 import cbor2
 
-from flux._module import Stage, Turn
-from flux._sequence import Sequence
-from flux._wire import MAX_BACKLOG, RESPONSE, FrameReader, Message, error_response
 from flux_broker.router import CONGESTED, Port
+from flux_common.module import Stage, Turn
+from flux_common.protocol.sequence import Sequence
+from flux_common.protocol.wire import MAX_BACKLOG, RESPONSE, FrameReader, Message, error_response
 
 _HEADER = struct.Struct("!BIQQQ")
 WINDOW = 512 << 10

@@ -13,13 +13,13 @@ from typing import Any, TypeVar
 
 import tomli
 
-from flux._errors import describe, invalid
-from flux._module import Host, Module, Request, request
-from flux._module.base import ENDING, LOADED
-from flux._wire import EVENT, Message
 from flux_broker.file_module import FileModule
 from flux_broker.local import Client
 from flux_broker.router import Port, Router
+from flux_common.errors import describe, invalid
+from flux_common.module import Host, Module, Request, request
+from flux_common.module.base import ENDING, LOADED
+from flux_common.protocol.wire import EVENT, Message
 
 M = TypeVar("M", bound=Module)
 

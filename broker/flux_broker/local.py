@@ -18,11 +18,18 @@ from collections import Counter
 from collections.abc import Callable
 from functools import partial
 
-from flux._errors import describe
-from flux._module import Host, Stage
-from flux._wire import CONTROL, MAX_BACKLOG, REQUEST, RESPONSE, Message, error_response
 from flux_broker.frame_socket import FrameSocket
 from flux_broker.router import CONGESTED, RECEIPT, Port, Router
+from flux_common.errors import describe
+from flux_common.module import Host, Stage
+from flux_common.protocol.wire import (
+    CONTROL,
+    MAX_BACKLOG,
+    REQUEST,
+    RESPONSE,
+    Message,
+    error_response,
+)
 
 _CREDENTIALS = struct.Struct("iII")
 _ACCEPT_RETRY = 0.1

@@ -10,8 +10,8 @@ from collections.abc import AsyncIterator, Callable
 from itertools import islice
 from typing import Any
 
-from flux._log import Entry, format_entry
-from flux._module import Module, Request, request, stream
+from flux_common.module import Module, Request, request, stream
+from flux_common.protocol.log import Entry, format_entry
 
 _MAX_TEXT = 8192
 _ENTRIES_PER_RESPONSE = 256

@@ -1,4 +1,4 @@
-"""The real clock, threads and helper processes behind ``flux._module.Machine``."""
+"""The real clock, threads and helper processes behind ``flux_common.module.Machine``."""
 
 import asyncio
 import collections
@@ -14,12 +14,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from flux import _hardware
-from flux._helper_python import python_command
-from flux._leftovers import Tripwire
-from flux._module import Turn
-from flux._wire import frame_body
 from flux_broker.frame_socket import FrameSocket
+from flux_common.host import hardware
+from flux_common.host.helper_python import python_command
+from flux_common.host.leftovers import Tripwire
+from flux_common.module import Turn
+from flux_common.protocol.wire import frame_body
 
 T = TypeVar("T")
 
@@ -196,9 +196,9 @@ class RealMachine:
 
     def describe(self) -> dict[str, Any]:
         return {
-            "cores": len(_hardware.cores()),
-            "gpus": len(_hardware.gpus().names),
-            "memory": _hardware.memory(),
+            "cores": len(hardware.cores()),
+            "gpus": len(hardware.gpus().names),
+            "memory": hardware.memory(),
         }
 
     def start_worker(self, name: str) -> Thread:

@@ -16,13 +16,13 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from flux._errors import describe
-from flux._leftovers import Tripwire, signal_at_parents_death
-from flux._wire import FrameReader, frame, loads
 from flux.brokermod import resolve_entry_point
-from flux.constants import FLUX_MSGTYPE_REQUEST, FLUX_POLLIN
 from flux.core.handle import Flux
 from flux.message import Message
+from flux_common.constants import FLUX_MSGTYPE_REQUEST, FLUX_POLLIN
+from flux_common.errors import describe
+from flux_common.host.leftovers import Tripwire, signal_at_parents_death
+from flux_common.protocol.wire import FrameReader, frame, loads
 
 
 def main(descriptor: int) -> None:

@@ -24,11 +24,11 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 import flux
-from flux._errors import describe
-from flux._jobs.allocation import decode_r, encode_r
-from flux.constants import FLUX_RPC_STREAMING
-from flux.idset import IDset
 from flux.job import JobID
+from flux_common.constants import FLUX_RPC_STREAMING
+from flux_common.errors import describe
+from flux_common.formats.allocation import decode_r, encode_r
+from flux_common.formats.idset import IDset
 
 _OUTER_JOB_VARIABLES = (
     *("FLUX_JOB_ID", "FLUX_JOB_SIZE", "FLUX_JOB_NNODES", "FLUX_TASK_RANK", "FLUX_TASK_LOCAL_ID"),
@@ -118,8 +118,8 @@ def _read(handle: flux.Flux, key: str) -> bytes:
 
 
 def _inheritance(parent: flux.Flux, jobid: JobID, size: int) -> dict[str, str]:
-    from flux._jobs.spec import parse_spec
     from flux.job._submission import split
+    from flux_common.formats.jobspec.spec import parse_spec
 
     allocation = _read(parent, f"{jobid.kvs}.R")
     execution, inherited = json.loads(allocation)["execution"], {}

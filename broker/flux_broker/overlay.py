@@ -22,8 +22,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Protocol
 
-from flux._module import Host
-from flux._wire import CONTROL, EVENT, MAX_BACKLOG, REQUEST, Message
 from flux.util import parse_fsd
 from flux_broker.events import Events
 from flux_broker.link import CROWDED, WINDOW, Header, Kind, Link
@@ -32,6 +30,8 @@ from flux_broker.router import Port, Router
 from flux_broker.routes import Routes
 from flux_broker.topology import Place
 from flux_broker.transport import Transport
+from flux_common.module import Host
+from flux_common.protocol.wire import CONTROL, EVENT, MAX_BACKLOG, REQUEST, Message
 
 _TICKS_TO_TIMEOUT = 30
 # An ancestor that does not answer is probably what took the parent down. Rank 0 gets full time.

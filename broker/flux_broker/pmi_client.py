@@ -6,7 +6,7 @@ Slurm reads once for each request, so every request is one whole line in one wri
 import errno
 import socket
 
-from flux._pmi import MAX_LINE, format_line, parse_line
+from flux_common.host.pmi_wire import MAX_LINE, format_line, parse_line
 
 
 class PmiClient:

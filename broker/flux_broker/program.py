@@ -10,11 +10,11 @@ import sys
 import threading
 from contextlib import suppress
 
-from flux._errors import describe, invalid
-from flux._leftovers import Tripwire
 from flux_broker import signals
 from flux_broker.dead_mans_switch import DeadMansSwitch
 from flux_broker.machine import call_from_thread
+from flux_common.errors import describe, invalid
+from flux_common.host.leftovers import Tripwire
 
 # How long the program may take to end after it was told to, before it is killed.
 _GRACE_SECONDS = 20.0

@@ -17,9 +17,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 
-from flux._errors import describe
-from flux._module.base import no_service
-from flux._wire import (
+from flux_common.errors import describe
+from flux_common.module.base import no_service
+from flux_common.protocol.wire import (
     ANY_RANK,
     CONTROL,
     REQUEST,

@@ -8,8 +8,8 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from flux._errors import invalid
-from flux._leftovers import remove_tree
+from flux_common.errors import invalid
+from flux_common.host.leftovers import remove_tree
 
 # A socket's path holds 107 bytes, and ours end in something like /local-1048575.
 _MAX_SOCKET_PATH = 107

@@ -3,10 +3,10 @@
 import errno
 from typing import Any
 
-from flux._module import Request, event, request, stream
 from flux_broker import attributes
 from flux_broker.config_check import check_config, config_warnings
 from flux_broker.overlay import Overlay
+from flux_common.module import Request, event, request, stream
 
 
 class Services:

@@ -15,14 +15,14 @@ import traceback
 from contextlib import suppress
 from dataclasses import dataclass
 
-from flux import _hardware, _pmi
-from flux._errors import describe
-from flux._leftovers import Lifeline, remove_tree, signal_at_parents_death
 from flux_broker import program, signals
 from flux_broker.loader import catalogue
 from flux_broker.pmi_client import PmiClient
 from flux_broker.process import Launch, run_broker
 from flux_broker.rundir import rundir
+from flux_common.errors import describe
+from flux_common.host import hardware, pmi_wire
+from flux_common.host.leftovers import Lifeline, remove_tree, signal_at_parents_death
 
 # Even with no exit timeout, a broker that has said goodbye gets time to finish exiting.
 _LEAST_EXIT_SECONDS = 3.0
@@ -45,7 +45,7 @@ def run_instance(launch: Launch, plan: LocalInstance) -> int:
         listing.resolve()
     if plan.size > 1:
         importlib.import_module("flux_broker.bootstrap")
-    _hardware.gpus()  # Compiles its patterns once for all.
+    hardware.gpus()  # Compiles its patterns once for all.
     gc.freeze()
     signals.block()
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGCHLD})
@@ -183,7 +183,7 @@ def _serve_pmi(connections: list[socket.socket]) -> None:
         connections[rank].sendall(line)
 
     size = len(connections)
-    server = _pmi.Server(
+    server = pmi_wire.Server(
         "flux", size, size, {}, send, lambda _: server.leave_barrier({}), lambda _, __: None
     )
     with selectors.DefaultSelector() as selector, suppress(ConnectionError):

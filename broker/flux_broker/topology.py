@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from flux._errors import invalid
+from flux_common.errors import invalid
 
 _MAX_FANOUT = 1024
 

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from flux._module import Request, request
 from flux_broker.membership import Change
 from flux_broker.overlay import Overlay
 from flux_broker.topology import Topology
+from flux_common.module import Request, request
 
 
 class TreeService:

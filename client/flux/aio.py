@@ -19,21 +19,22 @@ from collections.abc import AsyncGenerator, Generator, Mapping
 from typing import Any, TypeVar
 
 import flux.core.handle
-from flux import _wire, job
-from flux._errors import plain
-from flux._session import too_much_unread
-from flux.constants import (
-    FLUX_JOB_URGENCY_DEFAULT,
-    FLUX_JOBID_ANY,
-    FLUX_NODEID_ANY,
-    FLUX_RPC_STREAMING,
-)
+from flux import job
+from flux.core._session import too_much_unread
 from flux.future import Future
 from flux.job.journal import JournalEvent, JournalStream
 from flux.kvs import KVSChange, KVSTxn
 from flux.kvs._changes import ChangeDecoder, decode_value
 from flux.kvs._requests import ChangeStream
 from flux.message import Message
+from flux_common.constants import (
+    FLUX_JOB_URGENCY_DEFAULT,
+    FLUX_JOBID_ANY,
+    FLUX_NODEID_ANY,
+    FLUX_RPC_STREAMING,
+)
+from flux_common.errors import plain
+from flux_common.protocol import wire
 
 __all__ = ["Flux", "Subscription", "connect"]
 
@@ -89,7 +90,7 @@ class Subscription:
         self._end(plain(errno.ENODATA))
 
     def _put(self, event: Message) -> None:
-        if self._unread_bytes > _wire.MAX_BACKLOG:
+        if self._unread_bytes > wire.MAX_BACKLOG:
             self._end(too_much_unread(f"the events of the subscription to {self._topic!r}"))
         else:
             self._unread_bytes += event._size
@@ -165,9 +166,9 @@ class Flux:
         for subscription in subscriptions:
             subscription._events._fulfill(error)
 
-    def _on_message(self, received: _wire.Message, size: int) -> None:
+    def _on_message(self, received: wire.Message, size: int) -> None:
         for subscription in list(self._subscriptions):
-            if received.kind == _wire.EVENT and received.topic.startswith(subscription._topic):
+            if received.kind == wire.EVENT and received.topic.startswith(subscription._topic):
                 subscription._put(Message._received(received, size))
 
     # Requests and events

@@ -11,11 +11,11 @@ from functools import partialmethod
 from types import ModuleType
 from typing import Any, NamedTuple, TypeVar
 
-from flux._errors import invalid
-from flux._log import LEVEL_NAMES
-from flux.constants import FLUX_MSGTYPE_EVENT, FLUX_MSGTYPE_REQUEST
 from flux.core.handle import Flux
 from flux.message import Message
+from flux_common.constants import FLUX_MSGTYPE_EVENT, FLUX_MSGTYPE_REQUEST
+from flux_common.errors import invalid
+from flux_common.protocol.log import LEVEL_NAMES
 
 F = TypeVar("F", bound=Callable[..., Any])
 

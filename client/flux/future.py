@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from flux._errors import describe, plain
+from flux_common.errors import describe, plain
 
 if TYPE_CHECKING:
     from flux.core.handle import Flux

@@ -4,7 +4,8 @@ import json
 import os
 from typing import Any
 
-from flux import _wire, constants
+from flux_common import constants
+from flux_common.protocol import wire
 
 _TYPE_NAMES = {
     constants.FLUX_MSGTYPE_REQUEST: "request",
@@ -57,14 +58,14 @@ class Message:
         return message
 
     @classmethod
-    def _received(cls, received: _wire.Message, size: int) -> "Message":
+    def _received(cls, received: wire.Message, size: int) -> "Message":
         message = cls(received.kind)
         message._size = size
         message.topic, message.payload = received.topic, received.payload
-        if received.kind == _wire.EVENT:
+        if received.kind == wire.EVENT:
             message.seq = received.tag
         else:
-            message._tag, message.streaming = received.tag, bool(received.flags & _wire.STREAMING)
+            message._tag, message.streaming = received.tag, bool(received.flags & wire.STREAMING)
         return message
 
     @property

@@ -3,10 +3,10 @@
 import errno
 from typing import TYPE_CHECKING, Any
 
-from flux._wire import REQUEST, STREAM_WINDOW, STREAMING, Message
-from flux.constants import FLUX_NODEID_ANY, FLUX_RPC_NORESPONSE
 from flux.future import Future
 from flux.message import decode_payload, encode_payload
+from flux_common.constants import FLUX_NODEID_ANY, FLUX_RPC_NORESPONSE
+from flux_common.protocol.wire import REQUEST, STREAM_WINDOW, STREAMING, Message
 
 if TYPE_CHECKING:
     from flux.core.handle import Flux

@@ -4,11 +4,11 @@ import errno
 import os
 from urllib.parse import parse_qs
 
-from flux import _uri
-from flux._errors import invalid
-from flux.constants import FLUX_JOB_STATE_RUN
+from flux.core import _dialing
 from flux.core.handle import Flux
 from flux.job import JobID, event_watch
+from flux_common.constants import FLUX_JOB_STATE_RUN
+from flux_common.errors import invalid
 
 __all__ = ["FluxURIResolver", "JobURI"]
 
@@ -18,7 +18,7 @@ class JobURI:
 
     def __init__(self, uri: str, remote_hostname: str | None = None) -> None:
         self.uri = uri
-        self.netloc, self.path = _uri.split(uri)
+        self.netloc, self.path = _dialing.split(uri)
         self.scheme = "ssh" if self.netloc else "local"
         self.local = f"local://{self.path}"
         host = self.netloc or remote_hostname or os.uname().nodename
@@ -48,7 +48,7 @@ class FluxURIResolver:
         if not colon or scheme == "jobid":
             found = _walk(path, "wait" in flags, "local" in flags)
         elif scheme in ("pid", "slurm"):
-            from flux import _broker_search
+            from flux.core import _broker_search
 
             if not path.isdecimal():
                 raise invalid(f"{uri}: {path!r} is not a number")
@@ -66,7 +66,7 @@ class FluxURIResolver:
 def _walk(path: str, wait: bool, local: bool) -> JobURI:
     if not path:
         raise invalid("the job id is empty")
-    here = JobURI(_uri.enclosing())
+    here = JobURI(_dialing.enclosing())
     while path.startswith("/") and (above := _parent(here, local)) is not here:
         here = above
     for step in path.split("/"):

@@ -35,7 +35,7 @@ def fsd(secs: float) -> str:
 
 def parse_datetime(string: str, now: "datetime | None" = None) -> "datetime":
     """A moment such as ``-6h``, ``+30m``, ``yesterday``, ``2030-06-21 6am`` or ``last Monday``."""
-    from flux._moments import parse
+    from flux_common.formats.dates import parse
 
     return parse(string, now)
 

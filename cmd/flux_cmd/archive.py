@@ -15,13 +15,13 @@ from contextlib import suppress
 from itertools import groupby
 from typing import Any
 
-from flux._errors import invalid
-from flux._jobs.eventlog import compact_json
-from flux._kvs_protocol import Change
-from flux.constants import FLUX_RPC_STREAMING
 from flux.core.handle import Flux
 from flux.kvs._changes import ChangeDecoder
 from flux.kvs._requests import ChangeStream, CommitFuture, Operation, kind_of
+from flux_common.constants import FLUX_RPC_STREAMING
+from flux_common.errors import invalid
+from flux_common.formats.eventlog import compact_json
+from flux_common.protocol.kvs import Change
 
 Entry = dict[str, Any]
 Report = Callable[[Entry], None]

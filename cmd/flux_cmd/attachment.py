@@ -6,8 +6,6 @@ import sys
 import time
 from dataclasses import dataclass
 
-from flux._errors import describe
-from flux._jobs.status import exit_code, in_words
 from flux.core.handle import Flux
 from flux.future import Future
 from flux.job import JobID
@@ -19,6 +17,8 @@ from flux_cmd.job_input import JobInput
 from flux_cmd.job_output import OutputPrinter, watch_tail
 from flux_cmd.submission.following import INSTANCE_GONE, cut_off, why_again
 from flux_cmd.terminal import printable
+from flux_common.errors import describe
+from flux_common.formats.exit_status import exit_code, in_words
 
 _FORWARDED = [signal.SIGTERM, signal.SIGHUP, signal.SIGALRM, signal.SIGUSR1, signal.SIGUSR2]
 _CAUGHT = [*_FORWARDED, signal.SIGINT, signal.SIGTSTP, signal.SIGWINCH]

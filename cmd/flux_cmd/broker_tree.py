@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
-from flux.hostlist import Hostlist
-from flux.idset import IDset
+from flux_common.formats.hostlist import Hostlist
+from flux_common.formats.idset import IDset
 
 _LEFT_IN_ORDER = "it has shut down"
 

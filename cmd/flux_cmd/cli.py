@@ -7,9 +7,9 @@ A command returns its exit code, or None. It reports bad input by raising ``OSEr
 import sys
 from collections.abc import Callable
 
-from flux._errors import describe
 from flux_cmd.syntax import HelpWanted, Syntax, UsageError
 from flux_cmd.syntax import Options as Options
+from flux_common.errors import describe
 
 Function = Callable[..., int | None]
 

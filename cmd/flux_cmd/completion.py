@@ -64,8 +64,8 @@ def _values(parameter: Parameter, start: str, command: str) -> list[Any]:
 
 
 def _active_jobs() -> list[dict[str, Any]]:
-    from flux.constants import FLUX_JOB_STATE_ACTIVE
     from flux.job.list import job_list
+    from flux_common.constants import FLUX_JOB_STATE_ACTIVE
 
     return list(job_list(flux.Flux(), _MOST_JOBS, [], states=FLUX_JOB_STATE_ACTIVE).get_jobs())
 

@@ -7,10 +7,10 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from flux._jobs.eventlog import compact_json
 from flux_cmd import terminal
 from flux_cmd.cli import Options
 from flux_cmd.ids import respelt_record
+from flux_common.formats.eventlog import compact_json
 
 _readable_json = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False).encode
 #: Anyone can write a log, and past this a timestamp is shown as the number that it is.

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Any
 
-from flux._environment import ascii_only, user_environment
-from flux._reading import read_lines
+from flux_common.host.reading import read_lines
+from flux_common.host.user_environment import ascii_only, user_environment
 
 _DIGITS = "[1-9A-HJ-NP-Za-km-z]{1,11}"
 # Only where brokers put an id, since a user's words and paths may have the letter too.

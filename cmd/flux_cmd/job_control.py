@@ -6,14 +6,14 @@ from typing import Annotated, Any, TypeVar
 
 from typer import Option
 
-from flux import constants
-from flux._errors import describe
 from flux.core.handle import Flux
 from flux.future import Future
 from flux.job._id import JobID
 from flux.job.list import JobList
 from flux_cmd import cli
 from flux_cmd.terminal import remark
+from flux_common import constants
+from flux_common.errors import describe
 
 T = TypeVar("T")
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from flux.core.handle import Flux
 from flux.future import Future
-from flux.idset import IDset
 from flux_cmd.stdin import StdinPump, in_background
+from flux_common.formats.idset import IDset
 
 
 class JobInput:

@@ -4,12 +4,12 @@ import re
 from collections import deque
 from typing import Any, BinaryIO
 
-from flux._jobs.eventlog import data_of
-from flux._jobs.labels import Labeller
 from flux.core.handle import Flux
 from flux.job import JobID
 from flux.job.event import EventLogEvent, JobEventWatchFuture
 from flux_cmd.terminal import printable
+from flux_common.formats.eventlog import data_of
+from flux_common.formats.labels import Labeller
 
 _LINE_START = re.compile(rb"(?<=\n)(?=.)", re.DOTALL)
 _LEVELS = {0: "FATAL: ", 3: "ERROR: ", 4: "WARN: ", 7: "DEBUG: "}

@@ -47,7 +47,7 @@ def main_from_shell() -> NoReturn:
 
 
 def _prepare_process() -> None:
-    from flux._environment import user_environment
+    from flux_common.host.user_environment import user_environment
 
     # Else a socket could become our standard input or output.
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:

@@ -5,9 +5,9 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from flux._reading import read_document
 from flux.util import get_treedict
 from flux_cmd.terminal import printable, shown_name
+from flux_common.host.reading import read_document
 
 # YAML is slow to parse.
 _MAX_YAML = 256 << 10
@@ -72,7 +72,7 @@ def _configured(name: str, table: str, builtin: dict[str, NamedFormat]) -> dict[
 
 def _read(path: Path) -> Any:
     if path.suffix != ".yaml":
-        from flux._config import load
+        from flux_common.formats.config.loading import load
 
         return load(str(path))
     import yaml

@@ -7,17 +7,17 @@ import sys
 import time
 from typing import Any
 
-from flux._errors import describe
-from flux._jobs.labels import Labeller
-from flux._jobs.status import exit_code
-from flux.constants import FLUX_RPC_NORESPONSE, FLUX_RPC_STREAMING
 from flux.core.handle import Flux
 from flux.future import Future
-from flux.idset import IDSET_FLAG_BRACKETS, IDSET_FLAG_RANGE, IDset
 from flux.rpc import RPC
 from flux_cmd.cli import warn
 from flux_cmd.stdin import StdinPump
 from flux_cmd.terminal import printable, remark
+from flux_common.constants import FLUX_RPC_NORESPONSE, FLUX_RPC_STREAMING
+from flux_common.errors import describe
+from flux_common.formats.exit_status import exit_code
+from flux_common.formats.idset import IDSET_FLAG_BRACKETS, IDSET_FLAG_RANGE, IDset
+from flux_common.formats.labels import Labeller
 
 _SECOND_INTERRUPT_SECONDS = 1.0
 

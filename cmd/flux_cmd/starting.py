@@ -7,12 +7,12 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from flux import _config
 from flux_broker import attributes, launchers, signals
 from flux_broker.config_check import check_config
 from flux_broker.host_table import HostTable
 from flux_broker.process import Launch
 from flux_cmd.cli import Options
+from flux_common.formats.config import loading
 
 _BOOT_METHODS = ("config", "pmix", "simple", "single")
 _SPELLINGS = {
@@ -64,9 +64,9 @@ def prepare(options: BrokerOptions, command: list[str], implied: dict[str, str])
     given = dict(map(_attribute, options.settings or [])) | implied
     path = given.pop("config.path", None)
     path = options.config_path or path or os.environ.get("FLUX_CONF_DIR")
-    config: dict[str, Any] = _config.load(path) if path else {}
+    config: dict[str, Any] = loading.load(path) if path else {}
     for value in options.conf or []:
-        _config.merge(config, _config.from_option(value))
+        loading.merge(config, loading.from_option(value))
     check_config(config)
     table = _host_table(given.get("broker.boot-method"), config)
     shape = {"tbon.topo": "custom" if table else "kary:32"}

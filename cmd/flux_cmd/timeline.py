@@ -11,10 +11,10 @@ from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
-from flux.hostlist import Hostlist
-from flux.idset import IDset
 from flux.job.info import JobInfo
 from flux_cmd.terminal import printable
+from flux_common.formats.hostlist import Hostlist
+from flux_common.formats.idset import IDset
 
 #: By the path of their instance, which is empty for the top one.
 _Jobs = dict[str, list[JobInfo]]

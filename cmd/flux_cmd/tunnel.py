@@ -11,7 +11,7 @@ import struct
 from collections.abc import AsyncIterator
 from contextlib import suppress
 
-from flux._wire import MAX_BACKLOG
+from flux_common.protocol.wire import MAX_BACKLOG
 
 _HEADER = struct.Struct("!QI")
 _CHUNK = 1 << 16

@@ -5,7 +5,7 @@ import signal
 from collections.abc import Iterable
 from typing import Any
 
-from flux import constants
+from flux_common import constants
 
 _URGENCIES = {
     "hold": constants.FLUX_JOB_URGENCY_HOLD,

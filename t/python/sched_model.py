@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from itertools import combinations
 
-from flux._jobs.spec import Demand
+from flux_common.formats.jobspec.spec import Demand
 
 
 @dataclass

@@ -9,8 +9,8 @@ from operator import getitem
 
 from hypothesis import strategies as st
 
-from flux._errors import describe
-from flux._wire import dumps
+from flux_common.errors import describe
+from flux_common.protocol.wire import dumps
 
 TEXTS = ["", "x", "\0", "\ud800", "\udcff", "a\nb", "é", "²", "٣", "0-9", "inf", "nan", "1e400"]
 TEXTS += ["9" * 5000, "{{", "^", "/", "all", "map:0x1", "[[0,1,1,1]]"]

@@ -8,18 +8,19 @@ from fractions import Fraction
 
 import cbor2
 import pytest
+from flux.hostlist import Hostlist
+from flux.idset import IDset
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from strange_values import may_refuse, split, texts_of
 
-from flux import _bits, _pmi, _wire
-from flux._jobs import fluid, taskmap
-from flux._jobs.dependencies import parse_dependencies
-from flux._jobs.fields import Fields
-from flux.hostlist import Hostlist
-from flux.idset import IDset
 from flux.util import fsd, parse_fsd
 from flux_broker.pmi_client import PmiClient
+from flux_common.formats import bitset, fluid, taskmap
+from flux_common.formats.fields import Fields
+from flux_common.formats.jobspec.dependencies import parse_dependencies
+from flux_common.host import pmi_wire
+from flux_common.protocol import wire
 
 cuts = st.lists(st.integers(0, 1 << 16), max_size=6)
 
@@ -28,14 +29,16 @@ WORDS = [b"key=a", b"key=\xc3\xa0", b"value=a b=c", b"exitcode=-3", b"exitcode="
 pmi_lines = st.builds(
     lambda command, words: b" ".join([b"cmd=" + command, *words]) + b"\n",
     st.sampled_from(COMMANDS),
-    st.lists(st.sampled_from([*WORDS, b"x" * _pmi.MAX_LINE]) | st.binary(max_size=4), max_size=3),
+    st.lists(
+        st.sampled_from([*WORDS, b"x" * pmi_wire.MAX_LINE]) | st.binary(max_size=4), max_size=3
+    ),
 )
 
 
 def served(pieces):
     """All that a server of two ranks does when rank 0 sends these."""
     done = []
-    server = _pmi.Server("name", 2, 2, {}, *[lambda *arguments: done.append(arguments)] * 3)
+    server = pmi_wire.Server("name", 2, 2, {}, *[lambda *arguments: done.append(arguments)] * 3)
     try:
         for piece in pieces:
             server.feed(0, piece)
@@ -63,7 +66,7 @@ def test_an_abort_with_an_endless_code_is_an_abort():
 @example("à", b"")
 def test_a_pmi_line_keeps_its_key_and_value(key, value):
     fields = {"key": key.encode().decode("latin-1"), "value": value.decode("latin-1").strip("\n")}
-    assert _pmi.parse_line(_pmi.format_line("put", **fields)) == {"cmd": "put", **fields}
+    assert pmi_wire.parse_line(pmi_wire.format_line("put", **fields)) == {"cmd": "put", **fields}
 
 
 @pytest.mark.parametrize(
@@ -87,13 +90,13 @@ odd_cbor = st.recursive(
     ),
     max_leaves=6,
 )
-frames = odd_cbor.map(lambda payload: _wire.Message(_wire.REQUEST, "a.b", payload).encode())
+frames = odd_cbor.map(lambda payload: wire.Message(wire.REQUEST, "a.b", payload).encode())
 
 
 def received(pieces):
-    reader, messages = _wire.FrameReader(), []
+    reader, messages = wire.FrameReader(), []
     for piece in pieces:
-        messages += map(_wire.Message.decode, reader.feed(piece))
+        messages += map(wire.Message.decode, reader.feed(piece))
     return messages
 
 
@@ -121,12 +124,12 @@ def test_any_frames_are_refused_or_can_be_passed_on(frames, damage, at, cuts):
 )
 def test_costly_cbor_is_refused(body):
     with pytest.raises(OSError, match="damaged message"):
-        _wire.loads(body)
+        wire.loads(body)
 
 
 def test_exact_numbers_still_travel():
     numbers = [Decimal("-1.50"), Decimal("1e999"), Fraction(-1, 3), 1 << 100_000]
-    assert _wire.loads(_wire.dumps(numbers)) == numbers
+    assert wire.loads(wire.dumps(numbers)) == numbers
 
 
 def parsed(parse, text):
@@ -163,10 +166,10 @@ def test_any_duration(text):
 def test_any_idset(text, below):
     if (members := parsed(IDset, text)) is not None:
         assert IDset(str(members)) == members
-    if (bits := parsed(_bits.from_idset, text)) is not None:
-        assert _bits.to_idset(bits) == str(members)
+    if (bits := parsed(bitset.from_idset, text)) is not None:
+        assert bitset.to_idset(bits) == str(members)
         lowest = [member for member in range(below) if member in members]
-        assert _bits.members(_bits.from_idset(text, below)) == lowest
+        assert bitset.members(bitset.from_idset(text, below)) == lowest
 
 
 @given(texts_of("h", "0", "09", "1", "-", ",", "[", "]", "[0-2]", "99999999"))

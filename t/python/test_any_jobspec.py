@@ -7,13 +7,17 @@ from hypothesis import given, settings
 from strange_values import damaged, may_refuse, single_changes
 
 import flux.job
-from flux._jobs.allocation import decode_r, encode_r, shares_of
-from flux._jobs.constraints import constraint_text, matching_ranks, parse_constraint
-from flux._jobs.program import decode_program
-from flux._jobs.spec import check_environment, parse_spec
-from flux._jobs.spec_cache import cached_spec
-from flux._jobs.stored import StoredJobspec
-from flux._wire import dumps, loads
+from flux_common.formats.allocation import decode_r, encode_r, shares_of
+from flux_common.formats.jobspec.constraints import (
+    constraint_text,
+    matching_ranks,
+    parse_constraint,
+)
+from flux_common.formats.jobspec.program import decode_program
+from flux_common.formats.jobspec.spec import check_environment, parse_spec
+from flux_common.formats.jobspec.spec_cache import cached_spec
+from flux_common.formats.jobspec.stored import StoredJobspec
+from flux_common.protocol.wire import dumps, loads
 from flux_modules.job_manager import filters
 
 CONSTRAINT = {"or": [{"properties": ["a", "^b"]}, {"not": [{"hostlist": ["h[1-2]"]}]}]}

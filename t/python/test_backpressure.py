@@ -11,13 +11,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
+from flux.constants import FLUX_MSGTYPE_REQUEST, FLUX_RPC_NORESPONSE
 from waiting import until
 
 import flux.aio
 import flux.job
 import flux.kvs
-from flux._wire import MAX_BACKLOG
-from flux.constants import FLUX_MSGTYPE_REQUEST, FLUX_RPC_NORESPONSE
+from flux_common.protocol.wire import MAX_BACKLOG
 
 MIB = 1 << 20
 PIECE = "x" * (64 << 10)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from strange_values import paths_in
 
 import flux.job
-from flux._jobs.spec import MAX_JOBSPEC, parse_spec
+from flux_common.formats.jobspec.spec import MAX_JOBSPEC, parse_spec
 
 STRANGE = [None, True, -1, 0, 1, 2**70, 1.5, 1e308, "", "x", "\0", "\ud800", "0-9", [], [[]], {}]
 STRANGE += [[1], ["x"], [{}], {"x": None}, {"": []}, "inf", "nan", float("inf"), float("nan")]

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from zmq.utils.monitor import recv_monitor_message
 
 import flux
-from flux import _uri
+from flux.core import _dialing
 from flux_broker import certificate
 from flux_broker.host_table import HostTable
 from flux_broker.topology import Topology
@@ -154,5 +154,5 @@ def test_another_user_is_refused_even_where_file_modes_would_allow(start):
 
 @given(st.text(min_size=1))
 def test_a_path_in_a_uri_is_taken_as_it_stands(path):
-    assert _uri.split(f"ssh://me@far:22/{path}") == ("me@far:22", f"/{path}")
-    assert _uri.split(f"local:///{path}") == ("", f"/{path}")
+    assert _dialing.split(f"ssh://me@far:22/{path}") == ("me@far:22", f"/{path}")
+    assert _dialing.split(f"local:///{path}") == ("", f"/{path}")

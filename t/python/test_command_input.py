@@ -3,13 +3,13 @@
 import json
 
 import pytest
-
-from flux import _config
-from flux._jobs import taskmap
 from flux.hostlist import Hostlist
 from flux.idset import IDset
+
 from flux.resource import ResourceSet
 from flux_broker import certificate
+from flux_common.formats import taskmap
+from flux_common.formats.config import loading
 
 R = {
     "version": 1,
@@ -70,21 +70,21 @@ def test_a_byte_order_mark_and_windows_line_ends_change_nothing(instance, comman
 def test_a_stray_byte_in_a_document_is_found_by_its_line(tmp_path):
     (tmp_path / "a.toml").write_text("a = 1\n# café\n", "latin-1")
     with pytest.raises(OSError, match="not UTF-8 text, at line 2"):
-        _config.load(str(tmp_path))
+        loading.load(str(tmp_path))
 
 
 def test_a_folder_of_configuration_has_one_limit(tmp_path):
     for name in "ab":
         (tmp_path / f"{name}.toml").write_text("#" * (3 << 20))
     with pytest.raises(OSError, match="over the limit of 4 MiB"):
-        _config.load(str(tmp_path))
+        loading.load(str(tmp_path))
 
 
 @pytest.mark.parametrize("name", ["site.toml.txt", "site.TOML"])
 def test_a_misnamed_configuration_is_not_passed_over(tmp_path, name):
     (tmp_path / name).write_text("a = 1\n")
     with pytest.raises(OSError, match="would not be read"):
-        _config.load(str(tmp_path))
+        loading.load(str(tmp_path))
 
 
 @pytest.mark.parametrize(("suffix", "limit"), [("toml", "4 MiB"), ("yaml", "256 KiB")])

@@ -2,8 +2,8 @@
 
 import pytest
 
-from flux import _config
 from flux_broker.config_check import check_config, config_warnings
+from flux_common.formats.config import loading
 
 CLEAN = '[queues."débug"]\nrequires = ["small"]\n'
 
@@ -11,12 +11,12 @@ CLEAN = '[queues."débug"]\nrequires = ["small"]\n'
 def test_windows_line_ends_a_mark_and_editors_files_change_nothing(tmp_path):
     (tmp_path / "a.toml").write_bytes(CLEAN.replace("\n", "\r\n\r\n").encode("utf-8-sig"))
     (tmp_path / ".#a.toml").symlink_to("someone@host.1234")
-    assert _config.load(str(tmp_path)) == {"queues": {"débug": {"requires": ["small"]}}}
+    assert loading.load(str(tmp_path)) == {"queues": {"débug": {"requires": ["small"]}}}
 
 
 def test_an_invisible_character_is_shown():
     with pytest.raises(OSError, match=r"a.toml: .*line 2.*requires =\\xa0"):
-        _config.parse("a.toml", CLEAN.replace("= ", "=\xa0"))
+        loading.parse("a.toml", CLEAN.replace("= ", "=\xa0"))
 
 
 @pytest.mark.parametrize(
@@ -35,7 +35,7 @@ def test_an_invisible_character_is_shown():
 )
 def test_mistakes_in_our_tables_are_refused(setting, problem):
     with pytest.raises(OSError, match=problem):
-        check_config(_config.from_option(setting))
+        check_config(loading.from_option(setting))
 
 
 def test_only_tables_that_were_meant_for_us_get_a_warning():

@@ -5,11 +5,11 @@ from unittest.mock import Mock
 
 import pytest
 
-from flux import _hardware
-from flux._hardware import Gpus
-from flux._jobs.binding import Binding
-from flux._jobs.program import Program
-from flux_modules._launcher.protocol import Launch
+from flux_common.formats.jobspec.binding import Binding
+from flux_common.formats.jobspec.program import Program
+from flux_common.host import hardware
+from flux_common.host.hardware import Gpus
+from flux_common.protocol.launcher import Launch
 from flux_modules._launcher.setting import Setting
 
 GIB = 1 << 30
@@ -42,7 +42,7 @@ def test_threads_of_a_core_count_once_and_only_inside_the_mask(tmp_path, monkeyp
     siblings = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     tree(tmp_path, {siblings.format(cpu): f"{cpu % 4},{cpu % 4 + 4}\n" for cpu in range(8)})
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {1, 5, 2, 6, 7})
-    assert _hardware.cores(tmp_path) == [[1, 5], [2, 6], [7]]
+    assert hardware.cores(tmp_path) == [[1, 5], [2, 6], [7]]
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ def test_threads_of_a_core_count_once_and_only_inside_the_mask(tmp_path, monkeyp
 def test_memory_is_the_lowest_limit_above_us(tmp_path, groups, limits, expected):
     tree(tmp_path, {"proc/meminfo": f"MemTotal: {16 << 20} kB\n", "proc/self/cgroup": groups})
     tree(tmp_path / "sys/fs/cgroup", {path: f"{limit}\n" for path, limit in limits.items()})
-    assert _hardware.memory(tmp_path) == expected * GIB
+    assert hardware.memory(tmp_path) == expected * GIB
 
 
 @pytest.mark.parametrize(
@@ -73,7 +73,7 @@ def test_memory_is_the_lowest_limit_above_us(tmp_path, groups, limits, expected)
 )
 def test_nvidia_gpus_are_those_that_cuda_would_show(nvidia, visible, names):
     environment = {} if visible is None else {"CUDA_VISIBLE_DEVICES": visible}
-    assert _hardware.gpus(nvidia, environment) == Gpus(False, names.split())
+    assert hardware.gpus(nvidia, environment) == Gpus(False, names.split())
 
 
 @pytest.mark.parametrize(
@@ -89,11 +89,11 @@ def test_nvidia_gpus_are_those_that_cuda_would_show(nvidia, visible, names):
 )
 def test_amd_gpus_are_those_that_hip_would_show(amd, variables, names):
     environment = {f"{name}_VISIBLE_DEVICES": value for name, value in variables.items()}
-    assert _hardware.gpus(amd, environment) == Gpus(True, names.split())
+    assert hardware.gpus(amd, environment) == Gpus(True, names.split())
 
 
 def test_a_variable_alone_makes_no_gpu(tmp_path):
-    assert _hardware.gpus(tmp_path, {"CUDA_VISIBLE_DEVICES": "0,1"}).names == []
+    assert hardware.gpus(tmp_path, {"CUDA_VISIBLE_DEVICES": "0,1"}).names == []
 
 
 def environment_of_task(gpus, allocated):
@@ -110,4 +110,4 @@ def environment_of_task(gpus, allocated):
 @pytest.mark.parametrize(("allocated", "names"), [(0, []), (0b110, ["0", "1"]), (0b1, ["2"])])
 def test_an_instance_inside_a_job_finds_just_the_gpus_of_the_job(request, vendor, allocated, names):
     environment = environment_of_task(Gpus(vendor == "amd", ["2", "0", "1"]), allocated)
-    assert _hardware.gpus(request.getfixturevalue(vendor), environment).names == names
+    assert hardware.gpus(request.getfixturevalue(vendor), environment).names == names

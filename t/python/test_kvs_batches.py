@@ -10,8 +10,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from flux._kvs_protocol import Change
 from flux_broker.router import CONGESTED
+from flux_common.protocol.kvs import Change
 from flux_modules.kvs import commits
 from flux_modules.kvs.database import Database
 from flux_modules.kvs.job_index import JobIndex

@@ -14,8 +14,8 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from flux._kvs_protocol import Change, Target
 from flux.kvs._changes import ChangeDecoder
+from flux_common.protocol.kvs import Change, Target
 from flux_modules.kvs import commits, reader, tree
 from flux_modules.kvs.database import Database
 from flux_modules.kvs.job_index import JobIndex

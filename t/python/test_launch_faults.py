@@ -10,9 +10,9 @@ import pytest
 from instance import TIMEOUT
 from waiting import is_gone
 
-from flux._jobs.program import Destination, Program
-from flux._wire import FrameReader, frame, loads
-from flux_modules._launcher.protocol import Launch
+from flux_common.formats.jobspec.program import Destination, Program
+from flux_common.protocol.launcher import Launch
+from flux_common.protocol.wire import FrameReader, frame, loads
 
 # A planted method fails for as long as a file exists.
 LAUNCHER = """

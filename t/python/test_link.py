@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from flux._wire import MAX_BACKLOG, REQUEST, RESPONSE, Message
 from flux_broker.link import Header, Link
+from flux_common.protocol.wire import MAX_BACKLOG, REQUEST, RESPONSE, Message
 
 
 class Turn:

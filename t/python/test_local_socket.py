@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 
 import flux
 import flux.job
-from flux import _wire
-from flux._wire import CONTROL, EVENT, REQUEST, RESPONSE, FrameReader, Message
+from flux_common.protocol import wire
+from flux_common.protocol.wire import CONTROL, EVENT, REQUEST, RESPONSE, FrameReader, Message
 
 PING = Message(REQUEST, "broker.ping", {"a": [1, "two", b"3"]}, 1).encode()
 
@@ -58,11 +58,11 @@ def assert_healthy(instance):
         (PING[:-1], "middle of a message"),
         (b"GET / HTTP/1.1\r\n\r\n", "not a Flux message"),
         (struct.pack("!BI", 0xF1, 0xFFFFFFFF), "over the limit"),
-        (_wire.frame_body(b""), "damaged"),
-        (_wire.frame_body(b"\x81" * 100_000), "damaged"),
-        (_wire.frame_body(b"\x9b" + b"\x7f" * 8), "damaged"),
-        (_wire.frame({"not": "a list"}), "not a Flux message"),
-        (_wire.frame([99, "topic", 1, 0, 0, 0, None]), "not a Flux message"),
+        (wire.frame_body(b""), "damaged"),
+        (wire.frame_body(b"\x81" * 100_000), "damaged"),
+        (wire.frame_body(b"\x9b" + b"\x7f" * 8), "damaged"),
+        (wire.frame({"not": "a list"}), "not a Flux message"),
+        (wire.frame([99, "topic", 1, 0, 0, 0, None]), "not a Flux message"),
     ],
     ids=range(9),
 )
@@ -111,7 +111,7 @@ kinds = st.sampled_from([REQUEST, REQUEST, RESPONSE, EVENT, CONTROL])
 @given(st.lists(st.tuples(kinds, topics, numbers, numbers, numbers, numbers, values), max_size=6))
 @settings(max_examples=100)
 def test_well_framed_nonsense(instance, messages):
-    converse(instance, b"".join(map(_wire.frame, messages)))
+    converse(instance, b"".join(map(wire.frame, messages)))
     with instance.connect() as handle:
         assert handle.rpc("broker.ping", {}, 3).get()["rank"] == 3
 
@@ -151,7 +151,7 @@ def test_a_client_that_stops_reading_is_failed_and_sees_no_gap(start):
         sender.rpc("event.publish", event).get()
         if number % 100 == 0:
             most = max(most, broker.memory_info().rss - before)
-    assert most < 1.5 * _wire.MAX_BACKLOG
+    assert most < 1.5 * wire.MAX_BACKLOG
     seen = []
     with pytest.raises(OSError, match="behind its broker") as caught:
         while True:

@@ -5,11 +5,11 @@ import json
 import pytest
 
 import flux.resource
-from flux._jobs import allocation
-from flux._jobs.constraints import parse_constraint
-from flux._jobs.queues import parse_queues
 from flux.resource import ResourceSet
-from flux.resource._config import parse_resource_config
+from flux_common.formats import allocation
+from flux_common.formats.config.queues import parse_queues
+from flux_common.formats.config.resources import parse_resource_config
+from flux_common.formats.jobspec.constraints import parse_constraint
 from flux_modules.resource.inventory import discrepancy
 
 

@@ -2,7 +2,7 @@
 
 from types import SimpleNamespace
 
-from flux._wire import dumps, loads
+from flux_common.protocol.wire import dumps, loads
 from flux_modules.rexec.module import Rexec, _Command
 
 

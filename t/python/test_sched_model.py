@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from sched_model import Job, Model, Node, ids
 
-from flux._jobs.allocation import Share
-from flux._jobs.queues import QueueConfig
-from flux._jobs.spec import Demand
+from flux_common.formats.allocation import Share
+from flux_common.formats.config.queues import QueueConfig
+from flux_common.formats.jobspec.spec import Demand
 from flux_modules.sched import group
 from flux_modules.sched.explain import why_never, why_waiting
 from flux_modules.sched.policy import Policy

@@ -2,9 +2,9 @@
 
 import pytest
 
-from flux._jobs.allocation import Share
-from flux._jobs.queues import QueueConfig
-from flux._jobs.spec import Demand
+from flux_common.formats.allocation import Share
+from flux_common.formats.config.queues import QueueConfig
+from flux_common.formats.jobspec.spec import Demand
 from flux_modules.sched.explain import why_never
 from flux_modules.sched.policy import Policy
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from flux._jobs import taskmap
+from flux_common.formats import taskmap
 
 
 @given(st.lists(st.integers(1, 6), min_size=1, max_size=6), st.integers(0, 4))

@@ -8,8 +8,8 @@ from simulator.machine import Launcher, Script
 from simulator.scenario import Scenario
 from simulator.users import Job
 
-from flux._wire import MAX_BACKLOG
 from flux_broker.link import WINDOW
+from flux_common.protocol.wire import MAX_BACKLOG
 
 TREE = Shape(size=127, fanout=2, cores=1)
 PIECE = bytes(64 << 10)

@@ -9,10 +9,10 @@ import test_plots
 from simulator.scenario import Scenario
 from simulator.world import Violation
 
-from flux._sequence import Sequence
 from flux_broker import routes
 from flux_broker.events import Events
 from flux_broker.router import Router
+from flux_common.protocol.sequence import Sequence
 from flux_modules.job_exec.channel import Channel
 from flux_modules.job_exec.real_run import RealRun
 from flux_modules.job_manager.execution import Executing

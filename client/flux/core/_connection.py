@@ -14,9 +14,9 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
-from flux._session import Listener, Session
-from flux._uri import open_socket
 from flux.core import _interrupts
+from flux.core._dialing import open_socket
+from flux.core._session import Listener, Session
 
 # With more, the allocator would map and unmap memory for every read.
 _READ_SIZE = 120 << 10

@@ -9,19 +9,19 @@ from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from flux import _wire
-from flux._errors import describe
-from flux._session import too_much_unread
 from flux.core._connection import Connection
 from flux.core._reactor import Reactor
+from flux.core._session import too_much_unread
 from flux.message import Message
+from flux_common.errors import describe
+from flux_common.protocol import wire
 
 if TYPE_CHECKING:
     from flux.core.watchers import MessageWatcher
 
 # With more requests than this to handle, the reactor reads no more, and so their senders wait.
 _BUSY_BYTES = 1 << 20
-_CROWDED_BYTES = _wire.MAX_BACKLOG * 3 // 4
+_CROWDED_BYTES = wire.MAX_BACKLOG * 3 // 4
 
 
 class Mailbox:
@@ -36,8 +36,8 @@ class Mailbox:
         self._bytes = 0
         self._request_bytes = 0
 
-    def put(self, received: _wire.Message, size: int) -> None:
-        if received.kind == _wire.CONTROL:
+    def put(self, received: wire.Message, size: int) -> None:
+        if received.kind == wire.CONTROL:
             if received.topic == "cancel" and (request := self.unanswered.get(received.tag)):
                 request.canceled = True
                 ending = errno.ENODATA if request.streaming else errno.ECANCELED
@@ -50,12 +50,12 @@ class Mailbox:
                 sentence = f"the service of {message.topic} has over {_CROWDED_BYTES >> 20} MiB"
                 self.refuse(message, errno.ENOBUFS, f"{sentence} of messages left unread")
                 return
-        elif self._bytes > _wire.MAX_BACKLOG:
+        elif self._bytes > wire.MAX_BACKLOG:
             self.connection.session.fail(too_much_unread("events and requests for this handle"))
             return
         self._messages.append(message)
         self._count(message, size)
-        if self.watchers or received.kind == _wire.REQUEST:
+        if self.watchers or received.kind == wire.REQUEST:
             self.schedule()
 
     def take(self, wanted: Callable[[Message], bool]) -> Message | None:
@@ -68,7 +68,7 @@ class Mailbox:
 
     def _count(self, message: Message, size: int) -> None:
         self._bytes += size
-        if message.type == _wire.REQUEST:
+        if message.type == wire.REQUEST:
             self._request_bytes += size
             self.connection.busy = self._request_bytes > _BUSY_BYTES
 
@@ -78,13 +78,13 @@ class Mailbox:
     def answer(self, request: Message, payload: Any) -> None:
         """Whatever follows the last answer is ignored."""
         if request._tag in self.unanswered:
-            self.connection.session.send(_wire.Message(_wire.RESPONSE, "", payload, request._tag))
+            self.connection.session.send(wire.Message(wire.RESPONSE, "", payload, request._tag))
             if not request.streaming:
                 self.unanswered.pop(request._tag, None)
 
     def refuse(self, request: Message, errnum: int, sentence: str) -> None:
         if self.unanswered.pop(request._tag, None) and not self.connection.session.error:
-            self.connection.session.send(_wire.error_response(request._tag, errnum, sentence))
+            self.connection.session.send(wire.error_response(request._tag, errnum, sentence))
 
     def schedule(self) -> None:
         if self._messages and not self._due:
@@ -94,12 +94,12 @@ class Mailbox:
     def _dispatch(self) -> None:
         self._due = False
         # While nothing watches for events, they are kept for `event_recv`.
-        watched = any(watcher.type_mask & _wire.EVENT for watcher in self.watchers)
-        if not (message := self.take(lambda some: watched or some.type == _wire.REQUEST)):
+        watched = any(watcher.type_mask & wire.EVENT for watcher in self.watchers)
+        if not (message := self.take(lambda some: watched or some.type == wire.REQUEST)):
             return
         self.schedule()
         watchers = [watcher for watcher in self.watchers if watcher.matches(message)]
-        if message.type == _wire.EVENT:
+        if message.type == wire.EVENT:
             for watcher in watchers:
                 watcher.deliver(message)
         elif not watchers:

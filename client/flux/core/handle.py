@@ -8,14 +8,14 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import flux.core
-from flux import constants
-from flux._errors import invalid, plain
-from flux.constants import FLUX_MSGTYPE_ANY, FLUX_NODEID_ANY, FLUX_RPC_NORESPONSE
 from flux.core._connection import Connection
 from flux.core._mailbox import Mailbox
 from flux.core._reactor import Reactor
 from flux.message import Message, decode_payload
 from flux.rpc import RPC
+from flux_common import constants
+from flux_common.constants import FLUX_MSGTYPE_ANY, FLUX_NODEID_ANY, FLUX_RPC_NORESPONSE
+from flux_common.errors import invalid, plain
 
 if TYPE_CHECKING:
     from flux.core import watchers

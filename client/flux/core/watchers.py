@@ -11,8 +11,8 @@ from collections.abc import Callable
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from flux import constants
 from flux.message import Message
+from flux_common import constants
 
 if TYPE_CHECKING:
     from flux.core.handle import Flux

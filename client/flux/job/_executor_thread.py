@@ -12,14 +12,14 @@ from collections import deque
 from concurrent.futures import BrokenExecutor
 from typing import Any
 
-from flux._errors import describe
-from flux.constants import FLUX_RPC_STREAMING
 from flux.core.handle import Flux
 from flux.job._executor_future import FluxExecutorFuture
 from flux.job._id import JobID
 from flux.job._submission import Submission, requests
 from flux.job.event import MAIN_EVENTS, JobEventWatchFuture, event_watch_async
 from flux.rpc import RPC
+from flux_common.constants import FLUX_RPC_STREAMING
+from flux_common.errors import describe
 
 _BATCHES_UNANSWERED = 2
 _JOBS_PER_BATCH = 256

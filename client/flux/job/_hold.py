@@ -3,8 +3,8 @@
 import os
 from collections.abc import Iterable
 
-from flux.constants import FLUX_RPC_NORESPONSE, FLUX_RPC_STREAMING
 from flux.core.handle import Flux
+from flux_common.constants import FLUX_RPC_NORESPONSE, FLUX_RPC_STREAMING
 
 
 class Hold:

@@ -2,8 +2,8 @@
 
 from functools import cache
 
-from flux._environment import ascii_only, user_environment
-from flux._jobs import fluid
+from flux_common.formats import fluid
+from flux_common.host.user_environment import ascii_only, user_environment
 
 
 @cache

@@ -4,10 +4,10 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
-from flux._environment import user_environment
-from flux._errors import describe
 from flux.job._jobspec_base import Jobspec, Path, Table, check_command
 from flux.util import get_treedict
+from flux_common.errors import describe
+from flux_common.host.user_environment import user_environment
 
 J = TypeVar("J", bound="JobspecV1")
 
@@ -176,7 +176,7 @@ class JobspecV1(Jobspec):
         jobspec.setattr_shell_option("mpi", "none")
         jobspec.setattr_shell_option("exit-timeout", "none")
         if isinstance(conf, str):
-            from flux._config import from_option
+            from flux_common.formats.config.loading import from_option
 
             conf = from_option(conf)
         if conf is not None:
@@ -220,8 +220,8 @@ def validate_jobspec(
 
     Version 1 gets the checks of a submission, but for those that depend on the instance.
     """
-    from flux._jobs.spec import parse_spec
     from flux.job._submission import split
+    from flux_common.formats.jobspec.spec import parse_spec
 
     table = json.loads(jobspec) if isinstance(jobspec, (str, bytes)) else jobspec
     general = Jobspec._from_table(getattr(table, "jobspec", table))

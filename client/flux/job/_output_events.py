@@ -4,9 +4,9 @@ import syslog
 from collections.abc import Iterable
 from typing import Any
 
-from flux._jobs.eventlog import data_of
-from flux.idset import IDset
 from flux.job.event import EventLogEvent
+from flux_common.formats.eventlog import data_of
+from flux_common.formats.idset import IDset
 
 _LEVELS = {0: "FATAL", 1: "FATAL", 2: "FATAL", 3: "ERROR", 4: "WARN", 7: "DEBUG", 8: "TRACE"}
 

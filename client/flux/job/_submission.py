@@ -5,15 +5,15 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from flux._errors import invalid
-from flux._jobs.eventlog import compact_json
-from flux.constants import (
+from flux.util import get_treedict
+from flux_common.constants import (
     FLUX_JOB_DEBUG,
     FLUX_JOB_NOVALIDATE,
     FLUX_JOB_URGENCY_DEFAULT,
     FLUX_JOB_WAITABLE,
 )
-from flux.util import get_treedict
+from flux_common.errors import invalid
+from flux_common.formats.eventlog import compact_json
 
 MAX_JOBSPEC = 24 << 20
 # Few enough that the jobs which run already are not held up while these are taken in.

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from flux import constants
 from flux.core.handle import Flux
 from flux.job._id import JobID
 from flux.job._submission import prepare, requests
 from flux.rpc import RPC
+from flux_common import constants
 
 
 class SubmitFuture(RPC):

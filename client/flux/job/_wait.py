@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from flux.constants import FLUX_JOB_STATE_INACTIVE, FLUX_JOBID_ANY
 from flux.core.handle import Flux
 from flux.job._id import JobID
 from flux.rpc import RPC
+from flux_common.constants import FLUX_JOB_STATE_INACTIVE, FLUX_JOBID_ANY
 
 if TYPE_CHECKING:
     from flux.job.info import JobInfo

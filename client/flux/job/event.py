@@ -6,12 +6,12 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from flux._errors import invalid
-from flux._jobs.eventlog import compact_json
-from flux.constants import FLUX_RPC_STREAMING
 from flux.core.handle import Flux
 from flux.job._id import JobID
 from flux.rpc import RPC
+from flux_common.constants import FLUX_RPC_STREAMING
+from flux_common.errors import invalid
+from flux_common.formats.eventlog import compact_json
 
 #: The events that a ``FluxExecutor`` reports.
 MAIN_EVENTS = frozenset(

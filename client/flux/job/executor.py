@@ -8,13 +8,13 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from flux.constants import FLUX_JOB_URGENCY_DEFAULT
 from flux.core.handle import Flux
 from flux.job._executor_future import FluxExecutorFuture
 from flux.job._executor_thread import ExecutorThread
 from flux.job._id import JobID
 from flux.job._submission import prepare
 from flux.job.event import MAIN_EVENTS
+from flux_common.constants import FLUX_JOB_URGENCY_DEFAULT
 
 __all__ = ["FluxExecutor", "FluxExecutorFuture"]
 

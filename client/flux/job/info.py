@@ -9,10 +9,10 @@ from collections.abc import Mapping
 from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from flux import constants
-from flux._jobs.status import SIGNAL_BASE
 from flux.job._id import JobID
 from flux.util import fsd, get_treedict
+from flux_common import constants
+from flux_common.formats.exit_status import SIGNAL_BASE
 
 if TYPE_CHECKING:
     from flux.uri import JobURI

@@ -5,11 +5,11 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from flux.constants import FLUX_RPC_STREAMING
 from flux.core.handle import Flux
 from flux.job._id import JobID
 from flux.job.event import EventLogEvent, event_of
 from flux.rpc import RPC
+from flux_common.constants import FLUX_RPC_STREAMING
 
 
 class JournalEvent(EventLogEvent):

@@ -1,9 +1,9 @@
 """A job's directories in the KVS (RFC 16)."""
 
-from flux._kvs_protocol import PRIMARY_NAMESPACE
 from flux.core.handle import Flux
 from flux.job._id import JobID
 from flux.kvs import KVSDir, get_dir
+from flux_common.protocol.kvs import PRIMARY_NAMESPACE
 
 
 def job_kvs(flux_handle: Flux, jobid: int) -> KVSDir:

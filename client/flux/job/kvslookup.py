@@ -5,13 +5,13 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-from flux.constants import FLUX_RPC_STREAMING
 from flux.core.handle import Flux
 from flux.future import WaitAllFuture
 from flux.job._id import JobID
 from flux.job.event import EventLogEvent
 from flux.rpc import RPC
 from flux.util import set_treedict
+from flux_common.constants import FLUX_RPC_STREAMING
 
 _JSON_KEYS = ("jobspec", "R")
 

@@ -6,12 +6,12 @@ import pwd
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar
 
-from flux import constants
-from flux._wire import loads
 from flux.core.handle import Flux
 from flux.job._id import JobID
 from flux.job.info import JobInfo
 from flux.rpc import RPC
+from flux_common import constants
+from flux_common.protocol.wire import loads
 
 _TOPIC = "job-list.stream"
 _ALL = ("all",)

@@ -5,7 +5,6 @@ import syslog
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from flux._errors import plain
 from flux.core.handle import Flux
 from flux.future import Future
 from flux.job._id import JobID
@@ -20,6 +19,7 @@ from flux.job._output_events import (
     typed,
 )
 from flux.job.event import EventLogEvent, JobEventWatchFuture, JobException, event_watch_async
+from flux_common.errors import plain
 
 __all__ = [
     "JobExceptionEvent",

@@ -5,7 +5,7 @@ import os
 from collections import deque
 from typing import Any, NamedTuple
 
-from flux._kvs_protocol import PRIMARY_NAMESPACE, Change
+from flux_common.protocol.kvs import PRIMARY_NAMESPACE, Change
 
 _WRITES = (Change.PUT, Change.APPEND)
 

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Mapping, MutableMapping
 from types import TracebackType
 from typing import Any
 
-from flux._kvs_protocol import Change
 from flux.core.handle import Flux
 from flux.kvs._changes import decode_value
 from flux.kvs._requests import CommitFuture, key_in, kind_of, list_directory, read_value
 from flux.kvs._transaction import KVSTxn
+from flux_common.protocol.kvs import Change
 
 
 class KVSDir(MutableMapping[str, Any]):

@@ -4,12 +4,12 @@ import errno
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from flux._errors import plain
-from flux._kvs_protocol import Change, Target
-from flux.constants import FLUX_RPC_STREAMING
 from flux.core.handle import Flux
 from flux.kvs._changes import ChangeDecoder, KVSChange, namespace_or_default
 from flux.rpc import RPC
+from flux_common.constants import FLUX_RPC_STREAMING
+from flux_common.errors import plain
+from flux_common.protocol.kvs import Change, Target
 
 
 class Operation(NamedTuple):

@@ -5,10 +5,10 @@ from types import TracebackType
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from flux._kvs_protocol import Change, Target
-from flux.constants import FLUX_KVS_SYNC
 from flux.core.handle import Flux
 from flux.kvs._requests import CommitFuture, Operation, key_in
+from flux_common.constants import FLUX_KVS_SYNC
+from flux_common.protocol.kvs import Change, Target
 
 _uncommitted: "WeakKeyDictionary[Flux, list[Operation]]" = WeakKeyDictionary()
 

@@ -4,10 +4,10 @@ import errno
 from collections.abc import Iterator
 from typing import Any
 
-from flux._errors import plain
 from flux.core.handle import Flux
 from flux.kvs._changes import ChangeDecoder, KVSChange, namespace_or_default
 from flux.kvs._requests import ChangeStream
+from flux_common.errors import plain
 
 
 def get_version(flux_handle: Flux, namespace: str | None = None) -> int:

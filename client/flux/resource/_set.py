@@ -4,11 +4,11 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any, Union
 
-from flux import _bits
-from flux._jobs.allocation import Share, Shares, describe, encode_r, shares_of
-from flux._jobs.constraints import check_property, matching_ranks, parse_constraint
-from flux.hostlist import Hostlist
-from flux.idset import IDset
+from flux_common.formats import bitset
+from flux_common.formats.allocation import Share, Shares, describe, encode_r, shares_of
+from flux_common.formats.hostlist import Hostlist
+from flux_common.formats.idset import IDset
+from flux_common.formats.jobspec.constraints import check_property, matching_ranks, parse_constraint
 
 _R = Union["ResourceSet", str, bytes, Mapping[str, Any]]
 _Ranks = IDset | str | int | Iterable[int]
@@ -17,7 +17,7 @@ _Ranks = IDset | str | int | Iterable[int]
 def target_ranks(targets: str, hosts: Mapping[int, str]) -> tuple[list[int], list[str]]:
     """The ranks that an idset or a hostlist names, and what it names that is not there."""
     if not targets.strip("[]0123456789,-"):
-        named = _bits.members(_bits.from_idset(targets))
+        named = bitset.members(bitset.from_idset(targets))
         return [r for r in named if r in hosts], [str(r) for r in named if r not in hosts]
     wanted = dict.fromkeys(Hostlist(targets))
     known = set(hosts.values())
@@ -167,11 +167,11 @@ class ResourceSet:
                 having[name] = having.get(name, 0) | 1 << rank
         ranks = matching_ranks(
             parse_constraint(table),
-            _bits.from_idset(self.ranks),
+            bitset.from_idset(self.ranks),
             lambda name: having.get(name, 0),
             lambda host: named.get(host, 0),
         )
-        return self._with(self._nodes[rank] for rank in _bits.members(ranks))
+        return self._with(self._nodes[rank] for rank in bitset.members(ranks))
 
     def set_property(self, name: str, ranks: _Ranks | None = None) -> "ResourceSet":
         check_property(name)

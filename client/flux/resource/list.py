@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from flux.idset import IDset
 from flux.resource._set import ResourceSet, target_ranks
 from flux.rpc import RPC
+from flux_common.formats.idset import IDset
 
 if TYPE_CHECKING:
     from flux.core.handle import Flux

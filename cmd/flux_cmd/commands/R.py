@@ -7,15 +7,17 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from flux import _bits, _config, _hardware
-from flux._jobs.allocation import Share
-from flux._reading import MAX_R, read_document
-from flux.hostlist import Hostlist
 from flux.resource import ResourceSet
-from flux.resource._config import parse_resource_config
+from flux_common.formats import bitset
+from flux_common.formats.allocation import Share
+from flux_common.formats.config import loading
+from flux_common.formats.config.resources import parse_resource_config
+from flux_common.formats.hostlist import Hostlist
+from flux_common.host import hardware
+from flux_common.host.reading import MAX_R, read_document
 
 _NOT_SPACE = re.compile(r"\S")
-_MAX_RANKS = 2 * _bits.MAX_BIT
+_MAX_RANKS = 2 * bitset.MAX_BIT
 
 
 def _inputs() -> list[ResourceSet]:
@@ -71,14 +73,14 @@ def encode(
     if local and (cores or gpus):
         raise ValueError("--local cannot go with --cores or --gpus")
     names = list(Hostlist(hosts or ""))
-    numbers = _bits.members(_bits.from_idset(ranks)) if ranks else range(len(names) or 1)
+    numbers = bitset.members(bitset.from_idset(ranks)) if ranks else range(len(names) or 1)
     names = names or [os.uname().nodename] * len(numbers)
     if len(names) != len(numbers):
         raise ValueError(f"there are {len(numbers)} ranks, but {len(names)} hosts")
-    core_ids, gpu_ids = _bits.from_idset(cores or "0"), _bits.from_idset(gpus)
+    core_ids, gpu_ids = bitset.from_idset(cores or "0"), bitset.from_idset(gpus)
     if local:
-        core_ids = (1 << len(_hardware.cores())) - 1
-        gpu_ids = (1 << len(_hardware.gpus().names)) - 1
+        core_ids = (1 << len(hardware.cores())) - 1
+        gpu_ids = (1 << len(hardware.gpus().names)) - 1
     shares = (Share(n, host, core_ids, gpu_ids) for n, host in zip(numbers, names, strict=True))
     print(_with_properties(ResourceSet()._with(shares), properties).encode())
 
@@ -167,7 +169,7 @@ def parse_config(path: Annotated[str, Argument(metavar="PATH")]) -> None:
 
     Example: flux R parse-config site.toml
     """
-    if not (nodes := parse_resource_config(_config.load(path)).nodes):
+    if not (nodes := parse_resource_config(loading.load(path)).nodes):
         raise ValueError(f"{path} has no resource.config")
     print(ResourceSet()._with(nodes).encode())
 

@@ -3,11 +3,11 @@ from typing import Annotated
 from typer import Argument, Option
 
 import flux
-from flux._jobs.quantities import counted
 from flux.job import JobID
 from flux.job._control import cancel_async
 from flux_cmd.job_control import Message, States, User, act_on, raise_on_all
 from flux_cmd.terminal import remark
+from flux_common.formats.units import counted
 
 
 def main(

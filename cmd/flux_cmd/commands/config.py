@@ -7,10 +7,10 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import flux
-from flux import _config
 from flux.util import get_treedict, parse_fsd, set_treedict
 from flux_cmd.cli import warn
 from flux_cmd.terminal import shown_value
+from flux_common.formats.config import loading
 
 _TYPES: dict[str, type] = {
     "string": str,
@@ -29,12 +29,12 @@ _Type = Annotated[
 ]
 
 
-def _present(handle: flux.Flux) -> _config.Table:
-    table: _config.Table = handle.rpc("config.get", None, 0).get()
+def _present(handle: flux.Flux) -> loading.Table:
+    table: loading.Table = handle.rpc("config.get", None, 0).get()
     return table
 
 
-def _replace(handle: flux.Flux, table: _config.Table) -> None:
+def _replace(handle: flux.Flux, table: loading.Table) -> None:
     # TOML has dates and times, which JSON lacks.
     answer = handle.rpc("config.load", json.loads(json.dumps(table, default=str)), 0).get()
     for warning in answer["warnings"]:
@@ -66,7 +66,7 @@ def get(
 
     Example: flux config get --type=fsd-integer policy.limits.duration
     """
-    table = _config.load(path) if path else _present(flux.Flux())
+    table = loading.load(path) if path else _present(flux.Flux())
     value = get_treedict(table, name) if name else table
     if value is None:
         if default is not None:
@@ -126,7 +126,7 @@ def load(path: Annotated[str | None, Argument(metavar="PATH")] = None) -> None:
 
     Example: echo 'policy.limits.duration = "1h"' | flux config load
     """
-    table = _config.load(path or "-")
+    table = loading.load(path or "-")
     _replace(flux.Flux(), table)
 
 
@@ -143,7 +143,7 @@ def reload(
     if follower_noop and handle.attr_get("rank") != "0":
         return
     if path := handle.rpc("attr.list", None, 0).get().get("config.path"):
-        _replace(handle, _config.load(path))
+        _replace(handle, loading.load(path))
 
 
 COMMANDS = {"get": get, "set": set_, "unset": unset, "load": load, "reload": reload}

@@ -6,9 +6,9 @@ from typing import Annotated
 from typer import Option
 
 import flux
-from flux._log import Entry, format_entry
-from flux.constants import FLUX_RPC_STREAMING
 from flux_cmd.terminal import COLOR_HELP, printable, wants_color
+from flux_common.constants import FLUX_RPC_STREAMING
+from flux_common.protocol.log import Entry, format_entry
 
 _GREEN, _YELLOW, _BOLD_GREEN = "32", "33", "1;32"
 _LEVEL_STYLES = {

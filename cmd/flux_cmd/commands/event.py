@@ -8,8 +8,8 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import flux
-from flux._jobs.eventlog import compact_json
 from flux_cmd.terminal import printable
+from flux_common.formats.eventlog import compact_json
 
 
 def _payload(words: list[str], raw: bool) -> Any:

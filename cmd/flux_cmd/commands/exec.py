@@ -4,10 +4,10 @@ from typing import Annotated
 from typer import Argument, Option
 
 import flux
-from flux._environment import user_environment
 from flux.core.handle import Flux
-from flux.idset import IDset
 from flux_cmd.remote import RemoteCommands
+from flux_common.formats.idset import IDset
+from flux_common.host.user_environment import user_environment
 
 
 def main(

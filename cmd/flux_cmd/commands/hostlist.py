@@ -9,11 +9,11 @@ from typing import Annotated
 from typer import Argument, Option
 
 import flux
-from flux._hostfile import hosts_by_line
-from flux._reading import read_document
-from flux.hostlist import MAX_HOSTS, Hostlist
-from flux.idset import IDset
 from flux.job import JobID
+from flux_common.formats.hostfile import hosts_by_line
+from flux_common.formats.hostlist import MAX_HOSTS, Hostlist
+from flux_common.formats.idset import IDset
+from flux_common.host.reading import read_document
 
 _MAX_PIPED = 16 << 20
 

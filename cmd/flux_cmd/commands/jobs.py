@@ -11,8 +11,6 @@ from typer import Argument, Option
 
 import flux
 from flux.core.handle import Flux
-from flux.hostlist import Hostlist
-from flux.idset import IDset
 from flux.job.info import JobInfo
 from flux.job.list import JobList
 from flux.job.stats import JobStats
@@ -24,6 +22,8 @@ from flux_cmd.job_table import Selection
 from flux_cmd.named_formats import choose_format
 from flux_cmd.terminal import remark
 from flux_cmd.values import split_commas
+from flux_common.formats.hostlist import Hostlist
+from flux_common.formats.idset import IDset
 
 _DEFAULT_COUNT = 1000
 

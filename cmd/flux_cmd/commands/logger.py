@@ -3,8 +3,8 @@ from typing import Annotated
 from typer import Argument, Option
 
 import flux
-from flux._log import LEVEL_NAMES
-from flux._reading import read_lines
+from flux_common.host.reading import read_lines
+from flux_common.protocol.log import LEVEL_NAMES
 
 
 def main(

@@ -8,10 +8,10 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import flux
-from flux._errors import describe, invalid
-from flux._reading import read_text
 from flux.util import get_treedict
 from flux_cmd.terminal import shown_name, shown_value
+from flux_common.errors import describe, invalid
+from flux_common.host.reading import read_text
 
 _MAX_SOURCE = 16 << 20
 _Module = Annotated[list[str], Argument(metavar="MODULE [ARGS]...")]

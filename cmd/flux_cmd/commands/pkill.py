@@ -3,13 +3,13 @@ from typing import Annotated
 from typer import Option
 
 import flux
-from flux._errors import describe
-from flux._jobs.quantities import counted
 from flux.job._control import cancel_async
 from flux_cmd import cli
 from flux_cmd.job_control import Count, pipelined, when_in_state
 from flux_cmd.job_search import BAD_EXPRESSION, Expression, Search, Terms
 from flux_cmd.terminal import remark
+from flux_common.errors import describe
+from flux_common.formats.units import counted
 
 
 def main(

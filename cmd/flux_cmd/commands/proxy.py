@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from flux import _ssh, _uri
+from flux.core import _dialing, _ssh
 from flux.uri import FluxURIResolver
 from flux_broker import signals
 from flux_broker.machine import call_from_thread
@@ -37,13 +37,13 @@ def main(
 
     Example: flux proxy $(flux job last) flux jobs -a
     """
-    authority, path = _uri.split(str(FluxURIResolver().resolve(target)))
+    authority, path = _dialing.split(str(FluxURIResolver().resolve(target)))
     words = command[1:] if command and command[0] == "--" else command or []
     for name in _JOB_VARIABLES:
         os.environ.pop(name, None)
-    if _uri.is_here(authority):
+    if _dialing.is_here(authority):
         os.environ["FLUX_URI"] = f"local://{os.path.abspath(path)}"
-        return asyncio.run(_supervise(words, nohup, _watch(_uri.open_local(path))))
+        return asyncio.run(_supervise(words, nohup, _watch(_dialing.open_local(path))))
     with (
         _ssh.relay(authority, path, "--many") as relay,
         rundir(None, None) as (directory, _),

@@ -9,8 +9,6 @@ from typing import Annotated, Any, NamedTuple
 from typer import Argument, Option
 
 import flux
-from flux import constants
-from flux._environment import ascii_only, user_environment
 from flux.core.handle import Flux
 from flux.job._instance import MAX_DEPTH, InstanceInfo, connect
 from flux.job.info import JobInfo
@@ -18,6 +16,8 @@ from flux.job.list import JobList
 from flux_cmd import terminal
 from flux_cmd.job_table import job_format
 from flux_cmd.values import split_commas
+from flux_common import constants
+from flux_common.host.user_environment import ascii_only, user_environment
 
 
 class _Connectors(NamedTuple):

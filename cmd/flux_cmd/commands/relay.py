@@ -7,9 +7,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from flux._errors import describe
-from flux._ssh import GREETING
-from flux._uri import open_local
+from flux.core._dialing import open_local
+from flux.core._ssh import GREETING
+from flux_common.errors import describe
 
 _CHUNK = 1 << 18
 

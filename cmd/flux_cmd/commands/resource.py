@@ -10,10 +10,6 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import flux
-from flux._errors import invalid
-from flux._reading import MAX_R, in_words, read_document
-from flux.constants import FLUX_RPC_STREAMING
-from flux.idset import IDset
 from flux.resource import ResourceSet, SchedResourceList, resource_list, resource_status
 from flux.resource._set import target_ranks
 from flux.resource.list import STATES
@@ -26,6 +22,10 @@ from flux_cmd.resources.rows import chosen_queues, configured_queues, ranks_in
 from flux_cmd.table_format import TableFormat
 from flux_cmd.terminal import COLOR_HELP
 from flux_cmd.values import parse_setting, split_commas
+from flux_common.constants import FLUX_RPC_STREAMING
+from flux_common.errors import invalid
+from flux_common.formats.idset import IDset
+from flux_common.host.reading import MAX_R, in_words, read_document
 
 _States = Annotated[
     list[str] | None, Option("-s", "--states", metavar="STATE,...", help="Only these states.")

@@ -6,10 +6,10 @@ from typing import Annotated
 from typer import Argument, Option
 
 import flux
-from flux._log import Entry, format_entry
-from flux.constants import FLUX_RPC_STREAMING
 from flux.uri import FluxURIResolver
 from flux_cmd.terminal import remark
+from flux_common.constants import FLUX_RPC_STREAMING
+from flux_common.protocol.log import Entry, format_entry
 
 
 def main(

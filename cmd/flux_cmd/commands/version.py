@@ -2,9 +2,9 @@ import os
 import platform
 
 import flux
-from flux._errors import describe
-from flux._version import VERSION
 from flux_cmd.terminal import shown_name
+from flux_common.errors import describe
+from flux_common.version import VERSION
 
 
 def main() -> None:

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from functools import cached_property
 from types import SimpleNamespace
 
-from flux._jobs.queues import SIZES, Queues
 from flux.resource import SchedResourceList
 from flux_cmd.named_formats import NamedFormat
 from flux_cmd.resources.rows import color, mark
+from flux_common.formats.config.queues import SIZES, Queues
 
 _SWITCHES = "?:{queuem:<8.8} {color_enabled}{enabled:>2}{color_off} "
 _SWITCHES += "{color_started}{started:>2}{color_off}"

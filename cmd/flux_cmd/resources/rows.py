@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 import flux
-from flux._jobs.queues import ANONYMOUS, Queues, parse_queues
-from flux.idset import IDset
 from flux.resource import ResourceSet
 from flux_cmd import terminal
 from flux_cmd.table_format import TableFormat, Verbatim
 from flux_cmd.values import split_commas
+from flux_common.formats.config.queues import ANONYMOUS, Queues, parse_queues
+from flux_common.formats.idset import IDset
 
 R = TypeVar("R")
 

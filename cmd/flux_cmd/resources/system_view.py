@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from flux.hostlist import Hostlist
-from flux.idset import IDset
 from flux.resource import ResourceStatus
 from flux.resource.status import DrainInfo
 from flux_cmd.named_formats import NamedFormat
 from flux_cmd.resources.rows import color, joined, mark
 from flux_cmd.table_format import TableFormat
+from flux_common.formats.hostlist import Hostlist
+from flux_common.formats.idset import IDset
 
 _STATUS = "{state:>12} {color_up}{up:>2}{color_off} {nnodes:>6}"
 _DRAIN = "{timestamp!d:%b%d %R::<12} {state:<8.8}"

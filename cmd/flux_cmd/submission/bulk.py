@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 from typer import Option
 
 import flux
-from flux.constants import FLUX_RPC_STREAMING
 from flux.job import JobID
 from flux.job._submission import Submission, requests
 from flux.rpc import RPC
 from flux_cmd import cli
 from flux_cmd.submission.options import CommandOptions
 from flux_cmd.submission.outlets import Outlets, Pair
+from flux_common.constants import FLUX_RPC_STREAMING
 
 if TYPE_CHECKING:
     from flux_cmd.submission.following import Follower

@@ -7,9 +7,9 @@ from fnmatch import translate
 from functools import lru_cache
 from string import Template
 
-from flux._reading import in_words, read_text
 from flux_cmd.submission.files import MAX_CARRIED
 from flux_cmd.submission.near_misses import excerpt, warn_of_first
+from flux_common.host.reading import in_words, read_text
 
 _MAX_FILE_DEPTH = 16
 # A few rules can ask for any amount of work: files that include others twice, or A=$A$A.

@@ -7,7 +7,7 @@ import stat
 from functools import lru_cache
 from typing import Any
 
-from flux._reading import read_bytes
+from flux_common.host.reading import read_bytes
 
 MAX_CARRIED = 4 << 20
 _RESERVED = ("script", "conf.json")

@@ -7,13 +7,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from flux._errors import describe
-from flux._jobs.status import exit_code, in_words
 from flux.core.handle import Flux
 from flux.job import JobID
 from flux.job._hold import Hold
 from flux_cmd.submission.outlets import Pair
 from flux_cmd.terminal import printable
+from flux_common.errors import describe
+from flux_common.formats.exit_status import exit_code, in_words
 
 if TYPE_CHECKING:
     from flux.job.event import JobEventWatchFuture
@@ -199,7 +199,7 @@ def cut_off(error: OSError, which: str) -> OSError:
 
 
 def _tell(jobid: int, job: _Job, timestamp: float, what: str, context: Any) -> None:
-    from flux._jobs.eventlog import compact_json
+    from flux_common.formats.eventlog import compact_json
 
     details = f" {compact_json(context)}" if context else ""
     text = printable(what + details)

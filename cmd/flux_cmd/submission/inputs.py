@@ -5,9 +5,9 @@ import os
 import re
 from typing import NamedTuple
 
-from flux._reading import in_words, read_text
 from flux_cmd.submission.near_misses import excerpt, warn_once
 from flux_cmd.submission.sweep import MAX_JOBS
+from flux_common.host.reading import in_words, read_text
 
 _MAX_LIST_BYTES = 64 << 20
 _UTF16_MARKS = ("\udcff\udcfe", "\udcfe\udcff")

@@ -74,15 +74,15 @@ class NestOptions(JobOptions, NodeOptions):
 
 
 def _configuration(values: list[str]) -> dict[str, Any]:
-    from flux import _config
     from flux_broker.config_check import check_config
+    from flux_common.formats.config import loading
 
     table: dict[str, Any] = {}
     for value in values:
         is_name = not {"=", "\n", "/", "{"}.intersection(value)
         if is_name and not value.endswith((".toml", ".json")):
             value = _named_configuration(value)
-        _config.merge(table, _config.from_option(value))
+        loading.merge(table, loading.from_option(value))
     try:
         json.dumps(table)
     except TypeError:

@@ -7,7 +7,6 @@ from typing import Annotated
 
 from typer import Option
 
-from flux import constants
 from flux.core.handle import Flux
 from flux.job import JobID, JobspecV1
 from flux.job._submission import Submission, encode_environment, requests, split
@@ -18,6 +17,7 @@ from flux_cmd.submission.placement import PlacementOptions
 from flux_cmd.submission.size import TaskOptions
 from flux_cmd.submission.streams import StreamOptions
 from flux_cmd.values import parse_setting, parse_signal, parse_urgency, split_commas
+from flux_common import constants
 
 _FLAGS = {
     "debug": constants.FLUX_JOB_DEBUG,
@@ -126,7 +126,7 @@ def submit_one(handle: Flux, submission: Submission, hold: bool = False) -> JobI
 
 
 def whole_jobspec(submission: Submission) -> str:
-    from flux._jobs.stored import StoredJobspec
+    from flux_common.formats.jobspec.stored import StoredJobspec
 
     stored = StoredJobspec(submission.spec, None, dict(submission.overrides))
     return stored.whole(submission.environment).decode()
@@ -167,7 +167,7 @@ def _setting(option: str, setting: str) -> tuple[str, object]:
 
 @lru_cache(maxsize=8)  # Once for a whole sweep: the file may be a pipe.
 def _text_of(path: str) -> str:
-    from flux._reading import read_text
     from flux_cmd.submission.files import MAX_CARRIED
+    from flux_common.host.reading import read_text
 
     return read_text(path, MAX_CARRIED)

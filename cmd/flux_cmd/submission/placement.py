@@ -66,7 +66,7 @@ class PlacementOptions(Options):
 
 
 def _bytes(text: str) -> int:
-    from flux._jobs.quantities import parse_size
+    from flux_common.formats.units import parse_size
 
     try:
         return parse_size(text)

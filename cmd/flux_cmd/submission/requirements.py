@@ -1,10 +1,10 @@
 """What ``--requires`` may say of a node."""
 
-from flux._errors import describe
-from flux._jobs.constraints import check_property
-from flux.hostlist import Hostlist
-from flux.idset import IDset
 from flux_cmd.query import Constraint, joined, parse_query
+from flux_common.errors import describe
+from flux_common.formats.hostlist import Hostlist
+from flux_common.formats.idset import IDset
+from flux_common.formats.jobspec.constraints import check_property
 
 
 def parse_requirements(queries: list[str]) -> Constraint:

@@ -9,10 +9,10 @@ import json
 import re
 from collections.abc import Callable, Iterable
 
-from flux._jobs.eventlog import compact_json
 from flux.job._submission import Submission
 from flux_cmd.submission.bulk import BulkOptions, Entry
 from flux_cmd.submission.near_misses import check_event
+from flux_common.formats.eventlog import compact_json
 
 MAX_JOBS = 1_000_000
 #: Fills the placeholders of one text. With its second argument true, the result is an --env rule.
@@ -28,7 +28,7 @@ def copies(cc: str | None, bcc: str | None) -> tuple[int, Iterable[str]]:
         return 1, [""]
     if cc is not None and bcc is not None:
         raise ValueError("specify only one of --cc or --bcc")
-    from flux.idset import IDSET_INVALID_ID, IDset
+    from flux_common.formats.idset import IDSET_INVALID_ID, IDset
 
     option = "--bcc" if cc is None else "--cc"
     text, limit = cc or bcc or "", f"{option} must name from 1 to {MAX_JOBS} copies"

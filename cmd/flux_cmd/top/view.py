@@ -3,13 +3,13 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from flux import constants
 from flux.core.handle import Flux
 from flux.job.info import JobInfo
 from flux.job.list import job_list
 from flux.job.stats import JobStats
 from flux.resource.list import resource_list
 from flux.util import get_treedict
+from flux_common import constants
 
 
 class Usage(NamedTuple):

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from flux._leftovers import adopt_orphans
+from flux_common.host.leftovers import adopt_orphans
 
 #: Gets the wait status, the CPU seconds and the peak bytes.
 OnExit = Callable[[int, float, int], None]

@@ -3,9 +3,9 @@
 import asyncio
 from collections.abc import Callable
 
-from flux._module import Module
-from flux._wire import dumps
-from flux_modules._launcher.protocol import ENTRY
+from flux_common.module import Module
+from flux_common.protocol.launcher import ENTRY
+from flux_common.protocol.wire import dumps
 
 
 class LauncherProcess:

@@ -2,7 +2,7 @@
 
 import binascii
 
-from flux._jobs.eventlog import compact_json
+from flux_common.formats.eventlog import compact_json
 
 _PLAIN = bytes(range(32, 127)).translate(None, b'"\\')
 _NOT_CONTROL = bytes(range(32, 256)) + b"\t\n\r"

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
-from flux._environment import ascii_only
+from flux_common.host.user_environment import ascii_only
 
 _ENCODING = sys.getfilesystemencoding()
 _SPELL_IDS = frozenset(("FLUX_F58_FORCE_ASCII", "LC_ALL", "LC_CTYPE", "LANG"))

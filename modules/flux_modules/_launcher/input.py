@@ -10,7 +10,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from functools import partial
 
-from flux.idset import IDset
+from flux_common.formats.idset import IDset
 from flux_modules._launcher.loop import GuardedLoop
 from flux_modules._launcher.node import Node
 

@@ -15,13 +15,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn
 
-from flux._errors import describe
-from flux._leftovers import kill_descendants
-from flux._wire import FrameReader, loads
+from flux_common.errors import describe
+from flux_common.host.leftovers import kill_descendants
+from flux_common.protocol.launcher import Launch
+from flux_common.protocol.wire import FrameReader, loads
 from flux_modules._launcher.children import Children
 from flux_modules._launcher.loop import Loop
 from flux_modules._launcher.node import Node
-from flux_modules._launcher.protocol import Launch
 from flux_modules._launcher.reporter import Reporter, fault_note
 from flux_modules._launcher.shell import Shell
 

@@ -4,13 +4,14 @@ import json
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
-from flux import _bits, _hardware
+from flux_common.formats import bitset
+from flux_common.host import hardware
+from flux_common.protocol.launcher import CREDIT_STEP
 from flux_modules._launcher.children import Children
 from flux_modules._launcher.environment import BaseEnvironment
 from flux_modules._launcher.limits import ResourceLimits
 from flux_modules._launcher.loop import Loop
 from flux_modules._launcher.pmi_library import PmiLibrary
-from flux_modules._launcher.protocol import CREDIT_STEP
 from flux_modules._launcher.rush import Rush
 from flux_modules._launcher.tmpdirs import Tmpdirs
 from flux_modules._launcher.tripwires import Tripwires
@@ -32,10 +33,10 @@ class Node:
         self.limits = ResourceLimits()
         self.tmpdirs = Tmpdirs(attrs["rundir"])
         self.pmi_library = PmiLibrary(attrs["rundir"], loop, children, self._fail_job_of)
-        self._cores = _hardware.cores()
+        self._cores = hardware.cores()
         self.all_cpus = [cpu for core in self._cores for cpu in core]
         self.cpus_of = lru_cache(maxsize=1024)(self._cpus_of)
-        self.gpus = _hardware.gpus()
+        self.gpus = hardware.gpus()
         self.rush = Rush()
         self.tripwires = Tripwires()
         self.reports: list[tuple[Any, ...]] = []
@@ -57,7 +58,7 @@ class Node:
 
     def _cpus_of(self, cores: int) -> list[int]:
         # An inventory may claim cores that are not there, for oversubscription or for tests.
-        real = [core for core in _bits.members(cores) if core < len(self._cores)]
+        real = [core for core in bitset.members(cores) if core < len(self._cores)]
         if len(real) in (0, len(self._cores)):
             return self.all_cpus
         return [cpu for core in real for cpu in self._cores[core]]

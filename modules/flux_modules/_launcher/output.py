@@ -12,9 +12,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
 
-from flux._jobs import eventlog
-from flux._jobs.labels import Labeller
-from flux._jobs.program import Destination
+from flux_common.formats import eventlog
+from flux_common.formats.jobspec.program import Destination
+from flux_common.formats.labels import Labeller
 from flux_modules._launcher import terminal
 from flux_modules._launcher.data_event import data_event
 from flux_modules._launcher.loop import GuardedLoop

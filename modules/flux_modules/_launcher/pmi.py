@@ -4,13 +4,13 @@ import os
 from collections.abc import Callable
 from functools import cached_property, partial
 
-from flux import _pmi
-from flux._errors import describe
-from flux._jobs import taskmap
-from flux._jobs.eventlog import compact_json
+from flux_common.errors import describe
+from flux_common.formats import taskmap
+from flux_common.formats.eventlog import compact_json
+from flux_common.host import pmi_wire
+from flux_common.protocol.launcher import MAX_PMI_EXCHANGE, PMI_TOO_MUCH, Launch, pmi_size
 from flux_modules._launcher.loop import GuardedLoop
 from flux_modules._launcher.node import Node
-from flux_modules._launcher.protocol import MAX_PMI_EXCHANGE, PMI_TOO_MUCH, Launch, pmi_size
 
 
 class Pmi:
@@ -59,7 +59,7 @@ class Pmi:
             self._server.leave_barrier(values)
 
     @cached_property
-    def _server(self) -> _pmi.Server:
+    def _server(self) -> pmi_wire.Server:
         """Made on first use, since most tasks never speak PMI."""
         launch = self._launch
         maps = {
@@ -67,11 +67,11 @@ class Pmi:
             "flux.taskmap": compact_json(launch.taskmap),
         }
         # One that does not fit is left out, because MPICH breaks on an empty value.
-        values = {key: value for key, value in maps.items() if len(value) < _pmi.MAX_VALUE}
+        values = {key: value for key, value in maps.items() if len(value) < pmi_wire.MAX_VALUE}
         values = values if launch.program.pmi_maps else {}
         # For our own C library, which takes a value of any length.
         values["pureflux.clique"] = ",".join(map(str, launch.task_ranks))
-        server = _pmi.Server(
+        server = pmi_wire.Server(
             self._name.replace("ƒ", "f"),
             launch.ntasks,
             len(launch.task_ranks),

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from flux._errors import describe
+from flux_common.errors import describe
 from flux_modules._launcher.children import Children
 from flux_modules._launcher.loop import Loop
 from flux_modules._launcher.tools import run_tool

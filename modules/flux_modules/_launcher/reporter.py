@@ -9,8 +9,8 @@ import socket
 import traceback
 from typing import Any
 
-from flux._errors import describe
-from flux._wire import frame
+from flux_common.errors import describe
+from flux_common.protocol.wire import frame
 from flux_modules._launcher.node import Node
 
 # A report holds at most one read of a pipe, which escaping can make three times as long.

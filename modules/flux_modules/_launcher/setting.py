@@ -4,14 +4,13 @@ import os
 import re
 from functools import lru_cache
 
-from flux import _bits
-from flux._hardware import Gpus
-from flux._jobs import fluid
-from flux._jobs.binding import Binding
-from flux._jobs.stored import job_key
+from flux_common.formats import bitset, fluid
+from flux_common.formats.jobspec.binding import Binding
+from flux_common.formats.jobspec.stored import job_key
+from flux_common.host.hardware import Gpus
+from flux_common.protocol.launcher import Launch
 from flux_modules._launcher.environment import Environment, Layer
 from flux_modules._launcher.node import Node
-from flux_modules._launcher.protocol import Launch
 from flux_modules._launcher.spawn import PMI_DESCRIPTOR
 
 _TAG = re.compile(r"\{\{([\w.]+)\}\}")
@@ -62,7 +61,7 @@ def _gpu_variables(gpus: Gpus, chosen: int) -> dict[str, str | None]:
     # GPUs that are declared, not discovered, still have the names that our parent gave us.
     given = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
     known = gpus.names or [name for name in given if name not in ("", "-1")]
-    names = [known[n] if n < len(known) else str(n) for n in _bits.members(chosen)]
+    names = [known[n] if n < len(known) else str(n) for n in bitset.members(chosen)]
     variables: dict[str, str | None] = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
     if gpus.amd:
         variables["ROCR_VISIBLE_DEVICES"] = ",".join(names) or "-1"
@@ -126,7 +125,7 @@ class Setting:
         if binding.mode == "off":
             return self._node.all_cpus
         chosen = self._share(binding, self._launch.cores, local_id)
-        return _bits.members(chosen) if binding.mode == "map" else self._node.cpus_of(chosen)
+        return bitset.members(chosen) if binding.mode == "map" else self._node.cpus_of(chosen)
 
     def _share(self, binding: Binding, bits: int, local_id: int) -> int:
         """A task's part of the job's cores or GPUs. Tasks that outnumber them share evenly."""
@@ -134,7 +133,7 @@ class Setting:
             return bits
         if binding.mode == "map":
             return binding.sets[local_id % len(binding.sets)]
-        items, parts = _bits.members(bits), len(self._launch.task_ranks)
+        items, parts = bitset.members(bits), len(self._launch.task_ranks)
         start = local_id * len(items) // parts
         end = max(start + 1, (local_id + 1) * len(items) // parts)
         return sum(1 << item for item in items[start:end])
@@ -168,8 +167,8 @@ class Setting:
             "node.id": launch.node,
             "node.name": self._node.attrs["hostname"],
             "node.broker_rank": self._node.attrs["rank"],
-            "node.cores": _bits.to_idset(launch.cores),
-            "node.gpus": _bits.to_idset(launch.gpus),
+            "node.cores": bitset.to_idset(launch.cores),
+            "node.gpus": bitset.to_idset(launch.gpus),
             "node.ncores": launch.cores.bit_count(),
             "node.ntasks": len(launch.task_ranks),
         }

@@ -15,16 +15,16 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from flux._errors import describe
-from flux._jobs.status import SIGNAL_BASE, exit_code
-from flux.idset import IDset
+from flux_common.errors import describe
+from flux_common.formats.exit_status import SIGNAL_BASE, exit_code
+from flux_common.formats.idset import IDset
+from flux_common.protocol.launcher import Launch
 from flux_modules._launcher.children import kill_before_exec, signal_group
 from flux_modules._launcher.input import Input
 from flux_modules._launcher.loop import GuardedLoop, Work
 from flux_modules._launcher.node import Node
 from flux_modules._launcher.output import Output
 from flux_modules._launcher.pmi import Pmi
-from flux_modules._launcher.protocol import Launch
 from flux_modules._launcher.reporter import fault_note
 from flux_modules._launcher.setting import Setting
 from flux_modules._launcher.starter import Starter, StartError, Task

@@ -17,7 +17,7 @@ import time
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 
-from flux._errors import plain
+from flux_common.errors import plain
 from flux_modules._launcher.environment import CStrings, Environment, c_strings
 
 #: What the child does before exec.

@@ -4,9 +4,9 @@ import os
 import stat
 from collections.abc import Iterable
 
-from flux._helper_python import python_command
-from flux._jobs.files import File
-from flux._jobs.program import StageIn
+from flux_common.formats.jobspec.files import File
+from flux_common.formats.jobspec.program import StageIn
+from flux_common.host.helper_python import python_command
 from flux_modules._launcher.node import Node
 from flux_modules._launcher.tools import run_tool
 

@@ -9,14 +9,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from flux._errors import describe
-from flux._jobs.program import Destination
-from flux.idset import IDset
+from flux_common.errors import describe
+from flux_common.formats.idset import IDset
+from flux_common.formats.jobspec.program import Destination
+from flux_common.protocol.launcher import Launch
 from flux_modules._launcher import missing_program, spawn, staging, terminal
 from flux_modules._launcher.environment import Environment
 from flux_modules._launcher.node import Node
 from flux_modules._launcher.output import STREAMS, Pipe
-from flux_modules._launcher.protocol import Launch
 from flux_modules._launcher.setting import Setting
 
 _FALLBACK_DIRECTORY = "/tmp"

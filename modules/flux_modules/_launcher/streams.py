@@ -4,11 +4,11 @@ import os
 import select
 from dataclasses import dataclass
 
-from flux.idset import IDSET_FLAG_BRACKETS, IDSET_FLAG_RANGE, IDset
+from flux_common.formats.idset import IDSET_FLAG_BRACKETS, IDSET_FLAG_RANGE, IDset
+from flux_common.protocol.launcher import Launch
 from flux_modules._launcher.input import Input
 from flux_modules._launcher.output import STREAMS, Output
 from flux_modules._launcher.pmi import Pmi
-from flux_modules._launcher.protocol import Launch
 from flux_modules._launcher.setting import Setting
 from flux_modules._launcher.starter import Task
 

@@ -14,7 +14,7 @@ import stat
 import time
 from contextlib import suppress
 
-from flux._leftovers import remove_tree
+from flux_common.host.leftovers import remove_tree
 
 _MODE = 0o700
 _MAX_SPARES = 256

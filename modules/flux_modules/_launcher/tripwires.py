@@ -10,7 +10,7 @@ import signal
 import time
 from contextlib import suppress
 
-from flux._leftovers import Tripwire
+from flux_common.host.leftovers import Tripwire
 
 _SOONEST_SECONDS, _LATEST_SECONDS = 0.1, 5.0
 # The wait after a search is at least this many times as long as the CPU time that it took.

@@ -8,8 +8,8 @@ that are too large to copy for each node; events too come once, whatever happens
 import errno
 from typing import Any
 
-from flux._module import Module, Request, event, request, stream
-from flux._sequence import Sequence
+from flux_common.module import Module, Request, event, request, stream
+from flux_common.protocol.sequence import Sequence
 from flux_modules._launcher.client import LauncherProcess
 
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Collection
 
-from flux._module import Module
-from flux._wire import dumps
-from flux_modules._launcher.protocol import MAX_PMI_EXCHANGE, pmi_size
+from flux_common.module import Module
+from flux_common.protocol.launcher import MAX_PMI_EXCHANGE, pmi_size
+from flux_common.protocol.wire import dumps
 from flux_modules.job_exec.channel import Channel
 
 # Past this, in all the nodes' copies together, the values go down each link only once.

@@ -25,10 +25,10 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from flux._errors import describe
-from flux._module import Module
-from flux._sequence import Sequence
-from flux._wire import dumps, loads
+from flux_common.errors import describe
+from flux_common.module import Module
+from flux_common.protocol.sequence import Sequence
+from flux_common.protocol.wire import dumps, loads
 
 _ENVIRONMENT_SLOTS = 16
 _WINDOW = 1 << 20

@@ -9,10 +9,10 @@ import signal
 from functools import partial
 from typing import Any
 
-from flux._jobs.setback import Cause, Setback
-from flux._jobs.settings import kill_timeouts
-from flux._module import LATER, Module, Peer, Request, event, request
-from flux._module.base import ENDING, LOADED
+from flux_common.formats.config.settings import kill_timeouts
+from flux_common.module import LATER, Module, Peer, Request, event, request
+from flux_common.module.base import ENDING, LOADED
+from flux_common.protocol.execution import Cause, Setback
 from flux_modules.job_exec.channel import Channel
 from flux_modules.job_exec.real_run import RealRun
 from flux_modules.job_exec.recorder import Recorder

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from flux._jobs.spec import Spec
-from flux._jobs.status import exit_code
+from flux_common.formats.exit_status import exit_code
+from flux_common.formats.jobspec.spec import Spec
 
 
 @dataclass(slots=True)

@@ -3,7 +3,7 @@
 Every job has them, so they are written as text, which takes a fraction of the JSON encoder's time.
 """
 
-from flux._jobs.status import exit_code
+from flux_common.formats.exit_status import exit_code
 
 
 def started(now: float, leader: int, nnodes: int, taskmap: list[list[int]]) -> str:

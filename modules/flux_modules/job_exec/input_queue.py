@@ -9,8 +9,8 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from flux._module import Request
-from flux._wire import MAX_BACKLOG
+from flux_common.module import Request
+from flux_common.protocol.wire import MAX_BACKLOG
 
 _BYTES_UNDER_WAY = 8 << 20
 _PIECES_UNDER_WAY = 16

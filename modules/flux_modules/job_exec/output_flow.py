@@ -6,7 +6,7 @@ Either way, the node that it came from gets credit for more only once it is stor
 from collections.abc import Mapping
 from functools import partial
 
-from flux_modules._launcher.protocol import CREDIT_STEP
+from flux_common.protocol.launcher import CREDIT_STEP
 from flux_modules.job_exec import output_log
 from flux_modules.job_exec.part import Part
 from flux_modules.job_exec.recorder import Record

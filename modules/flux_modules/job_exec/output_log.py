@@ -3,8 +3,8 @@
 import json
 import syslog
 
-from flux._jobs import eventlog
-from flux._jobs.spec import Spec
+from flux_common.formats import eventlog
+from flux_common.formats.jobspec.spec import Spec
 from flux_modules._launcher.data_event import data_event
 
 

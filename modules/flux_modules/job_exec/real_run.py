@@ -13,14 +13,14 @@ from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
 
-from flux._errors import describe
-from flux._jobs import fluid, taskmap
-from flux._jobs.setback import Cause, Setback
-from flux._jobs.settings import kill_timeouts
-from flux._jobs.status import SIGNAL_BASE
-from flux._module import Request
-from flux.idset import IDset
-from flux_modules._launcher.protocol import PMI_TOO_MUCH, Launch
+from flux_common.errors import describe
+from flux_common.formats import fluid, taskmap
+from flux_common.formats.config.settings import kill_timeouts
+from flux_common.formats.exit_status import SIGNAL_BASE
+from flux_common.formats.idset import IDset
+from flux_common.module import Request
+from flux_common.protocol.execution import Cause, Setback
+from flux_common.protocol.launcher import PMI_TOO_MUCH, Launch
 from flux_modules.job_exec import exec_log, output_log
 from flux_modules.job_exec.barrier import Barrier
 from flux_modules.job_exec.early_exits import EarlyExits

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from flux._module import Module
+from flux_common.module import Module
 
 # The first lines of the exec eventlog ride with the next real news, if that comes in this time.
 _PATIENCE_SECONDS = 0.1

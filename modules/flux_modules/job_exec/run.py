@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
-from flux._jobs import eventlog
-from flux._jobs.allocation import Shares
-from flux._jobs.eventlog import Encoded
-from flux._jobs.setback import Cause, Setback
-from flux._jobs.spec import Spec
-from flux._module import Module
+from flux_common.formats import eventlog
+from flux_common.formats.allocation import Shares
+from flux_common.formats.eventlog import Encoded
+from flux_common.formats.jobspec.spec import Spec
+from flux_common.module import Module
+from flux_common.protocol.execution import Cause, Setback
 from flux_modules.job_exec.channel import Channel
 from flux_modules.job_exec.recorder import Record, Recorder
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from flux._module import Module, Request
+from flux_common.module import Module, Request
 
 _PATIENCE_SECONDS = 5.0
 

@@ -11,9 +11,9 @@ import errno
 from collections.abc import Mapping
 from typing import Any
 
-from flux._errors import invalid
-from flux._module import LATER, Request, request
-from flux.idset import IDset
+from flux_common.errors import invalid
+from flux_common.formats.idset import IDset
+from flux_common.module import LATER, Request, request
 from flux_modules.job_exec.real_run import RealRun
 from flux_modules.job_exec.run import Run
 

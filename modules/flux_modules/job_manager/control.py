@@ -13,8 +13,8 @@ import signal
 from collections.abc import Coroutine
 from typing import Any, NoReturn
 
-from flux._errors import invalid
-from flux._module import LATER, Module, Request, request
+from flux_common.errors import invalid
+from flux_common.module import LATER, Module, Request, request
 from flux_modules.job_manager.ingest import check_urgency
 from flux_modules.job_manager.job import CLEANUP, INACTIVE, RUN, SCHED, Execution, Job
 from flux_modules.job_manager.lifecycle import Lifecycle, priority_context

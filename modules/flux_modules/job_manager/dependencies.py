@@ -12,13 +12,13 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
-from flux import constants
-from flux._errors import invalid
-from flux._jobs import fluid
-from flux._jobs.dependencies import BEGIN_TIME, SINGLETON, Dependency
-from flux._jobs.spec import Spec
-from flux._module import Module
-from flux._wire import loads
+from flux_common import constants
+from flux_common.errors import invalid
+from flux_common.formats import fluid
+from flux_common.formats.jobspec.dependencies import BEGIN_TIME, SINGLETON, Dependency
+from flux_common.formats.jobspec.spec import Spec
+from flux_common.module import Module
+from flux_common.protocol.wire import loads
 from flux_modules.job_manager.job import DEPEND, INACTIVE, Job
 from flux_modules.job_manager.ledger import Batch
 from flux_modules.job_manager.lifecycle import Lifecycle

@@ -8,11 +8,11 @@ import json
 import syslog
 from typing import Any
 
-from flux._jobs.quantities import counted
-from flux._kvs_protocol import Change
-from flux._module import Module, event
-from flux._module.base import ENDING
-from flux._module.stored import read_stored
+from flux_common.formats.units import counted
+from flux_common.module import Module, event
+from flux_common.module.base import ENDING
+from flux_common.module.stored import read_stored
+from flux_common.protocol.kvs import Change
 from flux_modules.job_manager.job import INACTIVE, RUN
 from flux_modules.job_manager.ledger import Batch
 from flux_modules.job_manager.lifecycle import Lifecycle

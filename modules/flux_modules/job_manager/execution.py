@@ -23,9 +23,9 @@ import errno
 import signal
 from typing import Any
 
-from flux._jobs.setback import Cause, Setback
-from flux._kvs_protocol import Change
-from flux._module import LATER, Request, request, stream
+from flux_common.module import LATER, Request, request, stream
+from flux_common.protocol.execution import Cause, Setback
+from flux_common.protocol.kvs import Change
 from flux_modules.job_manager.job import RUN, Context, Execution, Job
 from flux_modules.job_manager.lifecycle import Lifecycle
 

@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from functools import lru_cache, reduce
 from typing import Any, NamedTuple
 
-from flux import constants
-from flux._errors import invalid
-from flux._jobs.fields import refusal
-from flux._wire import dumps
-from flux.hostlist import MAX_HOSTS, Hostlist
-from flux.idset import IDset
+from flux_common import constants
+from flux_common.errors import invalid
+from flux_common.formats.fields import refusal
+from flux_common.formats.hostlist import MAX_HOSTS, Hostlist
+from flux_common.formats.idset import IDset
+from flux_common.protocol.wire import dumps
 
 Summary = dict[str, Any]
 

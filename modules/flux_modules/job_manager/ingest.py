@@ -21,14 +21,14 @@ from dataclasses import dataclass, field
 from functools import cache, lru_cache, partial
 from typing import Any
 
-from flux import constants
-from flux._errors import describe, invalid
-from flux._jobs.eventlog import Encoded
-from flux._jobs.spec import Spec, check_environment, load_json
-from flux._jobs.spec_cache import cached_spec
-from flux._jobs.stored import StoredJobspec
-from flux._kvs_protocol import Change
-from flux._module import LATER, Module, Request, request, stream
+from flux_common import constants
+from flux_common.errors import describe, invalid
+from flux_common.formats.eventlog import Encoded
+from flux_common.formats.jobspec.spec import Spec, check_environment, load_json
+from flux_common.formats.jobspec.spec_cache import cached_spec
+from flux_common.formats.jobspec.stored import StoredJobspec
+from flux_common.module import LATER, Module, Request, request, stream
+from flux_common.protocol.kvs import Change
 from flux_modules.job_manager.dependencies import Dependencies
 from flux_modules.job_manager.ids import Ids
 from flux_modules.job_manager.job import INACTIVE, Environment, Job, updated

@@ -9,14 +9,14 @@ from functools import lru_cache
 from itertools import islice
 from typing import Any, NamedTuple
 
-from flux import constants
-from flux._jobs.allocation import Shares, describe
-from flux._jobs.eventlog import compact_json
-from flux._jobs.spec import Spec
-from flux._jobs.spec_cache import cached_spec
-from flux._jobs.stored import Overrides, Phase, job_key
-from flux._jobs.taskmap import task_counts
 from flux.util import set_treedict
+from flux_common import constants
+from flux_common.formats.allocation import Shares, describe
+from flux_common.formats.eventlog import compact_json
+from flux_common.formats.jobspec.spec import Spec
+from flux_common.formats.jobspec.spec_cache import cached_spec
+from flux_common.formats.jobspec.stored import Overrides, Phase, job_key
+from flux_common.formats.taskmap import task_counts
 
 # Plain integers, which go into messages and SQL as they are.
 NEW = constants.FLUX_JOB_STATE_NEW

@@ -22,8 +22,8 @@ from contextlib import aclosing
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from flux._jobs.stored import Phase, StoredJobspec
-from flux._module import Module, Request, stream
+from flux_common.formats.jobspec.stored import Phase, StoredJobspec
+from flux_common.module import Module, Request, stream
 from flux_modules.job_manager.job import Context
 from flux_modules.job_manager.ledger import Batch
 from flux_modules.job_manager.lifecycle import Lifecycle

@@ -15,11 +15,11 @@ from dataclasses import dataclass, field
 from itertools import starmap
 from typing import Any, NamedTuple
 
-from flux._errors import describe
-from flux._jobs import eventlog
-from flux._kvs_protocol import Change
-from flux._module import Module, Stage
-from flux._wire import dumps
+from flux_common.errors import describe
+from flux_common.formats import eventlog
+from flux_common.module import Module, Stage
+from flux_common.protocol.kvs import Change
+from flux_common.protocol.wire import dumps
 from flux_modules.job_manager.job import NEW, Context, Environment, Job
 
 _RETRY_SECONDS = 1.0

@@ -9,10 +9,10 @@ Whoever works through many jobs catches a fault for each, and hands it to ``fail
 import signal
 from functools import cache, partial
 
-from flux import constants
-from flux._jobs import eventlog
-from flux._kvs_protocol import Change
-from flux._module import Module
+from flux_common import constants
+from flux_common.formats import eventlog
+from flux_common.module import Module
+from flux_common.protocol.kvs import Change
 from flux_modules.job_manager.job import (
     CLEANUP,
     DEPEND,

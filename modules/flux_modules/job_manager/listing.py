@@ -19,11 +19,11 @@ from contextlib import aclosing
 from functools import partial
 from typing import Any
 
-from flux import constants
-from flux._errors import invalid
-from flux._jobs.stored import Phase
-from flux._module import LATER, Module, Request, request, stream
-from flux._wire import dumps, loads
+from flux_common import constants
+from flux_common.errors import invalid
+from flux_common.formats.jobspec.stored import Phase
+from flux_common.module import LATER, Module, Request, request, stream
+from flux_common.protocol.wire import dumps, loads
 from flux_modules.job_manager import filters
 from flux_modules.job_manager.filters import Filter, Summary
 from flux_modules.job_manager.ledger import Batch

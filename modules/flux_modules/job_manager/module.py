@@ -3,7 +3,7 @@
 import errno
 from typing import Any
 
-from flux._module import Module
+from flux_common.module import Module
 from flux_modules.job_manager.control import Control
 from flux_modules.job_manager.dependencies import Dependencies
 from flux_modules.job_manager.ending import Ending, last_end

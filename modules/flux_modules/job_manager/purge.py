@@ -15,10 +15,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
-from flux._errors import describe, invalid
-from flux._jobs import fluid
-from flux._jobs.settings import purge_limits
-from flux._module import Module, Request, request
+from flux_common.errors import describe, invalid
+from flux_common.formats import fluid
+from flux_common.formats.config.settings import purge_limits
+from flux_common.module import Module, Request, request
 from flux_modules.job_manager.job import DEPEND
 from flux_modules.job_manager.lifecycle import Lifecycle
 

@@ -18,13 +18,13 @@ import json
 from functools import partial
 from typing import Any
 
-from flux._errors import invalid
-from flux._jobs.queues import ANONYMOUS, SIZES, QueueConfig, parse_queues
-from flux._jobs.spec import Demand, Spec
-from flux._kvs_protocol import Change
-from flux._module import LATER, Module, Request, event, request, stream
-from flux._module.stored import read_stored
 from flux.util import fsd
+from flux_common.errors import invalid
+from flux_common.formats.config.queues import ANONYMOUS, SIZES, QueueConfig, parse_queues
+from flux_common.formats.jobspec.spec import Demand, Spec
+from flux_common.module import LATER, Module, Request, event, request, stream
+from flux_common.module.stored import read_stored
+from flux_common.protocol.kvs import Change
 from flux_modules.job_manager.job import RUN, Job
 from flux_modules.job_manager.ledger import Batch
 from flux_modules.job_manager.lifecycle import Lifecycle

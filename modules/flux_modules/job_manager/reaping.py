@@ -10,8 +10,8 @@ from collections import OrderedDict
 from functools import partial
 from typing import Any
 
-from flux import constants
-from flux._module import LATER, Request, request
+from flux_common import constants
+from flux_common.module import LATER, Request, request
 from flux_modules.job_manager.job import INACTIVE, Job
 from flux_modules.job_manager.ledger import Batch
 from flux_modules.job_manager.lifecycle import Lifecycle

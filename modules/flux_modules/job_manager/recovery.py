@@ -6,11 +6,11 @@ A job whose records cannot be understood is taken up as far as they can, and the
 import json
 from contextlib import suppress
 
-from flux._jobs.allocation import decode_r
-from flux._jobs.spec_cache import cached_spec
-from flux._jobs.stored import Phase, StoredJobspec
-from flux._module import Module
-from flux._wire import loads
+from flux_common.formats.allocation import decode_r
+from flux_common.formats.jobspec.spec_cache import cached_spec
+from flux_common.formats.jobspec.stored import Phase, StoredJobspec
+from flux_common.module import Module
+from flux_common.protocol.wire import loads
 from flux_modules.job_manager.ingest import cached_environment
 from flux_modules.job_manager.job import Execution, Job, updated
 from flux_modules.job_manager.lifecycle import Lifecycle

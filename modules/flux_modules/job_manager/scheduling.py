@@ -18,10 +18,10 @@ cannot learn from the stream, so it can be replaced under running jobs.
 import errno
 from functools import lru_cache
 
-from flux._jobs.allocation import Shares, describe, encode_r
-from flux._jobs.eventlog import Encoded
-from flux._kvs_protocol import Change
-from flux._module import Host, Request, request, stream
+from flux_common.formats.allocation import Shares, describe, encode_r
+from flux_common.formats.eventlog import Encoded
+from flux_common.module import Host, Request, request, stream
+from flux_common.protocol.kvs import Change
 from flux_modules.job_manager.job import Job
 from flux_modules.job_manager.lifecycle import Lifecycle
 

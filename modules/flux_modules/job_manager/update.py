@@ -11,12 +11,12 @@ import errno
 import json
 from typing import Any
 
-from flux._errors import invalid
-from flux._jobs.allocation import encode_r
-from flux._jobs.spec import Spec, load_json
-from flux._kvs_protocol import Change
-from flux._module import Module, Request, event, request
 from flux.util import parse_fsd
+from flux_common.errors import invalid
+from flux_common.formats.allocation import encode_r
+from flux_common.formats.jobspec.spec import Spec, load_json
+from flux_common.module import Module, Request, event, request
+from flux_common.protocol.kvs import Change
 from flux_modules.job_manager.control import explain_absence, find_active
 from flux_modules.job_manager.job import RUN, SCHED, Context, Job, merged, updated
 from flux_modules.job_manager.lifecycle import Lifecycle, priority_context

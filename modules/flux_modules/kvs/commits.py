@@ -3,8 +3,8 @@
 import errno
 from typing import Any
 
-from flux._errors import invalid
-from flux._kvs_protocol import Change, Target
+from flux_common.errors import invalid
+from flux_common.protocol.kvs import Change, Target
 from flux_modules.kvs import keys
 from flux_modules.kvs.storage import Storage
 

@@ -14,8 +14,8 @@ from functools import cache
 from itertools import chain
 from typing import Any
 
-from flux._errors import plain
-from flux._kvs_protocol import Change
+from flux_common.errors import plain
+from flux_common.protocol.kvs import Change
 from flux_modules.kvs.claim import Claim, in_use
 from flux_modules.kvs.reserve import NO_ROOM, Need, Reserve
 from flux_modules.kvs.soundness import PAGE_BYTES, check_whole, damaged, prepare_directory, size_of

@@ -27,7 +27,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 
-from flux._module import Request, request, stream
+from flux_common.module import Request, request, stream
 from flux_modules.kvs import purge
 from flux_modules.kvs.storage import Storage
 

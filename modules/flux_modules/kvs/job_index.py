@@ -6,7 +6,7 @@ The job manager writes these in the same transaction as the events that they sum
 import errno
 from typing import Any
 
-from flux._jobs.stored import Phase, StoredJobspec, job_key
+from flux_common.formats.jobspec.stored import Phase, StoredJobspec, job_key
 from flux_modules.kvs import keys
 from flux_modules.kvs.database import Database
 

@@ -3,9 +3,9 @@
 import errno
 import re
 
-from flux._errors import invalid
-from flux._jobs.stored import job_key
-from flux._kvs_protocol import MAX_KEY, PRIMARY_NAMESPACE
+from flux_common.errors import invalid
+from flux_common.formats.jobspec.stored import job_key
+from flux_common.protocol.kvs import MAX_KEY, PRIMARY_NAMESPACE
 
 PRIMARY = "0"
 

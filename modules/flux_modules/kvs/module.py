@@ -25,9 +25,9 @@ from collections.abc import Callable, Hashable, Iterable
 from functools import partial
 from typing import Any, TypeVar
 
-from flux._errors import describe, plain
-from flux._kvs_protocol import PRIMARY_NAMESPACE, Change
-from flux._module import LATER, Module, Request, request
+from flux_common.errors import describe, plain
+from flux_common.module import LATER, Module, Request, request
+from flux_common.protocol.kvs import PRIMARY_NAMESPACE, Change
 from flux_modules.kvs import commits, keys, purge
 from flux_modules.kvs.reader import Readers
 from flux_modules.kvs.records import Record, output_key

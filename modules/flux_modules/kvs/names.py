@@ -3,8 +3,8 @@
 import errno
 from itertools import accumulate
 
-from flux._errors import plain
-from flux._kvs_protocol import PRIMARY_NAMESPACE
+from flux_common.errors import plain
+from flux_common.protocol.kvs import PRIMARY_NAMESPACE
 from flux_modules.kvs import keys
 from flux_modules.kvs.database import Database
 from flux_modules.kvs.tree import Tree

@@ -3,8 +3,8 @@
 from contextlib import closing, suppress
 from functools import cache
 
-from flux._jobs.stored import Phase
-from flux._wire import dumps, loads
+from flux_common.formats.jobspec.stored import Phase
+from flux_common.protocol.wire import dumps, loads
 from flux_modules.kvs import keys
 from flux_modules.kvs.database import Database
 from flux_modules.kvs.job_index import JobIndex

@@ -20,10 +20,10 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from flux._errors import invalid, plain
-from flux._jobs.stored import Phase
-from flux._kvs_protocol import PRIMARY_NAMESPACE, Change
-from flux._module import Request, stream
+from flux_common.errors import invalid, plain
+from flux_common.formats.jobspec.stored import Phase
+from flux_common.module import Request, stream
+from flux_common.protocol.kvs import PRIMARY_NAMESPACE, Change
 from flux_modules.kvs import keys, purge
 from flux_modules.kvs.holds import Holds
 from flux_modules.kvs.storage import Storage

@@ -9,9 +9,9 @@ import syslog
 from collections.abc import Hashable, Iterator
 from typing import Any
 
-from flux._jobs import eventlog
-from flux._jobs.stored import Phase, job_key
-from flux._kvs_protocol import Change
+from flux_common.formats import eventlog
+from flux_common.formats.jobspec.stored import Phase, job_key
+from flux_common.protocol.kvs import Change
 from flux_modules.kvs import keys
 from flux_modules.kvs.reserve import Need
 from flux_modules.kvs.storage import Storage

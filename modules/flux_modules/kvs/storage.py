@@ -21,8 +21,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from flux._errors import describe
-from flux._module import Module, Stage
+from flux_common.errors import describe
+from flux_common.module import Module, Stage
 from flux_modules.kvs.database import Database, own_fault
 from flux_modules.kvs.job_index import JobIndex
 from flux_modules.kvs.names import Names

@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from flux._errors import plain
-from flux._kvs_protocol import Change, Target
+from flux_common.errors import plain
+from flux_common.protocol.kvs import Change, Target
 from flux_modules.kvs.database import Database
 from flux_modules.kvs.keys import below, is_above_jobs
 

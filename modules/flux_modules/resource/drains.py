@@ -13,13 +13,13 @@ import json
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from flux import _bits
-from flux._errors import invalid
-from flux._kvs_protocol import Change
-from flux._module import Module, Request, request
-from flux._module.stored import read_stored
-from flux.hostlist import Hostlist
-from flux.idset import IDset
+from flux_common.errors import invalid
+from flux_common.formats import bitset
+from flux_common.formats.hostlist import Hostlist
+from flux_common.formats.idset import IDset
+from flux_common.module import Module, Request, request
+from flux_common.module.stored import read_stored
+from flux_common.protocol.kvs import Change
 from flux_modules.resource.journal import Journal
 from flux_modules.resource.layout import Layout, Place, mask, ranks_text
 
@@ -64,7 +64,7 @@ class Drains:
     def details(self) -> dict[str, Any]:
         """Each time and reason, under the idset of the ranks that have it."""
         alike: dict[Drain, list[int]] = {}
-        for rank in _bits.members(self.ranks):
+        for rank in bitset.members(self.ranks):
             if drain := self._drain_of(rank):
                 alike.setdefault(drain, []).append(rank)
         return {str(IDset(ranks)): drain._asdict() for drain, ranks in alike.items()}

@@ -7,8 +7,8 @@ inventory is what the brokers say of their nodes when they join.
 from collections.abc import Mapping
 from typing import Any
 
-from flux import _bits
-from flux._jobs.allocation import Share, Shares
+from flux_common.formats import bitset
+from flux_common.formats.allocation import Share, Shares
 
 Report = Mapping[str, Any]
 
@@ -76,7 +76,7 @@ def discrepancy(node: Share, report: Report, modes: Mapping[str, str]) -> str:
             found = (1 << report[f"{kind}s"]) - 1
             ids = defined & ~found if what == "missing" else found & ~defined
             if ids and modes[kind] not in (tolerated, "ignore"):
-                text = _bits.to_idset(ids)
+                text = bitset.to_idset(ids)
                 parts.append(f"{kind}{text}" if text.isdecimal() else f"{kind}[{text}]")
         if parts:
             return f"rank {node.rank} ({node.host}) {what} resources: {','.join(parts)}"

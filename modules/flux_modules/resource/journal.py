@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator, Callable
 from itertools import islice
 from typing import Any
 
-from flux._module import Request, stream
+from flux_common.module import Request, stream
 
 _KEPT = 100_000
 _PER_ITEM = 1000

@@ -2,22 +2,22 @@
 
 from collections.abc import Iterable
 
-from flux import _bits
-from flux._errors import invalid
-from flux.hostlist import Hostlist
-from flux.idset import IDset
 from flux.resource._set import target_ranks
+from flux_common.errors import invalid
+from flux_common.formats import bitset
+from flux_common.formats.hostlist import Hostlist
+from flux_common.formats.idset import IDset
 
 #: A host, and which of the ranks on it.
 Place = tuple[str, int]
 
 
 def mask(ranks: Iterable[int]) -> int:
-    return _bits.from_idset(IDset(ranks))
+    return bitset.from_idset(IDset(ranks))
 
 
 def ranks_text(ranks: int) -> str:
-    return f"{'rank' if ranks.bit_count() == 1 else 'ranks'} {_bits.to_idset(ranks)}"
+    return f"{'rank' if ranks.bit_count() == 1 else 'ranks'} {bitset.to_idset(ranks)}"
 
 
 class Layout:

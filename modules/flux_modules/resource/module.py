@@ -19,16 +19,16 @@ import syslog
 from functools import partial
 from typing import Any
 
-from flux import _bits
-from flux._errors import describe, invalid
-from flux._jobs.allocation import Share, Shares, encode_r, shares_of
-from flux._kvs_protocol import Change
-from flux._module import Module, Peer, Request, event, request, stream
-from flux._reading import MAX_R, read_document
-from flux.hostlist import Hostlist
-from flux.idset import IDset
-from flux.resource._config import ResourceConfig, parse_resource_config
 from flux.util import parse_fsd
+from flux_common.errors import describe, invalid
+from flux_common.formats import bitset
+from flux_common.formats.allocation import Share, Shares, encode_r, shares_of
+from flux_common.formats.config.resources import ResourceConfig, parse_resource_config
+from flux_common.formats.hostlist import Hostlist
+from flux_common.formats.idset import IDset
+from flux_common.host.reading import MAX_R, read_document
+from flux_common.module import Module, Peer, Request, event, request, stream
+from flux_common.protocol.kvs import Change
 from flux_modules.resource.drains import Drains
 from flux_modules.resource.inventory import Inventory, Report, by_host_name, discrepancy
 from flux_modules.resource.journal import Journal
@@ -161,7 +161,7 @@ class Resource(Module):
             self.after(_GONE_AFTER_SECONDS, partial(self._give_up, lost))
         for name, ranks in (("offline", before & ~self._online), ("online", joined & ~before)):
             if ranks:
-                self._journal.post(name, idset=_bits.to_idset(ranks))
+                self._journal.post(name, idset=bitset.to_idset(ranks))
         reports = change.get("down", {}) | change["up"]
         if changed := self._inventory.learn(reports):
             self._r_text = ""
@@ -210,7 +210,7 @@ class Resource(Module):
         if not self._is_recorded:
             self._is_recorded = True
             self._journal.post("resource-define", method=self._method)
-        excluded = set(_bits.members(self._layout.excluded))
+        excluded = set(bitset.members(self._layout.excluded))
         ranks = sorted(
             (inventory.nodes if self._untold is None else self._untold).keys() - excluded
         )
@@ -250,8 +250,8 @@ class Resource(Module):
         return {
             "R": r,
             "allocated": json.loads(encode_r(used)),
-            "online": _bits.to_idset(self._up()),
-            "offline": _bits.to_idset(self._layout.everything & ~self._up()),
-            "exclude": _bits.to_idset(self._layout.excluded),
+            "online": bitset.to_idset(self._up()),
+            "offline": bitset.to_idset(self._layout.everything & ~self._up()),
+            "exclude": bitset.to_idset(self._layout.excluded),
             "drain": self._drains.details(),
         }

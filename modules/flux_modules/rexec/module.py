@@ -24,14 +24,14 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
-from flux._errors import describe, invalid
-from flux._jobs.fields import os_text
-from flux._jobs.program import Destination, Program
-from flux._jobs.spec import check_environment
-from flux._module import LATER, Module, Request, request, stream
-from flux._wire import dumps, loads
+from flux_common.errors import describe, invalid
+from flux_common.formats.fields import os_text
+from flux_common.formats.jobspec.program import Destination, Program
+from flux_common.formats.jobspec.spec import check_environment
+from flux_common.module import LATER, Module, Request, request, stream
+from flux_common.protocol.launcher import CREDIT_STEP, Launch
+from flux_common.protocol.wire import dumps, loads
 from flux_modules._launcher.client import LauncherProcess
-from flux_modules._launcher.protocol import CREDIT_STEP, Launch
 
 # A note may quote the command, and must still fit in a message.
 _MAX_NOTE = 8192

@@ -3,11 +3,11 @@
 import math
 from typing import Any
 
-from flux import _bits
-from flux._jobs.constraints import constraint_text
-from flux._jobs.quantities import counted, size_text
-from flux._jobs.spec import Demand
-from flux.hostlist import Hostlist
+from flux_common.formats import bitset
+from flux_common.formats.hostlist import Hostlist
+from flux_common.formats.jobspec.constraints import constraint_text
+from flux_common.formats.jobspec.spec import Demand
+from flux_common.formats.units import counted, size_text
 from flux_modules.sched.group import job_of
 from flux_modules.sched.policy import Policy
 from flux_modules.sched.pool import Pool
@@ -42,7 +42,7 @@ def why_waiting(policy: Policy, jobid: int, now: float) -> dict[str, Any]:
         drained, offline = group.ranks & pool.drained, group.ranks & ~pool.online & ~pool.drained
         return {
             "cause": "nodes",
-            "drained": _bits.to_idset(drained),
+            "drained": bitset.to_idset(drained),
             "drained_hosts": _hosts(pool, drained),
             "offline_hosts": _hosts(pool, offline),
             "offline": offline.bit_count(),
@@ -73,7 +73,7 @@ def why_waiting(policy: Policy, jobid: int, now: float) -> dict[str, Any]:
 
 
 def _hosts(pool: Pool, ranks: int) -> str:
-    text = Hostlist(pool.nodes[rank].whole.host for rank in _bits.members(ranks)).encode()
+    text = Hostlist(pool.nodes[rank].whole.host for rank in bitset.members(ranks)).encode()
     return text if len(text) <= _MAX_HOSTLIST else counted(ranks.bit_count(), "node")
 
 

@@ -14,7 +14,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from flux._jobs.spec import Demand
+from flux_common.formats.jobspec.spec import Demand
 
 #: A job's place in line, lowest first: by priority, then by age.
 Key = int

@@ -6,8 +6,8 @@ sched.why {id}          what a pending job waits for; None if it is not pending 
 
 from typing import Any
 
-from flux._jobs.spec import Demand
-from flux._module import Module, Peer, Request, request
+from flux_common.formats.jobspec.spec import Demand
+from flux_common.module import Module, Peer, Request, request
 from flux_modules.sched.explain import why_never, why_waiting
 from flux_modules.sched.policy import Policy
 

@@ -14,10 +14,10 @@ from bisect import bisect_left
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 
-from flux._jobs.allocation import Share, Shares
-from flux._jobs.constraints import Constraint
-from flux._jobs.queues import QueueConfig
-from flux._jobs.spec import Demand
+from flux_common.formats.allocation import Share, Shares
+from flux_common.formats.config.queues import QueueConfig
+from flux_common.formats.jobspec.constraints import Constraint
+from flux_common.formats.jobspec.spec import Demand
 from flux_modules.sched.group import Failure, Group, Key, job_of, key_of
 from flux_modules.sched.pool import Grant, Pool
 from flux_modules.sched.reservation import Reservation, reserve

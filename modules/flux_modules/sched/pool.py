@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
-from flux import _bits
-from flux._jobs.allocation import Share, Shares
-from flux._jobs.constraints import Constraint, matching_ranks
-from flux._jobs.spec import Demand
+from flux_common.formats import bitset
+from flux_common.formats.allocation import Share, Shares
+from flux_common.formats.jobspec.constraints import Constraint, matching_ranks
+from flux_common.formats.jobspec.spec import Demand
 from flux_modules.sched.rooms import Room, Rooms, add, lowest_ranks, move, slots_in
 
 
@@ -162,8 +162,8 @@ class Pool:
         cores, gpus = node.cores, node.gpus
         if not demand.exclusive:
             count = slots * demand.cores
-            cores = cores & -cores if count == 1 else _bits.lowest(cores, count)
-            gpus = _bits.lowest(gpus, slots * demand.gpus) if demand.gpus else 0
+            cores = cores & -cores if count == 1 else bitset.lowest(cores, count)
+            gpus = bitset.lowest(gpus, slots * demand.gpus) if demand.gpus else 0
         return Share(rank, node.whole.host, cores, gpus, slots, node.whole.properties)
 
 

@@ -14,9 +14,9 @@ from dataclasses import dataclass
 from functools import cache
 from operator import attrgetter
 
-from flux import _bits
-from flux._jobs.allocation import Shares
-from flux._jobs.spec import Demand
+from flux_common.formats import bitset
+from flux_common.formats.allocation import Shares
+from flux_common.formats.jobspec.spec import Demand
 from flux_modules.sched.pool import Grant, Pool, memory_of
 from flux_modules.sched.rooms import (
     Room,
@@ -68,7 +68,7 @@ class _Endings:
 
     def __init__(self, pool: Pool, demand: Demand, ranks: int) -> None:
         self._pool = pool
-        self._usable = set(_bits.members(ranks))
+        self._usable = set(bitset.members(ranks))
         self._units = cache(lambda room: units_in(room, demand))
         self.shares_seen = 0
 

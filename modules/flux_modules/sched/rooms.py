@@ -4,7 +4,7 @@ Matching looks at groups and at bit sets of ranks, never at each node, so it cos
 for sixteen thousand nodes as for four.
 """
 
-from flux._jobs.spec import Demand
+from flux_common.formats.jobspec.spec import Demand
 
 #: Counts of cores, GPUs and bytes of memory, and whether that is the whole node.
 Room = tuple[int, int, int, bool]

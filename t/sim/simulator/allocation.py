@@ -6,10 +6,10 @@ import syslog
 from dataclasses import dataclass
 from functools import cache
 
-from flux._module import Turn
 from flux_broker import attributes
 from flux_broker.broker import Broker
 from flux_broker.topology import Card, Place, Topology
+from flux_common.module import Turn
 from simulator.machine import Machine
 from simulator.network import Network, Transport
 from simulator.world import PlantedFault

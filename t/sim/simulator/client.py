@@ -3,7 +3,8 @@
 import asyncio
 import errno
 
-from flux._wire import (
+from flux_broker.router import Port
+from flux_common.protocol.wire import (
     ANY_RANK,
     CONTROL,
     EVENT,
@@ -13,7 +14,6 @@ from flux._wire import (
     Message,
     error_response,
 )
-from flux_broker.router import Port
 
 
 def _through_a_socket(message):

@@ -1,12 +1,12 @@
-"""The ``flux._module.Machine`` of a simulated broker: its clock, its threads and its launcher."""
+"""The ``flux_common.module.Machine`` of a simulated broker: its clock, its threads and its launcher."""
 
 import signal
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from flux._jobs import eventlog
-from flux._wire import dumps, loads
-from flux_modules._launcher.protocol import Launch
+from flux_common.formats import eventlog
+from flux_common.protocol.launcher import Launch
+from flux_common.protocol.wire import dumps, loads
 from simulator.world import EPOCH
 
 
@@ -57,7 +57,7 @@ class Thread:
 
 
 class Launcher:
-    """Obeys ``flux_modules._launcher.protocol``, with tasks that follow their scripts.
+    """Obeys ``flux_common.protocol.launcher``, with tasks that follow their scripts.
 
     It is a process of its own, so tasks go on while their broker is paused.
     """

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from flux import constants
-from flux._jobs.stored import job_key
+from flux_common.formats.jobspec.stored import job_key
 from simulator import invariants
 from simulator.administrator import Administrator
 from simulator.allocation import Allocation, Shape

@@ -7,10 +7,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from flux import constants
-from flux._jobs.stored import job_key
-from flux._kvs_protocol import Change
 from flux.job import JobspecV1
 from flux.job._submission import Submission, requests, split
+from flux_common.formats.jobspec.stored import job_key
+from flux_common.protocol.kvs import Change
 from simulator.machine import Script
 
 LOGS = ("eventlog", "guest.exec.eventlog", "guest.output")

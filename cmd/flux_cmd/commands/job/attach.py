@@ -3,9 +3,9 @@ from typing import Annotated
 from typer import Argument, Option
 
 import flux
-from flux.idset import IDset
 from flux.job import JobID
 from flux_cmd.attachment import Attachment
+from flux_common.formats.idset import IDset
 
 
 def main(

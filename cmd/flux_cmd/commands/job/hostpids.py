@@ -4,10 +4,10 @@ from typing import Annotated
 from typer import Argument, Option
 
 import flux
-from flux.idset import IDset
 from flux.job import JobID
 from flux.job.list import job_list_id
 from flux_cmd.job_records import EXEC_LOG, deadline_after, read_events
+from flux_common.formats.idset import IDset
 
 
 def main(

@@ -4,11 +4,11 @@ from typing import Annotated
 from typer import Argument, Option
 
 import flux
-from flux._errors import describe
 from flux.job import JobID
 from flux.job.list import JobList
 from flux_cmd.ids import respelt_record
 from flux_cmd.job_control import pipelined, when_in_state
+from flux_common.errors import describe
 
 
 def main(

@@ -3,10 +3,10 @@ from typing import Annotated, Any
 from typer import Argument
 
 import flux
-from flux._reading import MAX_SETTINGS, read_text
 from flux.job import JobID
 from flux.util import set_treedict
 from flux_cmd.values import parse_setting
+from flux_common.host.reading import MAX_SETTINGS, read_text
 
 
 def main(

@@ -1,5 +1,5 @@
 import flux
-from flux._jobs.eventlog import compact_json
+from flux_common.formats.eventlog import compact_json
 
 
 def main() -> None:

@@ -3,10 +3,10 @@ from typing import Annotated
 from typer import Argument, Option
 
 import flux
-from flux._reading import read_document
 from flux.job._submission import MAX_JOBSPEC
 from flux.job._submit import submit
 from flux_cmd.values import parse_urgency, split_commas
+from flux_common.host.reading import read_document
 
 
 def main(

@@ -4,13 +4,13 @@ from typing import Annotated
 from typer import Argument, Option
 
 import flux
-from flux._jobs import taskmap
-from flux._jobs.eventlog import compact_json
-from flux.hostlist import Hostlist
-from flux.idset import IDset
 from flux.job import JobID
 from flux.job.list import job_list_id
 from flux_cmd.job_records import EXEC_LOG, read_events
+from flux_common.formats import taskmap
+from flux_common.formats.eventlog import compact_json
+from flux_common.formats.hostlist import Hostlist
+from flux_common.formats.idset import IDset
 
 #: For each node, the ranks of its tasks.
 _Layout = list[list[int]]

@@ -3,11 +3,11 @@ from typing import Annotated
 from typer import Argument, Option
 
 import flux
-from flux import constants
-from flux._errors import describe
 from flux.job import JobID
 from flux_cmd.terminal import remark
 from flux_cmd.values import parse_urgency
+from flux_common import constants
+from flux_common.errors import describe
 
 _SPECIAL = {
     constants.FLUX_JOB_URGENCY_HOLD: "job held",

@@ -4,12 +4,12 @@ from typing import Annotated
 from typer import Argument, Option
 
 import flux
-from flux.constants import FLUX_JOBID_ANY
 from flux.core.handle import Flux
 from flux.job import JobID
 from flux.job._wait import wait
 from flux_cmd import cli
 from flux_cmd.terminal import remark
+from flux_common.constants import FLUX_JOBID_ANY
 
 _CANNOT_WAIT = 2
 

@@ -6,12 +6,12 @@ from typing import Annotated, Any
 from typer import Argument
 
 import flux
-from flux import constants
-from flux._jobs.quantities import counted
 from flux.job import JobID
 from flux.job.list import job_list_id
 from flux.util import fsd
 from flux_cmd.terminal import printable
+from flux_common import constants
+from flux_common.formats.units import counted
 
 _MAX_NAMED = 3
 _TRIES = 20

@@ -10,12 +10,12 @@ from typing import Annotated
 from typer import Argument, Option
 
 import flux
-from flux._errors import describe, plain
-from flux._kvs_protocol import Change
 from flux.core.handle import Flux
 from flux.kvs._requests import key_in, kind_of, list_directory, read_link, read_value
 from flux_cmd.commands.kvs._shared import Namespace, about
 from flux_cmd.terminal import remark, shown_name, shown_value
+from flux_common.errors import describe, plain
+from flux_common.protocol.kvs import Change
 
 _Recursive = Annotated[bool, Option("-R", "--recursive", help="Go into subdirectories.")]
 _Width = Annotated[

@@ -10,13 +10,13 @@ from typing import Annotated
 from typer import Argument, Option
 
 import flux
-from flux._errors import plain
 from flux.kvs import KVSChange, get_version, wait_version
 from flux.kvs._changes import ChangeDecoder
 from flux.kvs._requests import ChangeStream, read_link
 from flux_cmd.cli import warn
 from flux_cmd.commands.kvs._shared import Keys, Namespace, Sequence, Waitcreate, about
 from flux_cmd.terminal import shown_name, write_value
+from flux_common.errors import plain
 
 
 def get(

@@ -6,8 +6,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from flux._errors import describe
 from flux_cmd.cli import Options
+from flux_common.errors import describe
 
 Namespace = Annotated[
     str | None,

@@ -6,13 +6,13 @@ from typing import Annotated
 from typer import Argument, Option
 
 import flux
-from flux._kvs_protocol import Change, Target
-from flux._reading import read_bytes
-from flux._wire import MAX_MESSAGE
 from flux.core.handle import Flux
 from flux.kvs._changes import namespace_or_default
 from flux.kvs._requests import CommitFuture, Operation, kind_of, list_directory
 from flux_cmd.commands.kvs._shared import CommitOptions, Keys, about
+from flux_common.host.reading import read_bytes
+from flux_common.protocol.kvs import Change, Target
+from flux_common.protocol.wire import MAX_MESSAGE
 
 Source = Annotated[str, Argument(metavar="SOURCE")]
 Destination = Annotated[str, Argument(metavar="DESTINATION")]

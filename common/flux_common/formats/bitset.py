@@ -1,0 +1,48 @@
+"""Integers as bit sets of ranks, cores or GPUs."""
+
+import re
+
+from flux_common.formats.idset import IDset
+
+MAX_BIT = 1 << 20
+_RUN = re.compile("1+")
+
+
+def _runs(bits: int) -> list[tuple[int, int]]:
+    return [run.span() for run in _RUN.finditer(f"{bits:b}"[::-1])]
+
+
+def members(bits: int) -> list[int]:
+    return [member for start, stop in _runs(bits) for member in range(start, stop)]
+
+
+def to_idset(bits: int) -> str:
+    return ",".join(str(a) if b == a + 1 else f"{a}-{b - 1}" for a, b in _runs(bits))
+
+
+def ranges_of(ids: str | IDset) -> list[tuple[int, int]]:
+    """The first and last member of each run, if all would fit in a bit set."""
+    ranges = IDset(ids)._ranges
+    if ranges and (highest := ranges[-1][1]) >= MAX_BIT:
+        raise ValueError(f"{highest}: ranks, cores and GPUs are numbered below {MAX_BIT}")
+    return ranges
+
+
+def from_idset(ids: str | IDset, below: int = MAX_BIT) -> int:
+    """Members from ``below`` up are left out."""
+    # As binary digits, because a sum would cost the whole width for each range.
+    digits, end = [], 0
+    for first, last in ranges_of(ids):
+        if first < below:
+            stop = min(last + 1, below)
+            digits += ["0" * (first - end), "1" * (stop - first)]
+            end = stop
+    return int("".join(digits)[::-1] or "0", 2)
+
+
+def lowest(bits: int, count: int) -> int:
+    """The ``count`` lowest members, or all of them when there are fewer."""
+    rest = bits
+    for _ in range(count):
+        rest &= rest - 1
+    return bits ^ rest

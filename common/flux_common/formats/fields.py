@@ -1,0 +1,95 @@
+"""Typed access to the fields of a jobspec, with errors that name the field."""
+
+import math
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+from flux.util import parse_fsd
+from flux_common.errors import invalid
+
+T = TypeVar("T")
+
+_REQUIRED: Any = object()
+_KINDS = {dict: "a mapping", list: "a list", str: "a string", int: "an integer", bool: "a boolean"}
+MAX_COUNT = 1 << 24
+_MAX_SENTENCE = 600
+
+
+def refusal(sentence: str) -> OSError:
+    """The error for a sentence that quotes its input: one short line that can be sent and shown."""
+    if len(sentence) > _MAX_SENTENCE:
+        sentence = f"{sentence[: _MAX_SENTENCE // 2]}...{sentence[-_MAX_SENTENCE // 2 :]}"
+    return invalid("".join(c if c.isprintable() else ascii(c)[1:-1] for c in sentence))
+
+
+def os_text(value: Any, what: str) -> str:
+    """Check a string that the system will get as bytes."""
+    try:
+        if b"\0" not in value.encode(errors="surrogateescape"):
+            return str(value)
+    except (AttributeError, UnicodeEncodeError):
+        pass
+    raise refusal(f"{what} must be a valid string with no NUL in it")
+
+
+class Fields:
+    def __init__(self, table: Any, path: str) -> None:
+        if not isinstance(table, dict):
+            raise refusal(f"{path or 'a jobspec'} must be a mapping")
+        self.table: dict[str, Any] = table
+        self._prefix = f"{path}." if path else ""
+
+    def bad(self, key: str, problem: str) -> OSError:
+        return refusal(f"{self._prefix}{key} {problem}")
+
+    def only(self, *keys: str) -> None:
+        for key in self.table.keys() - keys:
+            raise self.bad(key, "is not supported")
+
+    def get(self, key: str, kind: type[T], default: T = _REQUIRED) -> T:
+        value = self.table.get(key)
+        if value is None:
+            if default is _REQUIRED:
+                raise self.bad(key, "is missing")
+            return default
+        if type(value) is not kind:
+            raise self.bad(key, f"must be {_KINDS[kind]}")
+        return value
+
+    def within(self, key: str) -> "Fields":
+        value = self.table.get(key)
+        return Fields({} if value is None else value, self._prefix + key)
+
+    def single(self, key: str) -> "Fields":
+        """The mapping that is the only item of a list."""
+        items = self.get(key, list)
+        if len(items) != 1:
+            raise self.bad(key, "must have exactly one item")
+        return Fields(items[0], f"{self._prefix}{key}[0]")
+
+    def text(self, key: str, default: str = "") -> str:
+        return os_text(self.get(key, str, default), self._prefix + key)
+
+    def choice(self, key: str, default: str, choices: Iterable[str]) -> str:
+        value = self.get(key, str, default)
+        if value not in choices:
+            raise self.bad(key, f"is {value!r}, but must be one of: {', '.join(choices)}")
+        return value
+
+    def flag(self, key: str) -> bool:
+        return bool(self.table.get(key))
+
+    def count(self, key: str, default: int = _REQUIRED) -> int:
+        value = self.get(key, int, default)
+        if not 1 <= value <= MAX_COUNT:
+            raise self.bad(key, f"must be from 1 to {MAX_COUNT}")
+        return value
+
+    def seconds(self, key: str, default: float) -> float:
+        """A number of seconds, or a duration's text. Zero stands for infinity."""
+        value = self.table.get(key, default)
+        try:
+            seconds = parse_fsd(str(value))
+        except ValueError:
+            raise self.bad(key, f"is {value!r}, which is not a duration") from None
+        return 0.0 if math.isinf(seconds) else seconds

@@ -1,0 +1,182 @@
+"""What a job runs and how: its command, and its shell options, checked once at submission."""
+
+import resource
+from functools import lru_cache
+from typing import NamedTuple
+
+from flux_common.formats.fields import Fields, os_text
+from flux_common.formats.idset import IDset
+from flux_common.formats.jobspec.binding import Binding, parse_binding
+from flux_common.formats.jobspec.files import File, parse_files
+from flux_common.protocol.wire import dumps, loads
+
+# Options of flux-core's own shell that we lack.
+_REFUSED = ("coprocess", "hwloc", "initrc", "nosetpgrp", "stop-tasks-in-exec", "sysmon", "userrc")
+_PMI_ON, _PMI_OFF = {"simple", "pmi1", "pmi2"}, ("off", "none")
+
+
+class Destination(NamedTuple):
+    """Where a standard stream goes: the KVS, or the file whose template is ``path``."""
+
+    path: str = ""
+    label: bool = False
+    by_line: bool = False
+
+    @property
+    def shared(self) -> bool:
+        """Whether every node means the same file, which only the first node then opens."""
+        local_tags = ("{{node.", "{{task", "{{tmpdir")
+        return bool(self.path) and not any(tag in self.path for tag in local_tags)
+
+
+class StageIn(NamedTuple):
+    """Archives to extract, into the temporary directory unless there is a ``destination``."""
+
+    names: list[str]
+    pattern: str
+    destination: str
+    first_node_only: bool
+
+
+class Program(NamedTuple):
+    command: list[str]
+    name: str = ""
+    cwd: str = ""
+    stdin_path: str = ""
+    stdout: Destination = Destination()
+    stderr: Destination = Destination()
+    append: bool = False
+    cpus: Binding = Binding()
+    gpus: Binding = Binding()
+    pmi: bool = False
+    pmi_maps: bool = True
+    #: Pairs of a ``resource.RLIMIT_*`` and its soft limit.
+    rlimits: tuple[tuple[int, int], ...] = ()
+    oom_adjustment: int | None = None
+    #: Pairs of a variable and its template.
+    env_templates: tuple[tuple[str, str], ...] = ()
+    files: tuple[File, ...] = ()
+    stage_in: StageIn | None = None
+    #: The tasks that get a terminal: "all", or an idset.
+    pty_ranks: str = ""
+    #: Whether task 0's terminal is for whoever attaches.
+    interactive: bool = False
+    verbose: bool = False
+
+    def encode(self) -> bytes:
+        return dumps(self)
+
+
+@lru_cache(maxsize=16)
+def decode_program(data: bytes) -> Program:
+    program = Program(*loads(data))
+    return program._replace(
+        stdout=Destination(*program.stdout),
+        stderr=Destination(*program.stderr),
+        cpus=Binding(*program.cpus),
+        gpus=Binding(*program.gpus),
+        rlimits=tuple((kind, limit) for kind, limit in program.rlimits),
+        files=tuple(File(*file) for file in program.files),
+        stage_in=program.stage_in and StageIn(*program.stage_in),
+    )
+
+
+def parse_program(command: list[str], name: str, system: Fields, options: Fields) -> Program:
+    for option in _REFUSED:
+        if option in options.table:
+            raise options.bad(option, "is not supported")
+    output, stdin = options.within("output"), options.within("input").within("stdin")
+    # The last two tune a batching and a flow control that need no tuning here.
+    output.only("stdout", "stderr", "mode", "limit", "batch-timeout", "client")
+    stdout = _destination(output.within("stdout"), Destination(by_line=True))
+    from_file = stdin.choice("type", "service", ("service", "file")) == "file"
+    templates = options.within("env-expand")
+    pty_ranks, interactive = _terminals(options)
+    return Program(
+        command,
+        name,
+        system.text("cwd"),
+        stdin_path=os_text(stdin.get("path", str), "the input path") if from_file else "",
+        stdout=stdout,
+        stderr=_destination(output.within("stderr"), stdout._replace(by_line=False)),
+        append=output.choice("mode", "truncate", ("truncate", "append")) == "append",
+        cpus=parse_binding(options, "cpu-affinity"),
+        gpus=parse_binding(options, "gpu-affinity"),
+        pmi=_pmi(options),
+        pmi_maps=not options.within("pmi-simple").flag("nomap"),
+        rlimits=_rlimits(options.within("rlimit")),
+        oom_adjustment=_oom_adjustment(options.within("oom")),
+        env_templates=tuple((os_text(n, "a name"), templates.text(n)) for n in templates.table),
+        files=parse_files(system),
+        stage_in=_stage_in(_settings(options, "stage-in")) if options.flag("stage-in") else None,
+        pty_ranks=pty_ranks,
+        interactive=interactive,
+        verbose=options.flag("verbose"),
+    )
+
+
+def _settings(options: Fields, key: str) -> Fields:
+    """Of an option that may also be given bare, which makes it 1."""
+    return Fields({}, key) if isinstance(options.table[key], int) else options.within(key)
+
+
+def _destination(stream: Fields, default: Destination) -> Destination:
+    path = default.path
+    if "type" in stream.table or "path" in stream.table:
+        to_file = stream.choice("type", "file", ("kvs", "file")) == "file"
+        path = os_text(stream.get("path", str), "the output path") if to_file else ""
+    buffering = stream.within("buffer").choice(
+        "type", "line" if default.by_line else "none", ("line", "none")
+    )
+    label = stream.flag("label") if "label" in stream.table else default.label
+    return Destination(path, label, buffering == "line")
+
+
+def _pmi(options: Fields) -> bool:
+    if (names := options.get("pmi", str, "simple")) in _PMI_OFF:
+        return False
+    if not _PMI_ON.issuperset(names.split(",")):
+        raise options.bad("pmi", f"is {names!r}, but must be one of: simple, pmi1, pmi2, off")
+    return True
+
+
+def _rlimits(limits: Fields) -> tuple[tuple[int, int], ...]:
+    pairs = []
+    for name in limits.table:
+        value = limits.get(name, int)
+        if not hasattr(resource, f"RLIMIT_{name.upper()}") or not -1 <= value < 1 << 63:
+            raise limits.bad(name, "is not a resource limit")
+        pairs.append((getattr(resource, f"RLIMIT_{name.upper()}"), value))
+    return tuple(pairs)
+
+
+def _oom_adjustment(oom: Fields) -> int | None:
+    oom.only("adjust")
+    if not oom.table:
+        return None
+    if abs(adjustment := oom.get("adjust", int)) > 1000:
+        raise oom.bad("adjust", "must be from -1000 to 1000")
+    return adjustment
+
+
+def _stage_in(settings: Fields) -> StageIn:
+    settings.only("names", "pattern", "destination")
+    place = settings.text("destination")
+    path = place.removeprefix("global:").removeprefix("local:")
+    names = settings.text("names", "main").split(",")
+    return StageIn(names, settings.text("pattern"), path, place.startswith("global:"))
+
+
+def _terminals(options: Fields) -> tuple[str, bool]:
+    if not options.flag("pty"):
+        return "", False
+    pty = _settings(options, "pty")
+    pty.only("ranks", "capture", "interactive")
+    interactive = pty.flag("interactive")
+    ranks = str(pty.table.get("ranks", 0 if interactive else "all"))
+    try:
+        if ranks != "all":
+            ranks = str(IDset(ranks) + IDset("0" if interactive else ""))
+    except ValueError:
+        raise pty.bad("ranks", "must be all, or a set of task ranks like 0-3") from None
+    return ranks, interactive

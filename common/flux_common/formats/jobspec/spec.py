@@ -1,0 +1,189 @@
+"""Checks a version 1 jobspec (RFC 25), and reduces it to what the modules need."""
+
+import json
+import os
+from typing import Any, NamedTuple
+
+from flux_common.errors import invalid
+from flux_common.formats.fields import MAX_COUNT, Fields, os_text, refusal
+from flux_common.formats.jobspec.constraints import Constraint, parse_constraint
+from flux_common.formats.jobspec.dependencies import Dependency, parse_dependencies
+from flux_common.formats.jobspec.exec_options import Conduct, parse_conduct
+from flux_common.formats.jobspec.program import Program, parse_program
+
+MAX_JOBSPEC = 8 << 20
+MAX_NESTING = 100
+#: A program goes to its nodes in one message, with its environment.
+_MAX_PROGRAM = 3 * MAX_JOBSPEC
+
+
+class Demand(NamedTuple):
+    """What a job asks of the scheduler. Equal demands are equal, and hash alike."""
+
+    #: Zero leaves the number of nodes to the scheduler.
+    nodes: int
+    #: On each node, or in all when ``nodes`` is zero.
+    slots: int
+    cores: int
+    gpus: int
+    exclusive: bool
+    #: Zero is no limit.
+    duration: float
+    queue: str
+    constraint: Constraint = ()
+    #: Bytes for each slot.
+    memory: int = 0
+
+
+class Spec(NamedTuple):
+    """A jobspec less its environment. Many jobs may share one."""
+
+    text: str
+    demand: Demand
+    program: Program
+    #: Encoded once, for all the launches of all those jobs.
+    program_data: bytes
+    conduct: Conduct
+    #: What a listing shows of the jobspec (RFC 43).
+    listed: dict[str, Any]
+    dependencies: tuple[Dependency, ...] = ()
+
+
+def load_json(text: str, what: str) -> Any:
+    if len(text) > MAX_JOBSPEC:
+        raise invalid(f"{what} is over the limit of {MAX_JOBSPEC >> 20} MiB")
+    try:
+        value = json.loads(text)
+        if text.count("[") + text.count("{") <= MAX_NESTING or not _is_too_deep(value):
+            return value
+    except RecursionError:
+        pass
+    except ValueError as error:
+        raise invalid(f"{what} is not valid JSON: {error}") from None
+    raise invalid(f"{what} is nested more than {MAX_NESTING} levels deep")
+
+
+def _is_too_deep(value: Any) -> bool:
+    level = [value] if isinstance(value, (dict, list)) else []
+    for _ in range(MAX_NESTING):
+        inside = (outer.values() if isinstance(outer, dict) else outer for outer in level)
+        level = [item for items in inside for item in items if isinstance(item, (dict, list))]
+    return bool(level)
+
+
+def parse_spec(text: str) -> Spec:
+    top = Fields(load_json(text, "the jobspec"), "")
+    top.only("version", "resources", "tasks", "attributes")
+    if top.get("version", int) != 1:
+        raise top.bad("version", "must be 1")
+    top.within("attributes").only("system", "user")
+    system = top.within("attributes").within("system")
+    if type(system.table.get("duration")) not in (int, float):
+        raise system.bad("duration", "must be a number of seconds, or 0 for no limit")
+    demand = _demand(top.single("resources"), system)
+    task = top.single("tasks")
+    task.only("command", "slot", "count")
+    task.get("slot", str)
+    command = _command(task)
+    name = system.within("job").text("name") or os.path.basename(command[0])
+    options = system.within("shell").within("options")
+    program = parse_program(command, name, system, options)
+    conduct = parse_conduct(_tasks_per(task.within("count"), demand), system, options)
+    if system.flag("memory"):
+        demand = demand._replace(memory=_memory_per_slot(system, demand, conduct))
+    listed = _listed(demand, program, conduct, system)
+    dependencies = parse_dependencies(system)
+    if len(program_data := program.encode()) > _MAX_PROGRAM:
+        raise invalid(f"a job's command, options and files are over {_MAX_PROGRAM >> 20} MiB")
+    return Spec(text, demand, program, program_data, conduct, listed, dependencies)
+
+
+def check_environment(variables: Any) -> None:
+    for name, value in Fields(variables, "the environment").table.items():
+        if not name or "=" in os_text(name, "a variable's name"):
+            raise refusal(f"{name!r} cannot be the name of a variable")
+        if value is not None:
+            os_text(value, f"the variable {name}")
+
+
+def _vertex(vertex: Fields, kind: str, *keys: str) -> int:
+    vertex.only("type", "count", "unit", *keys)
+    vertex.choice("type", "", (kind,))
+    return vertex.count("count")
+
+
+def _demand(vertex: Fields, system: Fields) -> Demand:
+    nodes, exclusive = 0, False
+    if vertex.choice("type", "", ("node", "slot")) == "node":
+        nodes = _vertex(vertex, "node", "with", "exclusive", "label")
+        exclusive = vertex.get("exclusive", bool, False)
+        vertex = vertex.single("with")
+    slots = _vertex(vertex, "slot", "with", "exclusive", "label")
+    vertex.get("label", str)
+    counts: dict[str, int] = {}
+    for item in vertex.get("with", list):
+        part = Fields(item, "a slot's resource")
+        kind = part.choice("type", "", [kind for kind in ("core", "gpu") if kind not in counts])
+        counts[kind] = _vertex(part, kind)
+    if "core" not in counts:
+        raise vertex.bad("with", "must include a core")
+    duration, queue = system.seconds("duration", 0.0), system.text("queue")
+    cores, gpus = counts["core"], counts.get("gpu", 0)
+    constraint = parse_constraint(system.within("constraints").table)
+    return Demand(nodes, slots, cores, gpus, exclusive, duration, queue, constraint)
+
+
+def _memory_per_slot(system: Fields, demand: Demand, conduct: Conduct) -> int:
+    per_task = system.get("memory", int)
+    if not 0 < per_task < 1 << 62:
+        raise system.bad("memory", "must be a positive number of bytes for each task")
+    unit, count = conduct.tasks_per
+    if unit == "core":
+        return per_task * count * demand.cores
+    if unit == "node":
+        return -(-per_task * count // (demand.slots if demand.nodes else 1))
+    return per_task
+
+
+def _command(task: Fields) -> list[str]:
+    command = task.table.get("command")
+    words = [command] if isinstance(command, str) else task.get("command", list)
+    if not words:
+        raise task.bad("command", "is empty")
+    return [os_text(word, "each word of the command") for word in words]
+
+
+def _tasks_per(count: Fields, demand: Demand) -> tuple[str, int]:
+    count.only("per_slot", "total")
+    if "total" not in count.table:
+        if count.count("per_slot") != 1:
+            raise count.bad("per_slot", "must be 1")
+        return "slot", 1
+    if "per_slot" in count.table:
+        raise count.bad("total", "cannot go with per_slot")
+    if not demand.nodes <= count.count("total") <= demand.slots * (demand.nodes or 1):
+        raise count.bad("total", "must be between the numbers of nodes and slots")
+    return "total", count.count("total")
+
+
+def _listed(demand: Demand, program: Program, conduct: Conduct, system: Fields) -> dict[str, Any]:
+    slots = demand.slots * (demand.nodes or 1)
+    cores = slots * demand.cores
+    unit, count = conduct.tasks_per
+    tasks = count * {"total": 1, "slot": slots, "node": demand.nodes or 1, "core": cores}[unit]
+    if tasks > MAX_COUNT:
+        raise invalid(f"a job may have at most {MAX_COUNT} tasks")
+    optional = {
+        "nnodes": demand.nodes,
+        "cwd": program.cwd,
+        "queue": demand.queue,
+        "project": system.text("project"),
+        "bank": system.text("bank"),
+    }
+    return {
+        "name": program.name,
+        "ntasks": tasks,
+        "ncores": cores,
+        "duration": demand.duration,
+        **{key: value for key, value in optional.items() if value},
+    }

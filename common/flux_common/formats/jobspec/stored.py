@@ -1,0 +1,47 @@
+"""How jobs lie in the KVS: their keys (RFC 16), their jobspecs, and their place in listings."""
+
+import json
+from enum import IntEnum
+from typing import NamedTuple
+
+from flux_common.formats.eventlog import compact_json
+from flux_common.formats.fluid import dothex
+from flux_common.protocol.wire import dumps, loads
+
+Overrides = dict[str, str | None]
+
+
+def job_key(jobid: int) -> str:
+    return f"job.{dothex(jobid)}"
+
+
+class Phase(IntEnum):
+    """Listings show the phases in this order, and a job only moves down it, but for a retry."""
+
+    PENDING = 0
+    RUNNING = 1
+    INACTIVE = 2
+
+
+class StoredJobspec(NamedTuple):
+    """A jobspec whose environment is a base, stored once under its digest, plus overrides."""
+
+    spec: str
+    digest: str | None
+    overrides: Overrides
+
+    def encode(self) -> bytes:
+        return dumps(tuple(self))
+
+    @classmethod
+    def decode(cls, data: bytes) -> "StoredJobspec":
+        return cls(*loads(data))
+
+    def whole(self, base: str | None) -> bytes:
+        """The jobspec as it was submitted."""
+        if base is None and not self.overrides:
+            # A byte that is not UTF-8 can only be in a string, where this is JSON's own escape.
+            return self.spec.encode(errors="backslashreplace")
+        jobspec = json.loads(self.spec)
+        jobspec["attributes"]["system"]["environment"] = json.loads(base or "{}") | self.overrides
+        return compact_json(jobspec).encode()

@@ -1,0 +1,347 @@
+"""The base class of modules.
+
+It owns the module's open requests, calls, tasks and timers, and ends them all on unload.
+
+A *fault* is an exception that no code expected. One in the handler of a request or an event may be
+the sender's doing, so it gets an error reply and a log line. A module catches the faults that
+belong to one job, and fails that job. Any other fault leaves the module's memory in doubt, so the
+broker unloads it, and it starts again from what is stored.
+"""
+
+import asyncio
+import errno
+import syslog
+import traceback
+from collections import deque
+from collections.abc import AsyncGenerator, Callable, Coroutine
+from contextlib import aclosing
+from dataclasses import dataclass
+from functools import partial
+from types import AsyncGeneratorType, CoroutineType
+from typing import Any
+
+from flux_common.errors import invalid
+from flux_common.module.handlers import LATER, Request
+from flux_common.module.seams import Host
+from flux_common.module.turn import Stage
+from flux_common.protocol.wire import (
+    ANY_RANK,
+    CONTROL,
+    EVENT,
+    REQUEST,
+    RESPONSE,
+    STREAM_WINDOW,
+    STREAMING,
+    Message,
+)
+
+#: The topic of the event that a broker gives its own modules when one has been loaded.
+LOADED = "module.loaded"
+#: Likewise on rank 0, at the first sign of the instance's end. It has the ``signal``, or zero.
+ENDING = "module.ending"
+
+
+_MAX_FAULT_NOTE = 500
+
+
+def no_service(topic: str) -> OSError:
+    return OSError(errno.ENOSYS, f"No service matching {topic} is registered")
+
+
+@dataclass(slots=True)
+class _Call:
+    on_reply: Callable[[Any], None]
+    on_error: Callable[[OSError], None]
+    streaming: bool
+    replies: int = 0
+
+
+class Module:
+    """A service inside a broker. ``emit`` hands a message to the broker's router."""
+
+    def __init__(self, name: str, host: Host, emit: Callable[[Message], None]) -> None:
+        self.name = name
+        self.host = host
+        self.now = host.machine.now
+        self._emit = emit
+        self._inbox: deque[Message] = deque()
+        #: By topic, and by whether it streams. A topic may have both kinds.
+        self._handlers: dict[tuple[str, bool], Callable[[Request], Any]] = {}
+        self._listeners: list[tuple[str, Callable[[Any], None]]] = []
+        self._requests: dict[int, Request] = {}
+        self._calls: dict[int, _Call] = {}
+        self._last_tag = 0
+        self._tasks: dict[asyncio.Task[None], None] = {}
+        self._counts = dict.fromkeys((REQUEST, RESPONSE, EVENT, CONTROL), 0)
+        self._closed = False
+        self.last_active = host.loop.time()
+        #: Tell this how many bytes of accepted work wait here, so that senders can be held back.
+        self.note_backlog: Callable[[int], None] = lambda _: None
+        #: Has the broker start the module again. It is told whether a job has taken the blame.
+        self.restart: Callable[[bool], None] = lambda _: None
+        self.faulted = False
+        self._handlers[f"{name}.ping", False] = self._ping
+        self._handlers[f"{name}.stats-get", False] = lambda _: self._all_stats()
+        self.serve(self)
+
+    # What a module overrides
+
+    async def start(self, args: list[str]) -> None:
+        """Get ready to serve. An ``OSError`` fails the load."""
+        if args:
+            raise invalid(f"{self.name} does not take the argument {args[0]!r}")
+
+    async def drain(self) -> None:
+        """Wind down, in a time that the module itself limits. Requests still arrive."""
+
+    async def stop(self) -> None:
+        """Finish what was accepted, and release what is held. No more requests arrive."""
+
+    def stats(self) -> dict[str, Any]:
+        """The module's own figures for ``flux module stats``."""
+        return {}
+
+    # What a module uses
+
+    def serve(self, part: object) -> None:
+        """Take on the decorated handlers of a part of this module."""
+        for name in dir(type(part)):
+            match getattr(getattr(type(part), name, None), "handles", None):
+                case ("event", prefix):
+                    self.listen(prefix, getattr(part, name))
+                case (kind, topic):
+                    self._handlers[topic, kind == "stream"] = getattr(part, name)
+
+    def listen(self, prefix: str, on_event: Callable[[Any], None]) -> None:
+        self._listeners.append((prefix, on_event))
+
+    def send(self, topic: str, payload: Any = None, rank: int = ANY_RANK) -> None:
+        """Make a request that gets no answer."""
+        self._emit(Message(REQUEST, topic, payload, 0, rank))
+
+    def publish(self, topic: str, payload: Any = None) -> None:
+        self.send("event.publish", {"topic": topic, "payload": payload}, 0)
+
+    def call(
+        self,
+        topic: str,
+        payload: Any,
+        on_reply: Callable[[Any], None],
+        on_error: Callable[[OSError], None],
+        rank: int = ANY_RANK,
+        streaming: bool = False,
+    ) -> int:
+        """Make a request. A stream always ends in ``on_error``. Returns a tag for ``cancel``."""
+        tag = self._last_tag = self._last_tag + 1
+        self._calls[tag] = _Call(on_reply, on_error, streaming)
+        self._emit(Message(REQUEST, topic, payload, tag, rank, STREAMING if streaming else 0))
+        return tag
+
+    def cancel(self, tag: int) -> None:
+        """Give up a call. Neither of its callbacks runs again."""
+        if self._calls.pop(tag, None):
+            self._emit(Message(CONTROL, "cancel", None, tag))
+
+    async def rpc(self, topic: str, payload: Any = None, rank: int = ANY_RANK) -> Any:
+        answer = self.host.loop.create_future()
+        tag = self.call(
+            topic,
+            payload,
+            lambda reply: None if answer.done() else answer.set_result(reply),
+            lambda error: None if answer.done() else answer.set_exception(error),
+            rank,
+        )
+        try:
+            return await answer
+        finally:
+            self.cancel(tag)
+
+    def later(self, callback: Callable[[], None], stage: Stage = Stage.WORK) -> None:
+        """Run ``callback`` once in this turn, after the input that is waiting."""
+        self.host.turn.later(stage, callback, self.fault)
+
+    def after(self, seconds: float, callback: Callable[[], None]) -> asyncio.TimerHandle:
+        """Start a timer, which does not outlive the module."""
+        return self.host.loop.call_later(seconds, self._guarded, callback)
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
+        """Start a task, which does not outlive the module."""
+        return self._start_task(work, self.fault)
+
+    def fault(self, error: BaseException) -> None:
+        """For a fault that belongs to no job."""
+        self.log_fault(error)
+        self.start_again()
+
+    def start_again(self, blamed: bool = False) -> None:
+        """Be unloaded and loaded again. ``blamed`` means that a job was failed for the fault."""
+        if not (self.faulted or self._closed):
+            self.faulted = True
+            self.restart(blamed)
+
+    def log_fault(self, error: BaseException) -> str:
+        """Log a fault that has been dealt with. Returns a note for the job that it fails."""
+        self.log(syslog.LOG_ERR, f"internal error: {error!a}")
+        self.log(syslog.LOG_DEBUG, "".join(traceback.format_exception(error)))
+        cause = ascii(f"{type(error).__name__}: {error}"[:_MAX_FAULT_NOTE])[1:-1]
+        return f"{self.name} could not handle this job: {cause}"
+
+    def log(self, level: int, text: str) -> None:
+        self.host.log(self.name, level, text)
+
+    # What the broker uses
+
+    def services(self) -> list[str]:
+        return sorted({topic.partition(".")[0] for topic, _ in self._handlers})
+
+    def wants(self, topic: str) -> bool:
+        return any(topic.startswith(prefix) for prefix, _ in self._listeners)
+
+    def deliver(self, message: Message) -> None:
+        self._inbox.append(message)
+        self.host.turn.later(Stage.WORK, self.handle_inbox)
+
+    def handle_inbox(self) -> None:
+        self.last_active = self.host.loop.time()
+        inbox = self._inbox
+        while inbox and not self._closed:
+            message = inbox.popleft()
+            self._counts[message.kind] += 1
+            try:
+                if message.kind == REQUEST:
+                    self._on_request(message)
+                elif message.kind == RESPONSE:
+                    self._on_response(message)
+                elif message.kind == EVENT:
+                    self._on_event(message)
+                else:
+                    self._on_control(message)
+            except Exception as error:
+                self.fault(error)
+
+    def close(self) -> None:
+        self._closed = True
+        for pending in list(self._requests.values()):
+            pending.fail(OSError(errno.ENOSYS, f"the {self.name} module was unloaded"))
+        for task in list(self._tasks):
+            task.cancel()
+        self._calls.clear()
+
+    # Dispatch
+
+    def _on_request(self, message: Message) -> None:
+        pending = Request(message, self._emit, self._requests)
+        try:
+            streams = pending.streaming
+            if (message.topic, streams) not in self._handlers:
+                streams = not streams
+            if not (handler := self._handlers.get((message.topic, streams))):
+                raise no_service(message.topic)
+            if streams and not (pending.streaming and message.tag):
+                raise OSError(errno.EPROTO, f"{message.topic} needs a streaming request")
+            pending.streaming = streams
+            result = handler(pending)
+            if isinstance(result, AsyncGeneratorType):
+                pending.on_cancel = self.spawn(self._pump(pending, result)).cancel
+            elif isinstance(result, CoroutineType):
+                task = self._start_task(result, self.log_fault)
+                task.add_done_callback(partial(self._answer, pending))
+            elif not streams and result is not LATER:
+                pending.reply(result)
+        except Exception as error:
+            self._refuse(pending, error)
+
+    def _answer(self, pending: Request, task: "asyncio.Task[Any]") -> None:
+        if task.cancelled():
+            pending.fail(OSError(errno.ECANCELED, "the request was canceled"))
+        elif isinstance(error := task.exception(), Exception):
+            pending.fail(error if isinstance(error, OSError) else self._internal(error))
+        else:
+            pending.reply(task.result())
+
+    async def _pump(self, pending: Request, items: AsyncGenerator[Any, None]) -> None:
+        try:
+            async with aclosing(items):
+                async for item in items:
+                    pending.reply(item)
+                    await pending.wait_for_credit()
+            pending.end()
+        except Exception as error:
+            self._refuse(pending, error)
+
+    def _refuse(self, pending: Request, error: Exception) -> None:
+        if not isinstance(error, OSError):
+            self.log_fault(error)
+            error = self._internal(error)
+        pending.fail(error)
+
+    def _internal(self, error: Exception) -> OSError:
+        return OSError(errno.EPROTO, f"{self.name} could not handle the request: {error!a}")
+
+    def _on_response(self, message: Message) -> None:
+        call = self._calls.get(message.tag)
+        if call is None:
+            return
+        if message.errnum or not call.streaming:
+            del self._calls[message.tag]
+        else:
+            call.replies += 1
+            if call.replies == STREAM_WINDOW // 2:
+                self._emit(Message(CONTROL, "credit", call.replies, message.tag))
+                call.replies = 0
+        if message.errnum:
+            call.on_error(message.error())
+        else:
+            call.on_reply(message.payload)
+
+    def _on_event(self, message: Message) -> None:
+        for prefix, on_event in self._listeners:
+            if message.topic.startswith(prefix):
+                try:
+                    on_event(message.payload)
+                except Exception as error:
+                    # Only the broker can send these two.
+                    (self.fault if message.topic in (LOADED, ENDING) else self.log_fault)(error)
+
+    def _on_control(self, message: Message) -> None:
+        if pending := self._requests.get(message.tag):
+            if message.topic == "cancel":
+                pending.cancel()
+            elif isinstance(message.payload, int):
+                pending.grant(message.payload)
+
+    def _guarded(self, callback: Callable[[], None]) -> None:
+        try:
+            if not self._closed:
+                callback()
+        except Exception as error:
+            self.fault(error)
+
+    def _start_task(
+        self, work: Coroutine[Any, Any, Any], on_fault: Callable[[BaseException], object]
+    ) -> "asyncio.Task[Any]":
+        def done(task: "asyncio.Task[Any]") -> None:
+            del self._tasks[task]
+            error = None if task.cancelled() else task.exception()
+            if error and not isinstance(error, OSError):
+                on_fault(error)
+
+        task = self.host.loop.create_task(work)
+        self._tasks[task] = None
+        task.add_done_callback(done)
+        return task
+
+    def _ping(self, pending: Request) -> dict[str, Any]:
+        echo = pending.payload if isinstance(pending.payload, dict) else {}
+        return {
+            **echo,
+            "route": f"{self.host.rank}!{self.name}",
+            "rank": self.host.rank,
+            "userid": int(self.host.attrs["security.owner"]),
+            "rolemask": 1,
+        }
+
+    def _all_stats(self) -> dict[str, Any]:
+        names = ("request", "response", "event", "control")
+        received = dict(zip(names, self._counts.values(), strict=True))
+        return {"rx": received, "pending_requests": len(self._requests) - 1, **self.stats()}
