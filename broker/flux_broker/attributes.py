@@ -6,9 +6,9 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from flux.util import parse_fsd
 from flux_common.errors import invalid
 from flux_common.formats.fields import Fields
+from flux_common.formats.units import parse_fsd
 from flux_common.version import VERSION
 
 

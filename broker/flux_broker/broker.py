@@ -11,7 +11,6 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
-from flux.util import parse_fsd
 from flux_broker.loader import Loader, plug_in
 from flux_broker.log import Log
 from flux_broker.overlay import Overlay
@@ -23,6 +22,7 @@ from flux_broker.tree_service import TreeService
 from flux_common.formats.config.settings import kill_timeouts
 from flux_common.formats.hostlist import Hostlist
 from flux_common.formats.idset import IDset
+from flux_common.formats.units import parse_fsd
 from flux_common.module import Machine, Module, Request, Turn, request, stream
 from flux_common.module.base import ENDING
 

@@ -14,7 +14,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TextIO
 
-from flux.util import parse_fsd
 from flux_broker import launchers, nesting, program, signals
 from flux_broker.broker import Broker
 from flux_broker.config_check import config_warnings
@@ -24,6 +23,7 @@ from flux_broker.machine import RealMachine, Thread, call_from_thread
 from flux_broker.rundir import make_room_for_socket, rundir
 from flux_broker.topology import Place, Topology
 from flux_broker.transport import Transport
+from flux_common.formats.units import parse_fsd
 from flux_common.module import Turn
 
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from flux.core.handle import Flux
-from flux.util import fsd
 from flux_cmd.terminal import printable
 from flux_common.formats.exit_status import exit_code
+from flux_common.formats.units import fsd
 
 _HEADINGS = ("TASK", "HOST", "PID", "COMMAND", "STATE", "CPU", "MEMORY", "OUTPUT", "BLOCKED IN")
 

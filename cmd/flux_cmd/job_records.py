@@ -8,8 +8,8 @@ from flux.core.handle import Flux
 from flux.job._id import JobID
 from flux.job.event import EventLogEvent, JobEventWatchFuture
 from flux.job.list import job_list_id
-from flux.util import parse_fsd
 from flux_common.constants import FLUX_RPC_STREAMING
+from flux_common.formats.units import parse_fsd
 
 PATH_HELP = "Another log of the job's: exec, output, input, or a key."
 EXEC_LOG = "guest.exec.eventlog"

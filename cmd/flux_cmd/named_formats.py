@@ -5,8 +5,8 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from flux.util import get_treedict
 from flux_cmd.terminal import printable, shown_name
+from flux_common.formats.fields import get_treedict
 from flux_common.host.reading import read_document
 
 # YAML is slow to parse.

@@ -25,9 +25,8 @@ from operator import attrgetter
 from string import Formatter
 from typing import Any
 
-from flux.util import fsd
 from flux_cmd import terminal
-from flux_common.formats.units import size_text
+from flux_common.formats.units import fsd, size_text
 
 _SPEC = re.compile(
     r"(?:(?P<fill>.)?(?P<align>[<>^=]))?(?P<sign>[-+ ]?#?)(?P<zero>0?)(?P<width>\d{0,4})"

@@ -8,12 +8,12 @@ from fractions import Fraction
 
 import cbor2
 import pytest
-from flux.hostlist import Hostlist
-from flux.idset import IDset
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from strange_values import may_refuse, split, texts_of
 
+from flux.hostlist import Hostlist
+from flux.idset import IDset
 from flux.util import fsd, parse_fsd
 from flux_broker.pmi_client import PmiClient
 from flux_common.formats import bitset, fluid, taskmap

@@ -11,12 +11,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
-from flux.constants import FLUX_MSGTYPE_REQUEST, FLUX_RPC_NORESPONSE
 from waiting import until
 
 import flux.aio
 import flux.job
 import flux.kvs
+from flux.constants import FLUX_MSGTYPE_REQUEST, FLUX_RPC_NORESPONSE
 from flux_common.protocol.wire import MAX_BACKLOG
 
 MIB = 1 << 20

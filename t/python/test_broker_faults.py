@@ -7,10 +7,10 @@ import time
 
 import psutil
 import pytest
-from flux.constants import FLUX_RPC_STREAMING
 from waiting import assert_ends
 
 import flux.job
+from flux.constants import FLUX_RPC_STREAMING
 
 TREE = ("-s5", "-Stbon.topo=kary:2")
 SHORT_TIMEOUT = "-Stbon.peer-timeout=5s"

@@ -3,9 +3,9 @@
 import json
 
 import pytest
+
 from flux.hostlist import Hostlist
 from flux.idset import IDset
-
 from flux.resource import ResourceSet
 from flux_broker import certificate
 from flux_common.formats import taskmap

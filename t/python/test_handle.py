@@ -10,9 +10,9 @@ import subprocess
 import sys
 
 import pytest
-from flux.constants import FLUX_MSGTYPE_EVENT, FLUX_MSGTYPE_REQUEST, FLUX_RPC_STREAMING
 
 from flux import constants
+from flux.constants import FLUX_MSGTYPE_EVENT, FLUX_MSGTYPE_REQUEST, FLUX_RPC_STREAMING
 from flux.future import WaitAllFuture
 
 

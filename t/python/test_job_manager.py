@@ -3,9 +3,9 @@
 import collections
 
 import pytest
-from flux.constants import FLUX_RPC_STREAMING
 
 import flux.job
+from flux.constants import FLUX_RPC_STREAMING
 from flux.job._submission import prepare, requests
 from flux_common.protocol.wire import STREAM_WINDOW
 from flux_modules.job_manager.journal import MAX_BUFFERED_EVENTS

@@ -8,11 +8,11 @@ import pickle
 import socket
 
 import pytest
-from flux.idset import IDset
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from flux import constants
+from flux.idset import IDset
 from flux.job import JobID
 from flux.job.info import JobInfo, resulttostr, statetostr
 from flux.job.list import JobList, get_job, job_list, job_list_id, job_list_inactive

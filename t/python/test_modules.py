@@ -8,11 +8,11 @@ import textwrap
 
 import psutil
 import pytest
-from flux.constants import FLUX_RPC_STREAMING
 from waiting import assert_ends
 
 import flux.job
 import flux.kvs
+from flux.constants import FLUX_RPC_STREAMING
 from flux_broker.loader import catalogue
 
 TRUE = flux.job.JobspecV1.from_command(["true"])

@@ -6,9 +6,9 @@ from contextlib import closing
 
 import pytest
 import zmq
-from flux.constants import FLUX_NODEID_UPSTREAM, FLUX_RPC_STREAMING
 
 import flux.kvs
+from flux.constants import FLUX_NODEID_UPSTREAM, FLUX_RPC_STREAMING
 from flux_broker.zmq_transport import ZmqTransport
 
 RANKS = range(4)

@@ -4,12 +4,12 @@ import operator
 import pickle
 
 import pytest
-from flux.hostlist import Hostlist
-from flux.idset import IDSET_FLAG_BRACKETS, IDSET_FLAG_RANGE, IDSET_INVALID_ID, IDset
 from hypothesis import given
 from hypothesis import strategies as st
 
 from flux import hostlist, idset
+from flux.hostlist import Hostlist
+from flux.idset import IDSET_FLAG_BRACKETS, IDSET_FLAG_RANGE, IDSET_INVALID_ID, IDset
 
 ids = st.integers(0, 40) | st.integers(IDSET_INVALID_ID - 3, IDSET_INVALID_ID - 1)
 sets = st.sets(ids)

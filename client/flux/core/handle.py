@@ -83,7 +83,7 @@ class Flux:
 
     def conf_get(self, key: str | None = None, default: Any = None, update: bool = False) -> Any:
         """The configuration, or a dotted key of it. It is read once, and again with ``update``."""
-        from flux.util import get_treedict
+        from flux_common.formats.fields import get_treedict
 
         if self._config is None or update:
             self._config = self.rpc("config.get").get()

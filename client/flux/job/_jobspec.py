@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 from flux.job._jobspec_base import Jobspec, Path, Table, check_command
-from flux.util import get_treedict
 from flux_common.errors import describe
+from flux_common.formats.fields import get_treedict
 from flux_common.host.user_environment import user_environment
 
 J = TypeVar("J", bound="JobspecV1")

@@ -8,7 +8,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import IO, Any, TypeVar
 
-from flux.util import get_treedict, parse_fsd, set_treedict
+from flux_common.formats.fields import get_treedict, set_treedict
+from flux_common.formats.units import parse_fsd
 
 J = TypeVar("J", bound="Jobspec")
 Path = str | os.PathLike[str]

@@ -5,7 +5,6 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from flux.util import get_treedict
 from flux_common.constants import (
     FLUX_JOB_DEBUG,
     FLUX_JOB_NOVALIDATE,
@@ -14,6 +13,7 @@ from flux_common.constants import (
 )
 from flux_common.errors import invalid
 from flux_common.formats.eventlog import compact_json
+from flux_common.formats.fields import get_treedict
 
 MAX_JOBSPEC = 24 << 20
 # Few enough that the jobs which run already are not held up while these are taken in.

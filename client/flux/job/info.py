@@ -10,9 +10,10 @@ from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from flux.job._id import JobID
-from flux.util import fsd, get_treedict
 from flux_common import constants
 from flux_common.formats.exit_status import SIGNAL_BASE
+from flux_common.formats.fields import get_treedict
+from flux_common.formats.units import fsd
 
 if TYPE_CHECKING:
     from flux.uri import JobURI

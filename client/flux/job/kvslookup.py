@@ -10,8 +10,8 @@ from flux.future import WaitAllFuture
 from flux.job._id import JobID
 from flux.job.event import EventLogEvent
 from flux.rpc import RPC
-from flux.util import set_treedict
 from flux_common.constants import FLUX_RPC_STREAMING
+from flux_common.formats.fields import set_treedict
 
 _JSON_KEYS = ("jobspec", "R")
 

@@ -5,24 +5,19 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Union
 
 from flux_common.formats import bitset
-from flux_common.formats.allocation import Share, Shares, describe, encode_r, shares_of
+from flux_common.formats.allocation import (
+    Share,
+    Shares,
+    describe,
+    encode_r,
+    shares_of,
+)
 from flux_common.formats.hostlist import Hostlist
 from flux_common.formats.idset import IDset
 from flux_common.formats.jobspec.constraints import check_property, matching_ranks, parse_constraint
 
 _R = Union["ResourceSet", str, bytes, Mapping[str, Any]]
 _Ranks = IDset | str | int | Iterable[int]
-
-
-def target_ranks(targets: str, hosts: Mapping[int, str]) -> tuple[list[int], list[str]]:
-    """The ranks that an idset or a hostlist names, and what it names that is not there."""
-    if not targets.strip("[]0123456789,-"):
-        named = bitset.members(bitset.from_idset(targets))
-        return [r for r in named if r in hosts], [str(r) for r in named if r not in hosts]
-    wanted = dict.fromkeys(Hostlist(targets))
-    known = set(hosts.values())
-    ranks = sorted(rank for rank, host in hosts.items() if host in wanted)
-    return ranks, [host for host in wanted if host not in known]
 
 
 class ResourceSet:

@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from flux.resource._set import ResourceSet, target_ranks
+from flux.resource._set import ResourceSet
 from flux.rpc import RPC
+from flux_common.formats.allocation import target_ranks
 from flux_common.formats.idset import IDset
 
 if TYPE_CHECKING:

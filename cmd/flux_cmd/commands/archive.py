@@ -10,11 +10,11 @@ from typer import Argument, Option
 
 import flux
 from flux.kvs._changes import namespace_or_default
-from flux.util import parse_fsd
 from flux_cmd.archive import Archive, Entry, Report
 from flux_cmd.cli import Options, warn
 from flux_cmd.terminal import printable
 from flux_common.formats.eventlog import compact_json
+from flux_common.formats.units import parse_fsd
 from flux_common.protocol.kvs import PRIMARY_NAMESPACE
 
 _Pattern = Annotated[str | None, Argument(metavar="PATTERN")]

@@ -7,10 +7,11 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import flux
-from flux.util import get_treedict, parse_fsd, set_treedict
 from flux_cmd.cli import warn
 from flux_cmd.terminal import shown_value
 from flux_common.formats.config import loading
+from flux_common.formats.fields import get_treedict, set_treedict
+from flux_common.formats.units import parse_fsd
 
 _TYPES: dict[str, type] = {
     "string": str,

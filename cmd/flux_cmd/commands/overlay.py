@@ -7,13 +7,13 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 import flux
-from flux.util import fsd, parse_fsd
 from flux_cmd.broker_tree import Tree
 from flux_cmd.cli import warn
 from flux_cmd.terminal import COLOR_HELP, printable, wants_color
 from flux_common.constants import FLUX_RPC_STREAMING
 from flux_common.formats.hostlist import Hostlist
 from flux_common.formats.idset import IDset
+from flux_common.formats.units import fsd, parse_fsd
 
 _Timeout = Annotated[
     str, Option("-t", "--timeout", metavar="FSD", help="Wait this long for rank 0; 0 is for ever.")

@@ -7,12 +7,11 @@ from typer import Argument, Option
 import flux
 from flux.core.handle import Flux
 from flux.rpc import RPC
-from flux.util import parse_fsd
 from flux_cmd.terminal import printable
 from flux_common.constants import FLUX_NODEID_ANY, FLUX_NODEID_UPSTREAM
 from flux_common.errors import describe
 from flux_common.formats.hostlist import Hostlist
-from flux_common.formats.units import parse_size
+from flux_common.formats.units import parse_fsd, parse_size
 from flux_common.protocol.wire import MAX_MESSAGE
 
 _SPECIAL_RANKS = {"any": FLUX_NODEID_ANY, "upstream": FLUX_NODEID_UPSTREAM}

@@ -8,10 +8,10 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import flux
-from flux.util import parse_fsd
 from flux_cmd.cli import Options
 from flux_cmd.terminal import printable
 from flux_cmd.values import split_commas
+from flux_common.formats.units import parse_fsd
 
 _Timeout = Annotated[
     str, Option("-t", "--timeout", metavar="FSD", help="Fail if it takes longer than this.")

@@ -11,9 +11,7 @@ from typer import Argument, Option
 
 import flux
 from flux.resource import ResourceSet, SchedResourceList, resource_list, resource_status
-from flux.resource._set import target_ranks
 from flux.resource.list import STATES
-from flux.util import parse_fsd
 from flux_cmd.cli import Options
 from flux_cmd.event_format import EventOptions
 from flux_cmd.named_formats import NamedFormat, choose_format
@@ -24,7 +22,9 @@ from flux_cmd.terminal import COLOR_HELP
 from flux_cmd.values import parse_setting, split_commas
 from flux_common.constants import FLUX_RPC_STREAMING
 from flux_common.errors import invalid
+from flux_common.formats.allocation import target_ranks
 from flux_common.formats.idset import IDset
+from flux_common.formats.units import parse_fsd
 from flux_common.host.reading import MAX_R, in_words, read_document
 
 _States = Annotated[

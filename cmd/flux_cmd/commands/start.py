@@ -4,7 +4,6 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from flux.util import parse_fsd
 from flux_broker import launchers
 from flux_broker.process import Launch, run_broker
 from flux_broker.supervisor import LocalInstance, run_instance
@@ -12,6 +11,7 @@ from flux_broker.topology import Topology
 from flux_cmd.cli import Options
 from flux_cmd.starting import BrokerOptions, find_other_copies, prepare
 from flux_common.formats.hostlist import Hostlist
+from flux_common.formats.units import parse_fsd
 
 _MAX_SIZE = 1 << 20
 # Each takes some megabytes, so a slip of the finger could take a login node down.

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import flux
 from flux.resource import resource_status
-from flux.util import fsd
+from flux_common.formats.units import fsd
 
 
 def main() -> None:

@@ -6,11 +6,11 @@ from rich.console import Group
 from rich.text import Text
 
 from flux.job.stats import JobStats
-from flux.util import fsd
 from flux_cmd.ids import respelt_attribute
 from flux_cmd.job_table import job_format
 from flux_cmd.terminal import printable
 from flux_cmd.top.view import Usage, View
+from flux_common.formats.units import fsd
 
 _JOBS = job_format(
     "{id.f58:>12} ?+:{queue:<8} {status_abbrev:>2} {ntasks:>6} {nnodes:>6h} "

@@ -8,8 +8,8 @@ from flux.job.info import JobInfo
 from flux.job.list import job_list
 from flux.job.stats import JobStats
 from flux.resource.list import resource_list
-from flux.util import get_treedict
 from flux_common import constants
+from flux_common.formats.fields import get_treedict
 
 
 class Usage(NamedTuple):

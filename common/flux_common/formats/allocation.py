@@ -1,6 +1,7 @@
 """What a job was given, as shares of nodes and as R (RFC 20)."""
 
 import json
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -157,3 +158,14 @@ def _shares_of(execution: dict[str, Any]) -> Shares:
         Share(rank, host, *content[rank], 0, tuple(properties.get(rank, ())))
         for rank, host in zip(sorted(content), hosts, strict=True)
     )
+
+
+def target_ranks(targets: str, hosts: Mapping[int, str]) -> tuple[list[int], list[str]]:
+    """The ranks that an idset or a hostlist names, and what it names that is not there."""
+    if not targets.strip("[]0123456789,-"):
+        named = bitset.members(bitset.from_idset(targets))
+        return [r for r in named if r in hosts], [str(r) for r in named if r not in hosts]
+    wanted = dict.fromkeys(Hostlist(targets))
+    known = set(hosts.values())
+    ranks = sorted(rank for rank, host in hosts.items() if host in wanted)
+    return ranks, [host for host in wanted if host not in known]

@@ -3,7 +3,7 @@
 import re
 from datetime import date, datetime, time, timedelta
 
-from flux.util import parse_fsd
+from flux_common.formats.units import parse_fsd
 
 _UNITS = {"second": 1, "sec": 1, "minute": 60, "min": 60, "hour": 3600, "day": 86400}
 _UNITS["week"] = 7 * _UNITS["day"]

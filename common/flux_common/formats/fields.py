@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
-from flux.util import parse_fsd
 from flux_common.errors import invalid
+from flux_common.formats.units import parse_fsd
 
 T = TypeVar("T")
 
@@ -93,3 +93,22 @@ class Fields:
         except ValueError:
             raise self.bad(key, f"is {value!r}, which is not a duration") from None
         return 0.0 if math.isinf(seconds) else seconds
+
+
+def set_treedict(in_dict: dict[str, Any], key: str, val: Any) -> None:
+    """Set ``a.b.c`` in nested dictionaries, making those that are missing."""
+    *parents, leaf = key.split(".")
+    for parent in parents:
+        in_dict = in_dict.setdefault(parent, {})
+        if not isinstance(in_dict, dict):
+            raise ValueError(f"cannot set {key}: {parent} already has a value")
+    in_dict[leaf] = val
+
+
+def get_treedict(in_dict: Any, key: str, default: Any = None) -> Any:
+    """Get ``a.b.c`` from nested dictionaries."""
+    for part in key.split("."):
+        if not isinstance(in_dict, dict) or part not in in_dict:
+            return default
+        in_dict = in_dict[part]
+    return in_dict

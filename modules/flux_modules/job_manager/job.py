@@ -9,10 +9,10 @@ from functools import lru_cache
 from itertools import islice
 from typing import Any, NamedTuple
 
-from flux.util import set_treedict
 from flux_common import constants
 from flux_common.formats.allocation import Shares, describe
 from flux_common.formats.eventlog import compact_json
+from flux_common.formats.fields import set_treedict
 from flux_common.formats.jobspec.spec import Spec
 from flux_common.formats.jobspec.spec_cache import cached_spec
 from flux_common.formats.jobspec.stored import Overrides, Phase, job_key

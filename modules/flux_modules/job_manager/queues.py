@@ -18,10 +18,10 @@ import json
 from functools import partial
 from typing import Any
 
-from flux.util import fsd
 from flux_common.errors import invalid
 from flux_common.formats.config.queues import ANONYMOUS, SIZES, QueueConfig, parse_queues
 from flux_common.formats.jobspec.spec import Demand, Spec
+from flux_common.formats.units import fsd
 from flux_common.module import LATER, Module, Request, event, request, stream
 from flux_common.module.stored import read_stored
 from flux_common.protocol.kvs import Change

@@ -11,10 +11,10 @@ import errno
 import json
 from typing import Any
 
-from flux.util import parse_fsd
 from flux_common.errors import invalid
 from flux_common.formats.allocation import encode_r
 from flux_common.formats.jobspec.spec import Spec, load_json
+from flux_common.formats.units import parse_fsd
 from flux_common.module import Module, Request, event, request
 from flux_common.protocol.kvs import Change
 from flux_modules.job_manager.control import explain_absence, find_active

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
-from flux.resource._set import target_ranks
 from flux_common.errors import invalid
 from flux_common.formats import bitset
+from flux_common.formats.allocation import target_ranks
 from flux_common.formats.hostlist import Hostlist
 from flux_common.formats.idset import IDset
 

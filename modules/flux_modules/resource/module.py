@@ -19,13 +19,13 @@ import syslog
 from functools import partial
 from typing import Any
 
-from flux.util import parse_fsd
 from flux_common.errors import describe, invalid
 from flux_common.formats import bitset
 from flux_common.formats.allocation import Share, Shares, encode_r, shares_of
 from flux_common.formats.config.resources import ResourceConfig, parse_resource_config
 from flux_common.formats.hostlist import Hostlist
 from flux_common.formats.idset import IDset
+from flux_common.formats.units import parse_fsd
 from flux_common.host.reading import MAX_R, read_document
 from flux_common.module import Module, Peer, Request, event, request, stream
 from flux_common.protocol.kvs import Change

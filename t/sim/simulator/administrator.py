@@ -1,7 +1,6 @@
 """What is done to the instance as a whole: drains, stopping the queue, reading the journal."""
 
 from flux.idset import IDset
-
 from simulator.world import require
 
 

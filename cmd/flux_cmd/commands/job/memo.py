@@ -4,8 +4,8 @@ from typer import Argument
 
 import flux
 from flux.job import JobID
-from flux.util import set_treedict
 from flux_cmd.values import parse_setting
+from flux_common.formats.fields import set_treedict
 from flux_common.host.reading import MAX_SETTINGS, read_text
 
 

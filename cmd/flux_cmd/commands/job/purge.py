@@ -4,9 +4,9 @@ from typer import Argument, Option
 
 import flux
 from flux.job import JobID
-from flux.util import parse_fsd
 from flux_cmd import cli
 from flux_cmd.values import parse_count
+from flux_common.formats.units import parse_fsd
 
 
 def main(

@@ -6,7 +6,7 @@ from typer import Argument, Option
 import flux
 import flux.job
 from flux.job.list import job_list_id
-from flux.util import fsd
+from flux_common.formats.units import fsd
 
 _NO_LIMIT = 0xFFFFFFFF
 

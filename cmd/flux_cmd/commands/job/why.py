@@ -8,10 +8,9 @@ from typer import Argument
 import flux
 from flux.job import JobID
 from flux.job.list import job_list_id
-from flux.util import fsd
 from flux_cmd.terminal import printable
 from flux_common import constants
-from flux_common.formats.units import counted
+from flux_common.formats.units import counted, fsd
 
 _MAX_NAMED = 3
 _TRIES = 20

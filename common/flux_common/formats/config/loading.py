@@ -6,8 +6,8 @@ from typing import Any
 
 import tomli
 
-from flux.util import set_treedict
 from flux_common.errors import invalid
+from flux_common.formats.fields import set_treedict
 from flux_common.host.reading import MAX_SETTINGS, in_words, read_document
 
 Table = dict[str, Any]

@@ -3,10 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from flux.resource._set import target_ranks
 from flux_common.errors import invalid
 from flux_common.formats import bitset
-from flux_common.formats.allocation import Share, Shares
+from flux_common.formats.allocation import Share, Shares, target_ranks
 from flux_common.formats.fields import Fields
 from flux_common.formats.hostlist import Hostlist
 from flux_common.formats.jobspec.constraints import check_property

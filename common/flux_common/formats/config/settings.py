@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from flux.util import parse_fsd
 from flux_common.formats.fields import Fields
+from flux_common.formats.units import parse_fsd
 
 _MAX_END_SECONDS = 600.0
 _LAST_REPORT_SECONDS = 3.5

@@ -1,0 +1,3 @@
+"""Flux's named numbers."""
+
+from flux_common.constants import *  # noqa: F403
