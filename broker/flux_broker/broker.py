@@ -11,14 +11,14 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
-from flux_broker.loader import Loader, plug_in
-from flux_broker.log import Log
-from flux_broker.overlay import Overlay
+from flux_broker.loading.loader import Loader, plug_in
+from flux_broker.overlay.overlay import Overlay
+from flux_broker.overlay.topology import Place
+from flux_broker.overlay.transport import Transport
 from flux_broker.router import Router
-from flux_broker.services import Services
-from flux_broker.topology import Place
-from flux_broker.transport import Transport
-from flux_broker.tree_service import TreeService
+from flux_broker.services.instance_service import Services
+from flux_broker.services.log import Log
+from flux_broker.services.tree_service import TreeService
 from flux_common.formats.config.settings import kill_timeouts
 from flux_common.formats.hostlist import Hostlist
 from flux_common.formats.idset import IDset

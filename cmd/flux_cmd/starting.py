@@ -7,10 +7,12 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from flux_broker import attributes, launchers, signals
-from flux_broker.config_check import check_config
-from flux_broker.host_table import HostTable
-from flux_broker.process import Launch
+from flux_broker.boot import parallel_launchers
+from flux_broker.boot.host_table import HostTable
+from flux_broker.services import attributes
+from flux_broker.services.config_check import check_config
+from flux_broker.system import signals
+from flux_broker.system.process import Launch
 from flux_cmd.cli import Options
 from flux_common.formats.config import loading
 
@@ -85,12 +87,12 @@ def prepare(options: BrokerOptions, command: list[str], implied: dict[str, str])
     return Launch(attrs, config, command, table, options.verbose not in (None, "0"))
 
 
-def find_other_copies(launch: Launch) -> launchers.Exchange | None:
+def find_other_copies(launch: Launch) -> parallel_launchers.Exchange | None:
     method = launch.attrs.get("broker.boot-method") or os.environ.get("FLUX_PMI_CLIENT_METHODS")
     if launch.table or method == "single":
         return None
     signals.block()  # PMIx starts threads.
-    exchange = launchers.find()
+    exchange = parallel_launchers.find()
     if exchange and method in _BOOT_METHODS and method != exchange.method:
         raise ValueError(f"the boot method is {method}, but the launcher offers {exchange.method}")
     return exchange

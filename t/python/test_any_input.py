@@ -15,7 +15,7 @@ from strange_values import may_refuse, split, texts_of
 from flux.hostlist import Hostlist
 from flux.idset import IDset
 from flux.util import fsd, parse_fsd
-from flux_broker.pmi_client import PmiClient
+from flux_broker.boot.pmi_client import PmiClient
 from flux_common.formats import bitset, fluid, taskmap
 from flux_common.formats.fields import Fields
 from flux_common.formats.jobspec.dependencies import parse_dependencies

@@ -11,9 +11,9 @@ from zmq.utils.monitor import recv_monitor_message
 
 import flux
 from flux.core import _dialing
-from flux_broker import certificate
-from flux_broker.host_table import HostTable
-from flux_broker.topology import Topology
+from flux_broker.boot import certificate
+from flux_broker.boot.host_table import HostTable
+from flux_broker.overlay.topology import Topology
 
 SHAPES = st.one_of(
     st.sampled_from(["binomial", "custom", "mincrit"]),

@@ -7,7 +7,7 @@ import pytest
 from flux.hostlist import Hostlist
 from flux.idset import IDset
 from flux.resource import ResourceSet
-from flux_broker import certificate
+from flux_broker.boot import certificate
 from flux_common.formats import taskmap
 from flux_common.formats.config import loading
 

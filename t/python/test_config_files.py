@@ -2,7 +2,7 @@
 
 import pytest
 
-from flux_broker.config_check import check_config, config_warnings
+from flux_broker.services.config_check import check_config, config_warnings
 from flux_common.formats.config import loading
 
 CLEAN = '[queues."débug"]\nrequires = ["small"]\n'

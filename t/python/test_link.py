@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from flux_broker.link import Header, Link
+from flux_broker.overlay.link import Header, Link
 from flux_common.protocol.wire import MAX_BACKLOG, REQUEST, RESPONSE, Message
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from flux_broker import attributes
+from flux_broker.services import attributes
 from flux_cmd import dispatch, unsupported
 
 ROOT = Path(__file__).parents[2]

@@ -13,7 +13,7 @@ from waiting import assert_ends
 import flux.job
 import flux.kvs
 from flux.constants import FLUX_RPC_STREAMING
-from flux_broker.loader import catalogue
+from flux_broker.loading.loader import catalogue
 
 TRUE = flux.job.JobspecV1.from_command(["true"])
 

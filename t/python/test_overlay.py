@@ -9,7 +9,7 @@ import zmq
 
 import flux.kvs
 from flux.constants import FLUX_NODEID_UPSTREAM, FLUX_RPC_STREAMING
-from flux_broker.zmq_transport import ZmqTransport
+from flux_broker.overlay.zmq_transport import ZmqTransport
 
 RANKS = range(4)
 

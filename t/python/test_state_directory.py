@@ -11,7 +11,7 @@ import pytest
 
 import flux.job
 from flux import kvs
-from flux_broker import attributes
+from flux_broker.services import attributes
 from flux_modules.kvs import claim
 from flux_modules.kvs.database import Database
 

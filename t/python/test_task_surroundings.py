@@ -113,7 +113,7 @@ def test_python_variables_reach_tasks_and_modules_but_not_the_launcher(
     # They are set as the broker makes its first helper, so that this tests the helpers alone.
     (tmp_path / "bin").mkdir()
     (command := tmp_path / "bin" / "flux").write_text(
-        f"#!{sys.executable}\nimport os, sys, flux_cmd.main, flux_broker.machine as m\n"
+        f"#!{sys.executable}\nimport os, sys, flux_cmd.main, flux_broker.system.machine as m\n"
         "usual = m.python_command\n"
         f"m.python_command = lambda code: os.environ.update({variables}) or usual(code)\n"
         "sys.exit(flux_cmd.main.main())\n"

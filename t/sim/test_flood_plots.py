@@ -8,7 +8,7 @@ from simulator.machine import Launcher, Script
 from simulator.scenario import Scenario
 from simulator.users import Job
 
-from flux_broker.link import WINDOW
+from flux_broker.overlay.link import WINDOW
 from flux_common.protocol.wire import MAX_BACKLOG
 
 TREE = Shape(size=127, fanout=2, cores=1)

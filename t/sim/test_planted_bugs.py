@@ -9,8 +9,8 @@ import test_plots
 from simulator.scenario import Scenario
 from simulator.world import Violation
 
-from flux_broker import routes
-from flux_broker.events import Events
+from flux_broker.overlay import routes
+from flux_broker.overlay.events import Events
 from flux_broker.router import Router
 from flux_common.protocol.sequence import Sequence
 from flux_modules.job_exec.channel import Channel

@@ -3,7 +3,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from flux_broker import certificate
+from flux_broker.boot import certificate
 
 
 def main(

@@ -10,10 +10,10 @@ from typer import Argument, Option
 
 from flux.core import _dialing, _ssh
 from flux.uri import FluxURIResolver
-from flux_broker import signals
-from flux_broker.machine import call_from_thread
-from flux_broker.program import InitialProgram
-from flux_broker.rundir import rundir
+from flux_broker.system import signals
+from flux_broker.system.initial_program import InitialProgram
+from flux_broker.system.machine import call_from_thread
+from flux_broker.system.rundir import rundir
 from flux_cmd.cli import warn
 from flux_cmd.tunnel import Tunnel
 

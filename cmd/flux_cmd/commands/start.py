@@ -4,10 +4,10 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from flux_broker import launchers
-from flux_broker.process import Launch, run_broker
-from flux_broker.supervisor import LocalInstance, run_instance
-from flux_broker.topology import Topology
+from flux_broker.boot import parallel_launchers
+from flux_broker.overlay.topology import Topology
+from flux_broker.system.process import Launch, run_broker
+from flux_broker.system.supervisor import LocalInstance, run_instance
 from flux_cmd.cli import Options
 from flux_cmd.starting import BrokerOptions, find_other_copies, prepare
 from flux_common.formats.hostlist import Hostlist
@@ -80,8 +80,8 @@ def main(
     except (OSError, ValueError):
         # A file may be missing on this host alone.
         with suppress(OSError):
-            if not noexec and (others := launchers.find()):
-                launchers.call_off(others)
+            if not noexec and (others := parallel_launchers.find()):
+                parallel_launchers.call_off(others)
         raise
     if noexec:
         return 0

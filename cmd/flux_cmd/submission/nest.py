@@ -74,7 +74,7 @@ class NestOptions(JobOptions, NodeOptions):
 
 
 def _configuration(values: list[str]) -> dict[str, Any]:
-    from flux_broker.config_check import check_config
+    from flux_broker.services.config_check import check_config
     from flux_common.formats.config import loading
 
     table: dict[str, Any] = {}

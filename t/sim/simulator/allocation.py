@@ -6,9 +6,9 @@ import syslog
 from dataclasses import dataclass
 from functools import cache
 
-from flux_broker import attributes
 from flux_broker.broker import Broker
-from flux_broker.topology import Card, Place, Topology
+from flux_broker.overlay.topology import Card, Place, Topology
+from flux_broker.services import attributes
 from flux_common.module import Turn
 from simulator.machine import Machine
 from simulator.network import Network, Transport

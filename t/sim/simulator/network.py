@@ -84,7 +84,7 @@ class Connection:
 
 
 class Transport:
-    """The ``flux_broker.transport.Transport`` of one simulated process."""
+    """The ``flux_broker.overlay.transport.Transport`` of one simulated process."""
 
     def __init__(self, network, loop, rank):
         self.rank = rank

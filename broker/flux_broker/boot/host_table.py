@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from flux_broker.topology import Topology
+from flux_broker.overlay.topology import Topology
 from flux_common.errors import invalid
 from flux_common.formats.hostlist import Hostlist
 
@@ -89,6 +89,8 @@ class HostTable:
             self.endpoint(parent, "bind")
             self.endpoint(parent, "connect")
         if self.certificate:
-            from flux_broker import certificate  # A lone broker is spared the import of ZeroMQ.
+            from flux_broker.boot import (
+                certificate,  # A lone broker is spared the import of ZeroMQ.
+            )
 
             certificate.load(self.certificate)

@@ -3,9 +3,9 @@
 import errno
 from typing import Any
 
-from flux_broker import attributes
-from flux_broker.config_check import check_config, config_warnings
-from flux_broker.overlay import Overlay
+from flux_broker.overlay.overlay import Overlay
+from flux_broker.services import attributes
+from flux_broker.services.config_check import check_config, config_warnings
 from flux_common.module import Request, event, request, stream
 
 

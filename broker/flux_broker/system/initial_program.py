@@ -10,9 +10,9 @@ import sys
 import threading
 from contextlib import suppress
 
-from flux_broker import signals
-from flux_broker.dead_mans_switch import DeadMansSwitch
-from flux_broker.machine import call_from_thread
+from flux_broker.system import signals
+from flux_broker.system.dead_mans_switch import DeadMansSwitch
+from flux_broker.system.machine import call_from_thread
 from flux_common.errors import describe, invalid
 from flux_common.host.leftovers import Tripwire
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from flux_broker import attributes
+from flux_broker.services import attributes
 from flux_common.formats.config.queues import parse_queues
 from flux_common.formats.config.resources import parse_resource_config
 from flux_common.formats.config.settings import kill_timeouts, purge_limits

@@ -6,8 +6,8 @@ the node's ``path``, a bit for each level of the tree that it has come through. 
 move up, which clears a bit and changes none above it, so the smaller number is the later path.
 """
 
-from flux_broker.link import Link
-from flux_broker.membership import Node
+from flux_broker.overlay.link import Link
+from flux_broker.overlay.membership import Node
 
 
 def _recency(node: Node) -> tuple[float, int]:

@@ -28,7 +28,7 @@ class FileModule:
         self._gone = asyncio.Event()
         order = dumps({"name": name, "path": path, "args": args, "uri": host.attrs["local-uri"]})
         self._helper = host.machine.start_helper(
-            "flux_broker.module_process", self._on_frame, self._exited
+            "flux_broker.loading.module_process", self._on_frame, self._exited
         )
         self._helper.send(order)
 

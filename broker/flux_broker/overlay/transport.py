@@ -5,7 +5,7 @@ A transport carries packets in order, may lose some when a connection breaks, an
 
 from typing import Protocol
 
-from flux_broker.topology import Card
+from flux_broker.overlay.topology import Card
 
 
 class Receiver(Protocol):

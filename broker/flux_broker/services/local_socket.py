@@ -18,8 +18,8 @@ from collections import Counter
 from collections.abc import Callable
 from functools import partial
 
-from flux_broker.frame_socket import FrameSocket
 from flux_broker.router import CONGESTED, RECEIPT, Port, Router
+from flux_broker.system.frame_socket import FrameSocket
 from flux_common.errors import describe
 from flux_common.module import Host, Stage
 from flux_common.protocol.wire import (

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from flux_broker.membership import Change
-from flux_broker.overlay import Overlay
-from flux_broker.topology import Topology
+from flux_broker.overlay.membership import Change
+from flux_broker.overlay.overlay import Overlay
+from flux_broker.overlay.topology import Topology
 from flux_common.module import Request, request
 
 

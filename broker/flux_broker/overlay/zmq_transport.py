@@ -18,10 +18,10 @@ from contextlib import suppress
 import zmq
 from zmq.utils import z85
 
-from flux_broker.certificate import Keys
-from flux_broker.rundir import make_room_for_socket
-from flux_broker.topology import Card
-from flux_broker.transport import Receiver
+from flux_broker.boot.certificate import Keys
+from flux_broker.overlay.topology import Card
+from flux_broker.overlay.transport import Receiver
+from flux_broker.system.rundir import make_room_for_socket
 from flux_common.formats.units import parse_fsd
 
 # Plain integers: arithmetic on pyzmq's enums costs microseconds for each packet.

@@ -15,11 +15,11 @@ import traceback
 from contextlib import suppress
 from dataclasses import dataclass
 
-from flux_broker import program, signals
-from flux_broker.loader import catalogue
-from flux_broker.pmi_client import PmiClient
-from flux_broker.process import Launch, run_broker
-from flux_broker.rundir import rundir
+from flux_broker.boot.pmi_client import PmiClient
+from flux_broker.loading.loader import catalogue
+from flux_broker.system import initial_program, signals
+from flux_broker.system.process import Launch, run_broker
+from flux_broker.system.rundir import rundir
 from flux_common.errors import describe
 from flux_common.host import hardware, pmi_wire
 from flux_common.host.leftovers import Lifeline, remove_tree, signal_at_parents_death
@@ -44,7 +44,7 @@ def run_instance(launch: Launch, plan: LocalInstance) -> int:
     for listing in catalogue():
         listing.resolve()
     if plan.size > 1:
-        importlib.import_module("flux_broker.bootstrap")
+        importlib.import_module("flux_broker.boot.bootstrap")
     hardware.gpus()  # Compiles its patterns once for all.
     gc.freeze()
     signals.block()
@@ -156,7 +156,7 @@ class _Brokers:
     def _be_broker(self, rank: int, pmi: socket.socket | None) -> int:
         for connection in self._connections:
             connection.close()
-        if rank or not program.in_foreground():
+        if rank or not initial_program.in_foreground():
             # A signal to our process group is for rank 0 alone, and we pass it on, once.
             os.setpgid(0, 0)
             # Outside the foreground group, a log line must not stop the broker.

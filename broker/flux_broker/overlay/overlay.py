@@ -22,13 +22,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Protocol
 
-from flux_broker.events import Events
-from flux_broker.link import CROWDED, WINDOW, Header, Kind, Link
-from flux_broker.membership import Membership, Node
+from flux_broker.overlay.events import Events
+from flux_broker.overlay.link import CROWDED, WINDOW, Header, Kind, Link
+from flux_broker.overlay.membership import Membership, Node
+from flux_broker.overlay.routes import Routes
+from flux_broker.overlay.topology import Place
+from flux_broker.overlay.transport import Transport
 from flux_broker.router import Port, Router
-from flux_broker.routes import Routes
-from flux_broker.topology import Place
-from flux_broker.transport import Transport
 from flux_common.formats.units import parse_fsd
 from flux_common.module import Host
 from flux_common.protocol.wire import CONTROL, EVENT, MAX_BACKLOG, REQUEST, Message

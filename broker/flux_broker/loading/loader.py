@@ -13,9 +13,9 @@ from typing import Any, TypeVar
 
 import tomli
 
-from flux_broker.file_module import FileModule
-from flux_broker.local import Client
+from flux_broker.loading.file_module import FileModule
 from flux_broker.router import Port, Router
+from flux_broker.services.local_socket import Client
 from flux_common.errors import describe, invalid
 from flux_common.module import Host, Module, Request, request
 from flux_common.module.base import ENDING, LOADED

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from flux_broker.frame_socket import FrameSocket
+from flux_broker.system.frame_socket import FrameSocket
 from flux_common.host import hardware
 from flux_common.host.helper_python import python_command
 from flux_common.host.leftovers import Tripwire
@@ -126,7 +126,7 @@ class HelperProcess:
     def _spawn(self) -> int:
         # It makes its own session: conda's Python has no setsid in posix_spawn.
         command = python_command(
-            "import os; os.setsid(); from flux_broker.keeper import fork_helper; "
+            "import os; os.setsid(); from flux_broker.system.keeper import fork_helper; "
             f"fork_helper({os.getpid()}, {_HELPER_DESCRIPTOR}); "
             f"from {self._module} import main; main({_HELPER_DESCRIPTOR})"
         )

@@ -14,15 +14,16 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TextIO
 
-from flux_broker import launchers, nesting, program, signals
+from flux_broker.boot import nesting, parallel_launchers
+from flux_broker.boot.host_table import HostTable
 from flux_broker.broker import Broker
-from flux_broker.config_check import config_warnings
-from flux_broker.host_table import HostTable
-from flux_broker.local import Listener
-from flux_broker.machine import RealMachine, Thread, call_from_thread
-from flux_broker.rundir import make_room_for_socket, rundir
-from flux_broker.topology import Place, Topology
-from flux_broker.transport import Transport
+from flux_broker.overlay.topology import Place, Topology
+from flux_broker.overlay.transport import Transport
+from flux_broker.services.config_check import config_warnings
+from flux_broker.services.local_socket import Listener
+from flux_broker.system import initial_program, signals
+from flux_broker.system.machine import RealMachine, Thread, call_from_thread
+from flux_broker.system.rundir import make_room_for_socket, rundir
 from flux_common.formats.units import parse_fsd
 from flux_common.module import Turn
 
@@ -43,13 +44,13 @@ class Launch:
         return "broker.rc2_none" not in self.attrs
 
 
-def run_broker(launch: Launch, exchange: launchers.Exchange | None) -> int:
+def run_broker(launch: Launch, exchange: parallel_launchers.Exchange | None) -> int:
     signals.block()
     launch.attrs["broker.pid"] = str(os.getpid())
     with ExitStack() as cleanup:
         try:
             return _Process(launch, cleanup).run(exchange)
-        except launchers.CalledOff as ending:
+        except parallel_launchers.CalledOff as ending:
             return int(ending.args[0])
 
 
@@ -59,7 +60,7 @@ class _Process:
         self._attrs = attrs = launch.attrs
         self._cleanup = cleanup
         self._loop = loop = cleanup.enter_context(closing(asyncio.new_event_loop()))
-        self._program = program.InitialProgram(
+        self._program = initial_program.InitialProgram(
             loop, launch.command, "flux-start", "broker.rc2_pgrp" in attrs, ends_with_us=True
         )
         self._broker: Broker | None = None
@@ -68,20 +69,20 @@ class _Process:
         self._told_to_end: asyncio.Future[int] = loop.create_future()
         self._place: asyncio.Future[Place] = loop.create_future()
 
-    def run(self, exchange: launchers.Exchange | None) -> int:
+    def run(self, exchange: parallel_launchers.Exchange | None) -> int:
         launch, attrs, loop, cleanup = self._launch, self._attrs, self._loop, self._cleanup
         directory = rundir(attrs.get("rundir"), attrs.get("rundir-cleanup"))
         try:
             attrs["rundir"], _ = cleanup.enter_context(directory)
         except OSError:
             if exchange:
-                launchers.call_off(exchange)
+                parallel_launchers.call_off(exchange)
             raise
         signals.watch(partial(call_from_thread, loop, self._on_signal))
         place = self._bootstrap(exchange)
         if launch.verbose:
             _describe(place, attrs)
-        launchers.forget()
+        parallel_launchers.forget()
         attrs["size"] = str(place.topology.size)
         nesting.enter(attrs, place.rank)
         socket_path = self._socket_path(place.rank)
@@ -123,12 +124,12 @@ class _Process:
         for warning in config_warnings(self._launch.config) if rank == 0 else ():
             _show([sys.stderr], f"flux-start: WARNING: {warning}")
         if rank == 0 and self._launch.has_program:
-            program.check(self._launch.command)
+            initial_program.check(self._launch.command)
         if rank == 0 and (path := self._attrs.get("log-filename")):
             file = open(path, "a", encoding="utf-8", errors="backslashreplace")  # noqa: SIM115
             self._log_files.append(self._cleanup.enter_context(file))
 
-    def _bootstrap(self, exchange: launchers.Exchange | None) -> Place:
+    def _bootstrap(self, exchange: parallel_launchers.Exchange | None) -> Place:
         attrs, table = self._attrs, self._launch.table
         attrs["broker.boot-method"] = (
             "config" if table else exchange.method if exchange else "single"
@@ -137,8 +138,8 @@ class _Process:
             self._prepare(table.rank_of(attrs["hostname"]) if table and table.hosts else 0)
         if not exchange and not (table and len(table.hosts) > 1):
             return Place(0, Topology.parse(attrs["tbon.topo"], 1), [], [attrs["hostname"]])
-        from flux_broker import bootstrap  # A lone broker is spared the import of ZeroMQ.
-        from flux_broker.zmq_transport import ZmqTransport
+        from flux_broker.boot import bootstrap  # A lone broker is spared the import of ZeroMQ.
+        from flux_broker.overlay.zmq_transport import ZmqTransport
 
         self._transport = transport = ZmqTransport(self._loop, attrs, self._log)
         self._cleanup.callback(transport.close)
@@ -149,7 +150,7 @@ class _Process:
         meet = partial(bootstrap.from_launcher, exchange, attrs, transport, prepare)
         return self._wait_for(meet, exchange)
 
-    def _wait_for(self, meet: Callable[[], Place], exchange: launchers.Exchange) -> Place:
+    def _wait_for(self, meet: Callable[[], Place], exchange: parallel_launchers.Exchange) -> Place:
         """A barrier blocks, so it runs on a thread while we watch the clock and the signals."""
         limit = self._attrs["broker.quorum-timeout"]
         problem = (
@@ -196,7 +197,7 @@ class _Process:
         elif self._place.done():
             self._loop.call_soon(self._on_signal, number, from_keyboard)
         else:
-            self._settle(launchers.CalledOff(128 + number))
+            self._settle(parallel_launchers.CalledOff(128 + number))
 
     def _hang_up(self) -> None:
         if self._program.started:

@@ -20,11 +20,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from flux_broker import certificate
-from flux_broker.host_table import HostTable
-from flux_broker.launchers import CalledOff, Exchange
-from flux_broker.topology import Card, Place, Topology
-from flux_broker.zmq_transport import ZmqTransport
+from flux_broker.boot import certificate
+from flux_broker.boot.host_table import HostTable
+from flux_broker.boot.parallel_launchers import CalledOff, Exchange
+from flux_broker.overlay.topology import Card, Place, Topology
+from flux_broker.overlay.zmq_transport import ZmqTransport
 
 _SPARE_DESCRIPTORS = 256
 
@@ -124,7 +124,7 @@ def _listen(
     one_view = one_machine and all(peer.mounts == me.mounts for peer in below)
     if one_view and not int(attrs.get("tbon.prefertcp", "0")):
         return Card(rank, me.host, transport.bind(f"ipc://{attrs['rundir']}/tbon-{rank}"))
-    from flux_broker import interfaces  # It imports psutil, which is slow.
+    from flux_broker.boot import interfaces  # It imports psutil, which is slow.
 
     address = interfaces.choose(attrs.get("tbon.interface-hint", "default-route"))
     if address.is_loopback and not one_machine:

@@ -6,7 +6,7 @@ import threading
 from contextlib import suppress
 from typing import Protocol
 
-from flux_broker.pmi_client import PmiClient
+from flux_broker.boot.pmi_client import PmiClient
 from flux_common.errors import describe, invalid
 
 _ALONE = "-Sbroker.boot-method=single makes each copy an instance of its own"
@@ -72,7 +72,7 @@ def find() -> Exchange | None:
         except (OSError, ValueError, KeyError) as error:
             raise invalid(f"PMI_PORT={environment['PMI_PORT']}: {describe(error)}") from None
     elif "PMIX_RANK" in environment and _copies()[1] != 1:
-        from flux_broker.pmix_client import PmixClient
+        from flux_broker.boot.pmix_client import PmixClient
 
         exchange = PmixClient()
     else:
@@ -87,7 +87,7 @@ def find() -> Exchange | None:
 
 def call_off(exchange: Exchange) -> None:
     """Tell the other copies that this one cannot start. Launchers would let them wait for it."""
-    from flux_broker import bootstrap
+    from flux_broker.boot import bootstrap
 
     def tell() -> None:
         with suppress(OSError):
