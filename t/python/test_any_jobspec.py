@@ -18,7 +18,7 @@ from flux_common.formats.jobspec.spec import check_environment, parse_spec
 from flux_common.formats.jobspec.spec_cache import cached_spec
 from flux_common.formats.jobspec.stored import StoredJobspec
 from flux_common.protocol.wire import dumps, loads
-from flux_modules.job_manager import filters
+from flux_modules.job_manager.requests import filters
 
 CONSTRAINT = {"or": [{"properties": ["a", "^b"]}, {"not": [{"hostlist": ["h[1-2]"]}]}]}
 CONSTRAINT["and"] = [{"ranks": ["0-3"]}]

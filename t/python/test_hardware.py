@@ -10,7 +10,7 @@ from flux_common.formats.jobspec.program import Program
 from flux_common.host import hardware
 from flux_common.host.hardware import Gpus
 from flux_common.protocol.launcher import Launch
-from flux_modules._launcher.setting import Setting
+from flux_launcher.launch.task_context import Setting
 
 GIB = 1 << 30
 

@@ -11,7 +11,7 @@ from flux.job import JobspecV1
 from flux.job._submission import prepare, requests
 from flux_common.module import Module, Turn
 from flux_common.protocol.wire import REQUEST, RESPONSE, Message
-from flux_modules.job_manager import ingest
+from flux_modules.job_manager.intake import ingest
 from flux_modules.job_manager.ledger import Ledger
 from flux_modules.job_manager.lifecycle import Lifecycle
 

@@ -8,7 +8,7 @@ import flux.job
 from flux.constants import FLUX_RPC_STREAMING
 from flux.job._submission import prepare, requests
 from flux_common.protocol.wire import STREAM_WINDOW
-from flux_modules.job_manager.journal import MAX_BUFFERED_EVENTS
+from flux_modules.job_manager.requests.journal import MAX_BUFFERED_EVENTS
 
 LIFE = "submit validate depend priority alloc start finish release free clean".split()  # noqa: SIM905
 

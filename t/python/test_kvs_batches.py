@@ -12,13 +12,13 @@ import pytest
 
 from flux_broker.router import CONGESTED
 from flux_common.protocol.kvs import Change
-from flux_modules.kvs import commits
-from flux_modules.kvs.database import Database
-from flux_modules.kvs.job_index import JobIndex
-from flux_modules.kvs.names import Names
-from flux_modules.kvs.records import Record
-from flux_modules.kvs.storage import Storage, Write
-from flux_modules.kvs.tree import Tree
+from flux_modules.kvs.jobs.index import JobIndex
+from flux_modules.kvs.jobs.records import Record
+from flux_modules.kvs.keys import commits
+from flux_modules.kvs.keys.names import Names
+from flux_modules.kvs.keys.tree import Tree
+from flux_modules.kvs.storage.database import Database
+from flux_modules.kvs.storage.storage import Storage, Write
 
 
 class Bench:

@@ -16,10 +16,10 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from flux.kvs._changes import ChangeDecoder
 from flux_common.protocol.kvs import Change, Target
-from flux_modules.kvs import commits, reader, tree
-from flux_modules.kvs.database import Database
-from flux_modules.kvs.job_index import JobIndex
-from flux_modules.kvs.names import Names
+from flux_modules.kvs.jobs.index import JobIndex
+from flux_modules.kvs.keys import commits, reader, tree
+from flux_modules.kvs.keys.names import Names
+from flux_modules.kvs.storage.database import Database
 
 HISTORY_ROWS = 24
 HISTORY_BYTES = 40

@@ -17,11 +17,11 @@ from flux_common.protocol.wire import FrameReader, frame, loads
 # A planted method fails for as long as a file exists.
 LAUNCHER = """
 import os, pkgutil, sys
-from flux_modules._launcher.main import main
+from flux_launcher.main import main
 descriptor, place, fault = sys.argv[1:]
 if place:
     owner, _, name = place.rpartition(".")
-    owner = pkgutil.resolve_name(f"flux_modules._launcher.{owner}")
+    owner = pkgutil.resolve_name(f"flux_launcher.{owner}")
     usual = getattr(owner, name)
     def planted(*arguments):
         return eval(fault) if os.path.exists("faulty") else usual(*arguments)

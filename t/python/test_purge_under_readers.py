@@ -13,7 +13,7 @@ import flux.job
 from flux.job import JobspecV1, JournalConsumer
 from flux.job._hold import Hold
 from flux.job._submission import prepare, requests
-from flux_modules.job_manager.journal import MAX_BUFFERED_EVENTS
+from flux_modules.job_manager.requests.journal import MAX_BUFFERED_EVENTS
 
 LINES = 2_000_000
 SIMULATED = "--setattr=exec.test.run_duration=0.0001s"

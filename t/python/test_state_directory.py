@@ -12,8 +12,8 @@ import pytest
 import flux.job
 from flux import kvs
 from flux_broker.services import attributes
-from flux_modules.kvs import claim
-from flux_modules.kvs.database import Database
+from flux_modules.kvs.storage import claim
+from flux_modules.kvs.storage.database import Database
 
 # Stands in for a file system without locks, and for a quota on one directory.
 FILE_SYSTEM = r"""

@@ -9,7 +9,7 @@ import pytest
 import flux.job
 from flux import kvs
 from flux.job.list import JobList
-from flux_modules.kvs.database import FORMAT
+from flux_modules.kvs.storage.database import FORMAT
 
 STORED = Path(__file__).parents[1] / "state"
 

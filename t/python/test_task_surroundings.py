@@ -8,7 +8,7 @@ import pytest
 from shell_jobs import Jobs
 from waiting import until
 
-from flux_modules._launcher.tmpdirs import Tmpdirs
+from flux_launcher.system.tmpdirs import Tmpdirs
 
 UTF8 = ["env", "-u", "FLUX_F58_FORCE_ASCII", "LC_ALL=C.UTF-8"]
 

@@ -14,7 +14,7 @@ from flux_broker.overlay.events import Events
 from flux_broker.router import Router
 from flux_common.protocol.sequence import Sequence
 from flux_modules.job_exec.channel import Channel
-from flux_modules.job_exec.real_run import RealRun
+from flux_modules.job_exec.runs.real_run import RealRun
 from flux_modules.job_manager.execution import Executing
 from flux_modules.job_manager.job import RUN, Execution
 from flux_modules.job_manager.ledger import Ledger

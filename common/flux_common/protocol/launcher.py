@@ -43,7 +43,7 @@ from typing import Any, NamedTuple
 
 from flux_common.formats.jobspec.program import Program, decode_program
 
-ENTRY = "flux_modules._launcher.main"
+ENTRY = "flux_launcher.main"
 
 #: Credit is returned once this much is owed, so that small jobs need none.
 CREDIT_STEP = 64 << 10

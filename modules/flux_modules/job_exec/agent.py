@@ -10,7 +10,7 @@ from typing import Any
 
 from flux_common.module import Module, Request, event, request, stream
 from flux_common.protocol.sequence import Sequence
-from flux_modules._launcher.client import LauncherProcess
+from flux_modules.launcher_process import LauncherProcess
 
 
 class Agent:

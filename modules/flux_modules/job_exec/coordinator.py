@@ -14,9 +14,9 @@ from flux_common.module import LATER, Module, Peer, Request, event, request
 from flux_common.module.base import ENDING, LOADED
 from flux_common.protocol.execution import Cause, Setback
 from flux_modules.job_exec.channel import Channel
-from flux_modules.job_exec.real_run import RealRun
 from flux_modules.job_exec.recorder import Recorder
-from flux_modules.job_exec.run import Order, Run, SimulatedRun, Surroundings
+from flux_modules.job_exec.runs.real_run import RealRun
+from flux_modules.job_exec.runs.run import Order, Run, SimulatedRun, Surroundings
 
 # When a broker gets SIGTERM, the same may be on its way to every task. It has this long to come.
 _SIGTERM_SPREAD_SECONDS = 0.5

@@ -5,7 +5,7 @@ from typing import Any
 from flux_common.module import Module
 from flux_modules.job_exec.agent import Agent
 from flux_modules.job_exec.coordinator import Coordinator
-from flux_modules.job_exec.users import Users
+from flux_modules.job_exec.service import Users
 
 
 class JobExec(Module):

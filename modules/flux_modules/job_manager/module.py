@@ -4,22 +4,22 @@ import errno
 from typing import Any
 
 from flux_common.module import Module
-from flux_modules.job_manager.control import Control
-from flux_modules.job_manager.dependencies import Dependencies
 from flux_modules.job_manager.ending import Ending, last_end
 from flux_modules.job_manager.execution import Executing
-from flux_modules.job_manager.ids import Ids
-from flux_modules.job_manager.ingest import Ingest
-from flux_modules.job_manager.journal import Journal
+from flux_modules.job_manager.intake.dependencies import Dependencies
+from flux_modules.job_manager.intake.ids import Ids
+from flux_modules.job_manager.intake.ingest import Ingest
+from flux_modules.job_manager.intake.queues import Queues
 from flux_modules.job_manager.ledger import Ledger
 from flux_modules.job_manager.lifecycle import Lifecycle
-from flux_modules.job_manager.listing import Listing
-from flux_modules.job_manager.purge import Purge
-from flux_modules.job_manager.queues import Queues
-from flux_modules.job_manager.reaping import Reaping
 from flux_modules.job_manager.recovery import recover
+from flux_modules.job_manager.requests.control import Control
+from flux_modules.job_manager.requests.journal import Journal
+from flux_modules.job_manager.requests.listing import Listing
+from flux_modules.job_manager.requests.purge import Purge
+from flux_modules.job_manager.requests.update import Update
+from flux_modules.job_manager.requests.waiting import Reaping
 from flux_modules.job_manager.scheduling import Scheduling
-from flux_modules.job_manager.update import Update
 
 # A longer chain of dependents is left for the next instance to end.
 _MAX_LAST_COMMITS = 10_000

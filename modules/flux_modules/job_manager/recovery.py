@@ -11,7 +11,7 @@ from flux_common.formats.jobspec.spec_cache import cached_spec
 from flux_common.formats.jobspec.stored import Phase, StoredJobspec
 from flux_common.module import Module
 from flux_common.protocol.wire import loads
-from flux_modules.job_manager.ingest import cached_environment
+from flux_modules.job_manager.intake.ingest import cached_environment
 from flux_modules.job_manager.job import Execution, Job, updated
 from flux_modules.job_manager.lifecycle import Lifecycle
 

@@ -28,11 +28,12 @@ from typing import Any, TypeVar
 from flux_common.errors import describe, plain
 from flux_common.module import LATER, Module, Request, request
 from flux_common.protocol.kvs import PRIMARY_NAMESPACE, Change
-from flux_modules.kvs import commits, keys, purge
-from flux_modules.kvs.reader import Readers
-from flux_modules.kvs.records import Record, output_key
-from flux_modules.kvs.reserve import Need
-from flux_modules.kvs.storage import Storage, Write, deletion
+from flux_modules.kvs.jobs import purge
+from flux_modules.kvs.jobs.records import Record, output_key
+from flux_modules.kvs.keys import commits, stored_keys
+from flux_modules.kvs.keys.reader import Readers
+from flux_modules.kvs.storage.reserve import Need
+from flux_modules.kvs.storage.storage import Storage, Write, deletion
 
 T = TypeVar("T")
 
@@ -107,7 +108,7 @@ class Kvs(Module):
         namespace, name = request.get("namespace", str, PRIMARY_NAMESPACE), request.get("key", str)
         follow, start = request.get("follow", bool, True), request.get("start", str, None)
         names, tree = self._storage.names, self._storage.tree
-        keys.check_name(start or "", "start")
+        stored_keys.check_name(start or "", "start")
 
         def read() -> dict[str, Any]:
             root = names.root(namespace)

@@ -31,7 +31,7 @@ from flux_common.formats.jobspec.spec import check_environment
 from flux_common.module import LATER, Module, Request, request, stream
 from flux_common.protocol.launcher import CREDIT_STEP, Launch
 from flux_common.protocol.wire import dumps, loads
-from flux_modules._launcher.client import LauncherProcess
+from flux_modules.launcher_process import LauncherProcess
 
 # A note may quote the command, and must still fit in a message.
 _MAX_NOTE = 8192

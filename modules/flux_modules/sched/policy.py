@@ -18,10 +18,10 @@ from flux_common.formats.allocation import Share, Shares
 from flux_common.formats.config.queues import QueueConfig
 from flux_common.formats.jobspec.constraints import Constraint
 from flux_common.formats.jobspec.spec import Demand
+from flux_modules.sched.free_counts import total_units, units_in, units_of
 from flux_modules.sched.group import Failure, Group, Key, job_of, key_of
 from flux_modules.sched.pool import Grant, Pool
 from flux_modules.sched.reservation import Reservation, reserve
-from flux_modules.sched.rooms import total_units, units_in, units_of
 from flux_modules.sched.waiting import Line, Watch
 
 _WORK_PER_PASS = 1000

@@ -10,7 +10,7 @@ from flux_common.formats import bitset
 from flux_common.formats.allocation import Share, Shares
 from flux_common.formats.jobspec.constraints import Constraint, matching_ranks
 from flux_common.formats.jobspec.spec import Demand
-from flux_modules.sched.rooms import Room, Rooms, add, lowest_ranks, move, slots_in
+from flux_modules.sched.free_counts import Room, Rooms, add, lowest_ranks, move, slots_in
 
 
 @dataclass(slots=True, eq=False)

@@ -17,8 +17,7 @@ from operator import attrgetter
 from flux_common.formats import bitset
 from flux_common.formats.allocation import Shares
 from flux_common.formats.jobspec.spec import Demand
-from flux_modules.sched.pool import Grant, Pool, memory_of
-from flux_modules.sched.rooms import (
+from flux_modules.sched.free_counts import (
     Room,
     Rooms,
     add,
@@ -29,6 +28,7 @@ from flux_modules.sched.rooms import (
     units_in,
     units_of,
 )
+from flux_modules.sched.pool import Grant, Pool, memory_of
 
 # Ending so many shares, or sorting so many running jobs, takes as long as trying one job.
 _SHARES_PER_TRY = 8

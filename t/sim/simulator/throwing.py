@@ -2,10 +2,10 @@
 
 from unittest.mock import patch
 
-from flux_modules.job_exec.real_run import RealRun
+from flux_modules.job_exec.runs.real_run import RealRun
 from flux_modules.job_manager import recovery
-from flux_modules.job_manager.dependencies import Dependencies
 from flux_modules.job_manager.execution import Executing
+from flux_modules.job_manager.intake.dependencies import Dependencies
 from flux_modules.job_manager.job import Job
 from flux_modules.job_manager.lifecycle import Lifecycle
 from flux_modules.job_manager.scheduling import Scheduling

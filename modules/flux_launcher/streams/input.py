@@ -1,0 +1,104 @@
+"""Standard input for a launch's tasks.
+
+Every task gets a copy. The sender is held back only when some task is far behind, so that tasks
+which never read, as most MPI ranks do not, do not hold up those that do on any ordinary input.
+"""
+
+import os
+import select
+from collections import deque
+from dataclasses import dataclass, field
+from functools import partial
+
+from flux_common.formats.idset import IDset
+from flux_launcher.state import Node
+from flux_launcher.system.loop import GuardedLoop
+
+_MAX_LAG = 32 << 20
+
+
+@dataclass(slots=True, eq=False)
+class _Feed:
+    descriptor: int
+    chunks: deque[memoryview] = field(default_factory=deque)
+    backlog: int = 0
+    ending: bool = False
+    watched: bool = False
+    mid_line: bool = False
+
+
+class Input:
+    def __init__(self, node: Node, loop: GuardedLoop, serial: int) -> None:
+        self._node = node
+        self._loop = loop
+        self._serial = serial
+        self._descriptors: dict[int, int] = {}
+        self._feeds: dict[int, _Feed] = {}
+        self._unanswered = 0
+
+    def add(self, task_rank: int, descriptor: int) -> None:
+        self._descriptors[task_rank] = descriptor
+
+    def send(self, data: bytes, end: bool, ranks: str | None) -> None:
+        """Tasks that are not among ``ranks`` get the end of input."""
+        chosen = None if ranks is None else IDset(ranks)
+        self._unanswered += 1
+        for rank, descriptor in list(self._descriptors.items()):
+            if rank not in self._feeds:
+                os.set_blocking(descriptor, False)
+                self._feeds[rank] = _Feed(descriptor)
+            feed = self._feeds[rank]
+            included = chosen is None or rank in chosen
+            if included and data and not feed.ending:
+                feed.chunks.append(memoryview(data))
+                feed.backlog += len(data)
+                feed.mid_line = not data.endswith((b"\n", b"\r"))
+            if (end or not included) and not feed.ending:
+                feed.ending = True
+                if os.isatty(descriptor):
+                    # Closing tells a terminal's reader nothing. A first ctrl-D only ends a line.
+                    feed.chunks.append(memoryview(b"\x04" * (1 + feed.mid_line)))
+            self._write(rank, feed)
+        self._answer()
+
+    def close(self, task_rank: int) -> None:
+        self._feeds.pop(task_rank, None)
+        if (descriptor := self._descriptors.pop(task_rank, None)) is not None:
+            self._loop.unwatch(descriptor)
+            os.close(descriptor)
+            self._answer()
+
+    def laggards(self) -> list[int]:
+        """The tasks that hold the sender back."""
+        return [rank for rank, feed in self._feeds.items() if feed.backlog > _MAX_LAG]
+
+    def _write(self, rank: int, feed: _Feed) -> None:
+        try:
+            while feed.chunks:
+                written = os.write(feed.descriptor, feed.chunks[0])
+                feed.backlog -= written
+                if rest := feed.chunks.popleft()[written:]:
+                    feed.chunks.appendleft(rest)
+        except BlockingIOError:
+            pass
+        except OSError:
+            feed.chunks.clear()
+            feed.ending = True
+        if feed.ending and not feed.chunks:
+            self.close(rank)
+        elif feed.watched != bool(feed.chunks):
+            feed.watched = not feed.watched
+            if feed.watched:
+                callback = partial(self._writable, rank, feed)
+                self._loop.watch(feed.descriptor, callback, select.EPOLLOUT)
+            else:
+                self._loop.unwatch(feed.descriptor)
+
+    def _writable(self, rank: int, feed: _Feed) -> None:
+        self._write(rank, feed)
+        self._answer()
+
+    def _answer(self) -> None:
+        if self._unanswered and not self.laggards():
+            self._node.reports += [("took", self._serial)] * self._unanswered
+            self._unanswered = 0

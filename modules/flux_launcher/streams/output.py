@@ -1,0 +1,229 @@
+"""The output of a launch's tasks, on its way to the KVS, to files, or to another node.
+
+Output that has been read counts against the launch's window until it is stored. When the window
+is full we stop reading, and the tasks wait in their writes, as they would at a slow terminal.
+"""
+
+import os
+import select
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+from flux_common.formats import eventlog
+from flux_common.formats.data_event import data_event
+from flux_common.formats.jobspec.program import Destination
+from flux_common.formats.labels import Labeller
+from flux_launcher.state import Node
+from flux_launcher.system import terminal
+from flux_launcher.system.loop import GuardedLoop
+
+STREAMS = ("stdout", "stderr")
+
+_READ_SIZE = 1 << 16
+_MAX_LINE = 1 << 16
+_MAX_DRAINED = 1 << 20
+
+
+@dataclass(slots=True, eq=False)
+class Pipe:
+    descriptor: int
+    stream: str
+    task_rank: int
+    destination: Destination
+    #: The open file that it goes to, if that is on this node.
+    file: int | None
+    relayed: bool
+    #: Whether the descriptor is the master of a terminal.
+    terminal: bool = False
+    partial_line: bytes = b""
+
+
+def _take(pipe: Pipe) -> bytes | None:
+    """None when there is nothing yet."""
+    try:
+        return os.read(pipe.descriptor, _READ_SIZE)
+    except BlockingIOError:
+        return None
+    except OSError:
+        return b""  # This is how a terminal ends.
+
+
+class Output:
+    def __init__(
+        self,
+        node: Node,
+        loop: GuardedLoop,
+        serial: int,
+        nnodes: int,
+        on_progress: Callable[[], None],
+        on_write_error: Callable[[int, OSError], None],
+    ) -> None:
+        self._node = node
+        self._loop = loop
+        self._serial = serial
+        self._nnodes = nnodes
+        self._on_progress = on_progress
+        self._on_write_error = on_write_error
+        self._pipes: dict[Pipe, None] = {}
+        self._in_flight = 0
+        self._paused = False
+        self._writes: deque[tuple[int, bytes, Callable[[int], None]]] = deque()
+        self._writing = False
+        self._broken_files: set[int] = set()
+        self._muted: tuple[str, ...] = ()
+        #: When each task last wrote anything.
+        self.last_heard: dict[int, float] = {}
+
+    @cached_property
+    def _labeller(self) -> Labeller:
+        return Labeller()
+
+    @property
+    def done(self) -> bool:
+        return not (self._pipes or self._writing)
+
+    @property
+    def writing(self) -> bool:
+        return self._writing
+
+    @property
+    def paused(self) -> bool:
+        return self._paused
+
+    def add(self, pipe: Pipe) -> None:
+        self._pipes[pipe] = None
+        if not self._paused:
+            self._loop.watch(pipe.descriptor, partial(self._read, pipe))
+
+    def log(self, name: str, context: dict[str, object]) -> None:
+        self._report(eventlog.line(time.time(), name, context).encode())
+
+    def mute(self, stream: str) -> None:
+        self._muted += (stream,)
+
+    def resize(self, rows: int, columns: int) -> None:
+        for pipe in self._pipes:
+            if pipe.terminal:
+                terminal.resize(pipe.descriptor, rows, columns)
+
+    def credit(self, size: int) -> None:
+        self._in_flight -= size
+        if self._paused and self._in_flight < self._node.job_window(self._nnodes):
+            self._paused = False
+            for pipe in self._pipes:
+                self._loop.watch(pipe.descriptor, partial(self._read, pipe))
+
+    def read_waiting(self) -> None:
+        """Read once from each pipe that has something, without waiting for the loop to."""
+        poller, pipes = select.poll(), {pipe.descriptor: pipe for pipe in self._pipes}
+        for descriptor in pipes:
+            poller.register(descriptor, select.POLLIN)
+        for descriptor, _ in poller.poll(0):
+            if not self._paused and pipes[descriptor] in self._pipes:
+                self._read(pipes[descriptor])
+
+    def abandon(self) -> None:
+        """Wait no longer for whoever keeps the pipes open."""
+        for pipe in list(self._pipes):
+            self._drain(pipe)
+
+    def discard(self) -> None:
+        """After a fault: what has not been passed on is dropped."""
+        self._writes.clear()
+        for pipe in list(self._pipes):
+            self._close(pipe)
+
+    def hang_up(self, pipe: Pipe) -> None:
+        """A terminal ends with its task, as at a logout."""
+        if pipe in self._pipes:
+            self._drain(pipe)
+
+    def _drain(self, pipe: Pipe) -> None:
+        os.set_blocking(pipe.descriptor, False)
+        data = pipe.partial_line
+        while len(data) < _MAX_DRAINED and (fresh := _take(pipe)):
+            data += fresh
+        for start in range(0, len(data), _READ_SIZE):
+            self._pass_on(pipe, data[start : start + _READ_SIZE])
+        self._close(pipe)
+
+    def write(self, file: int, data: bytes, on_written: Callable[[int], None]) -> None:
+        self._writes.append((file, data, on_written))
+        if not self._writing:
+            self._write_waiting()
+
+    def _read(self, pipe: Pipe) -> None:
+        if (fresh := _take(pipe)) is None:
+            return
+        if fresh:
+            self.last_heard[pipe.task_rank] = time.time()
+        data, pipe.partial_line = pipe.partial_line + fresh, b""
+        if fresh and pipe.destination.by_line:
+            end = data.rfind(b"\n") + 1
+            if len(data) - end < _MAX_LINE:
+                data, pipe.partial_line = data[:end], data[end:]
+        if data:
+            self._pass_on(pipe, data)
+        if not fresh:
+            self._close(pipe)
+            self._on_progress()
+        elif self._in_flight >= self._node.job_window(self._nnodes):
+            self._paused = True
+            for each in self._pipes:
+                self._loop.unwatch(each.descriptor)
+
+    def _close(self, pipe: Pipe) -> None:
+        del self._pipes[pipe]
+        self._loop.unwatch(pipe.descriptor)
+        os.close(pipe.descriptor)
+
+    def _pass_on(self, pipe: Pipe, data: bytes) -> None:
+        if pipe.file is None and not pipe.relayed:
+            if pipe.stream not in self._muted:
+                line = data_event(time.time(), pipe.stream, pipe.task_rank, data)
+                self._report(line, pipe.stream, len(data))
+            return
+        if pipe.destination.label:
+            data = self._labeller.labelled(pipe, b"%d: " % pipe.task_rank, data)
+        self._in_flight += len(data)
+        if pipe.file is None:
+            self._node.reports.append(("relay", self._serial, pipe.stream, data))
+        else:
+            self.write(pipe.file, data, self.credit)
+
+    def _report(self, lines: bytes, *of_data: object) -> None:
+        self._in_flight += len(lines)
+        self._node.reports.append(("output", self._serial, lines, *of_data))
+
+    def _write_waiting(self) -> None:
+        writes, self._writes = self._writes, deque()
+        self._writing = True
+
+        def write_all() -> None:
+            try:
+                for file, data, _ in writes:
+                    self._write_whole(file, data)
+            finally:
+                self._loop.post(written)
+
+        def written() -> None:
+            self._writing = False
+            for _, data, on_written in writes:
+                on_written(len(data))
+            if self._writes:
+                self._write_waiting()
+            self._on_progress()
+
+        self._loop.blocking(write_all)
+
+    def _write_whole(self, file: int, data: bytes) -> None:
+        try:
+            rest = memoryview(data)
+            while rest and file not in self._broken_files:
+                rest = rest[os.write(file, rest) :]
+        except OSError as error:
+            self._broken_files.add(file)
+            self._loop.post(self._on_write_error, file, error)

@@ -1,0 +1,121 @@
+"""Serves PMI-1 to a launch's tasks. Barriers across nodes go through rank 0."""
+
+import os
+from collections.abc import Callable
+from functools import cached_property, partial
+
+from flux_common.errors import describe
+from flux_common.formats import taskmap
+from flux_common.formats.eventlog import compact_json
+from flux_common.host import pmi_wire
+from flux_common.protocol.launcher import MAX_PMI_EXCHANGE, PMI_TOO_MUCH, Launch, pmi_size
+from flux_launcher.state import Node
+from flux_launcher.system.loop import GuardedLoop
+
+
+class Pmi:
+    def __init__(
+        self,
+        node: Node,
+        loop: GuardedLoop,
+        serial: int,
+        launch: Launch,
+        name: str,
+        fail: Callable[[str, int], None],
+    ) -> None:
+        self._node = node
+        self._loop = loop
+        self._serial = serial
+        self._launch = launch
+        self._name = name
+        self._fail = fail
+        self._sockets: dict[int, int] = {}
+        self._task_exited = False
+
+    def add(self, task_rank: int, connection: int) -> None:
+        self._sockets[task_rank] = connection
+        os.set_blocking(connection, False)
+        self._loop.watch(connection, partial(self._read, task_rank))
+
+    def task_exited(self, task_rank: int) -> bool:
+        """Returns whether the task had begun to use PMI, and not finalized."""
+        # Its last words may be an abort.
+        while task_rank in self._sockets and self._read(task_rank):
+            pass
+        self.close(task_rank)
+        self._task_exited = True
+        if "_server" not in vars(self):
+            return False
+        self._server.break_barriers()
+        return task_rank in self._server.active
+
+    def in_barrier(self) -> list[int]:
+        return list(self._server.waiting) if "_server" in vars(self) else []
+
+    def leave_barrier(self, values: dict[str, str] | None) -> None:
+        if values is None:
+            self._server.break_barriers()
+        else:
+            self._server.leave_barrier(values)
+
+    @cached_property
+    def _server(self) -> pmi_wire.Server:
+        """Made on first use, since most tasks never speak PMI."""
+        launch = self._launch
+        maps = {
+            "PMI_process_mapping": taskmap.pmi_mapping(list(launch.taskmap)),
+            "flux.taskmap": compact_json(launch.taskmap),
+        }
+        # One that does not fit is left out, because MPICH breaks on an empty value.
+        values = {key: value for key, value in maps.items() if len(value) < pmi_wire.MAX_VALUE}
+        values = values if launch.program.pmi_maps else {}
+        # For our own C library, which takes a value of any length.
+        values["pureflux.clique"] = ",".join(map(str, launch.task_ranks))
+        server = pmi_wire.Server(
+            self._name.replace("ƒ", "f"),
+            launch.ntasks,
+            len(launch.task_ranks),
+            values,
+            self._send,
+            self._on_barrier,
+            lambda rank, code: self._fail(f"task {rank} called MPI_Abort with code {code}", code),
+        )
+        if self._task_exited:
+            server.break_barriers()
+        return server
+
+    def _on_barrier(self, values: dict[str, str]) -> None:
+        if self._launch.nnodes == 1:
+            self._server.leave_barrier({})
+        elif pmi_size(values) > MAX_PMI_EXCHANGE:
+            self._fail(PMI_TOO_MUCH, 1)
+        else:
+            self._node.reports.append(("barrier", self._serial, values))
+
+    def _read(self, task_rank: int) -> bool:
+        try:
+            data = os.read(self._sockets[task_rank], 8192)
+        except BlockingIOError:
+            return False
+        except OSError:
+            data = b""
+        try:
+            if data:
+                self._server.feed(task_rank, data)
+                return True
+        except OSError as error:
+            self._fail(f"task {task_rank}: {describe(error)}", 1)
+        self.close(task_rank)
+        return False
+
+    def _send(self, task_rank: int, line: bytes) -> None:
+        # PMI goes in lock step, so a full socket means a task that does not read its replies.
+        try:
+            os.write(self._sockets[task_rank], line)
+        except (KeyError, OSError):
+            self.close(task_rank)
+
+    def close(self, task_rank: int) -> None:
+        if connection := self._sockets.pop(task_rank, None):
+            self._loop.unwatch(connection)
+            os.close(connection)

@@ -1,0 +1,342 @@
+"""Takes jobs in.
+
+``job-manager.submit`` has ``specs`` and ``environments``, each a list of JSON texts, and ``jobs``,
+each ``[spec index, environment index or None, overrides, urgency, flags]``. So what many jobs
+share is sent, checked and stored once. The reply comes after the commit: ``ids`` has an id for
+each job, or ``[errnum, sentence]`` where it was refused. Whatever goes wrong with one job refuses
+that one alone. ``hold`` may name an open ``kvs.jobs-hold``, to which the jobs are then added.
+
+``job-manager.submit-follow`` is the same as a stream. After the ids come lists of ``[id,
+timestamp, name, context]``: the jobs' events, or only those named in ``events``, where
+``failure`` stands for a ``finish`` with a status above zero. It ends when all the jobs have.
+Nothing can be missed, because the stream is there before the jobs are. Events wait here
+for a caller that has no credit, so one that is slow is never dropped for its backlog.
+"""
+
+import errno
+import hashlib
+from collections import deque
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from functools import cache, lru_cache, partial
+from typing import Any
+
+from flux_common import constants
+from flux_common.errors import describe, invalid
+from flux_common.formats.eventlog import Encoded
+from flux_common.formats.jobspec.spec import Spec, check_environment, load_json
+from flux_common.formats.jobspec.spec_cache import cached_spec
+from flux_common.formats.jobspec.stored import StoredJobspec
+from flux_common.module import LATER, Module, Request, request, stream
+from flux_common.protocol.kvs import Change
+from flux_modules.job_manager.intake.dependencies import Dependencies
+from flux_modules.job_manager.intake.ids import Ids
+from flux_modules.job_manager.intake.queues import Queues
+from flux_modules.job_manager.job import INACTIVE, Environment, Job, updated
+from flux_modules.job_manager.ledger import Batch, Event
+from flux_modules.job_manager.lifecycle import Lifecycle
+
+MAX_JOBS_PER_REQUEST = 1024
+# About what a waiting request, and each job in it, take in memory besides their texts.
+_OVERHEAD_BYTES = 256
+_JOBSPEC = Change.JOBSPEC.value
+_FLAGS = constants.FLUX_JOB_DEBUG | constants.FLUX_JOB_WAITABLE | constants.FLUX_JOB_NOVALIDATE
+
+
+@lru_cache(maxsize=32)
+def cached_environment(text: str) -> Environment:
+    check_environment(load_json(text, "the environment"))
+    return Environment(hashlib.blake2b(text.encode(), digest_size=16).hexdigest(), text)
+
+
+@cache
+def _submitted(userid: int, urgency: int, flags: int) -> Encoded:
+    return Encoded({"userid": userid, "urgency": urgency, "flags": flags, "version": 1})
+
+
+def check_urgency(urgency: int) -> None:
+    if not constants.FLUX_JOB_URGENCY_MIN <= urgency <= constants.FLUX_JOB_URGENCY_MAX:
+        raise invalid("urgency range is [0:31]")
+
+
+@dataclass(slots=True)
+class _Candidate:
+    spec: Spec
+    environment: Environment | None
+    overrides: dict[str, str | None]
+    urgency: int
+    flags: int
+    #: What its queue adds to the jobspec.
+    defaults: dict[str, Any] | None = None
+    #: What it asks of the scheduler, once its queue has accepted it.
+    demand: Hashable = None
+    refusal: OSError | None = None
+
+    @property
+    def whole_spec(self) -> Spec:
+        return updated(self.spec, self.defaults) if self.defaults else self.spec
+
+
+@dataclass(slots=True, eq=False)
+class _Follower:
+    request: Request
+    names: frozenset[str] | None
+    unfinished: int = 0
+    #: A list of events for each commit.
+    unsent: deque[list[tuple[Any, ...]]] = field(default_factory=deque)
+    paused: bool = False
+
+    def chosen(self, jobid: int, events: list[Event]) -> list[tuple[Any, ...]]:
+        names = self.names
+        return [
+            (jobid, timestamp, name, context)
+            for timestamp, name, context in events
+            if names is None
+            or name in names
+            or (name == "finish" and context and context["status"] and "failure" in names)
+        ]
+
+
+@dataclass(slots=True)
+class _Submission:
+    request: Request
+    follower: _Follower | None
+    hold: str | None
+    size: int
+    candidates: list[_Candidate | OSError] = field(default_factory=list)
+
+
+class Ingest:
+    def __init__(
+        self, module: Module, jobs: Lifecycle, ids: Ids, queues: Queues, dependencies: Dependencies
+    ) -> None:
+        self._queues = queues
+        self._dependencies = dependencies
+        self._module = module
+        self._jobs = jobs
+        self._ids = ids
+        self._userid = int(module.host.attrs["security.owner"])
+        self._waiting: deque[_Submission] = deque()
+        self._waiting_bytes = 0
+        self._checking = False
+        self._followers: dict[Job, _Follower] = {}
+        jobs.ledger.listeners.append(self._on_commit)
+
+    @request("job-manager.submit")
+    def _submit(self, request: Request) -> Any:
+        self._enqueue(request, None)
+        return LATER
+
+    @stream("job-manager.submit-follow")
+    def _submit_and_follow(self, request: Request) -> None:
+        names = request.get("events", list, None)
+        follower = _Follower(request, None if names is None else frozenset(map(str, names)))
+        self._enqueue(request, follower)
+
+    def _enqueue(self, request: Request, follower: _Follower | None) -> None:
+        submission = _Submission(request, follower, request.get("hold", str, None), _size(request))
+        self._waiting.append(submission)
+        self._waiting_bytes += submission.size
+        self._module.note_backlog(self._waiting_bytes)
+        self._module.later(self._take_next)
+
+    def _take_next(self) -> None:
+        """Take waiting requests, in order, but no more jobs than one turn can bear."""
+        if self._checking or not self._waiting:
+            return
+        taken, count = [], 0
+        while self._waiting and count < MAX_JOBS_PER_REQUEST:
+            taken.append(submission := self._waiting.popleft())
+            self._waiting_bytes -= submission.size
+            submission.candidates = _candidates(submission.request)
+            count += len(submission.candidates)
+        self._module.note_backlog(self._waiting_bytes)
+        parsed = [c for some in taken for c in some.candidates if isinstance(c, _Candidate)]
+        demands: dict[Hashable, None] = {}
+        parsed = [candidate for candidate in parsed if self._suits_queue(candidate, demands)]
+
+        def checked(reasons: list[str | None]) -> None:
+            if any(reasons):
+                reason_for = dict(zip(demands, reasons, strict=True))
+                for candidate in parsed:
+                    if reason := reason_for[candidate.demand]:
+                        candidate.refusal = invalid(reason)
+            if dependent := [c for c in parsed if c.spec.dependencies and not c.refusal]:
+                self._module.spawn(check_parents(dependent))
+            else:
+                admit()
+
+        async def check_parents(dependent: list[_Candidate]) -> None:
+            await self._check_parents(dependent)
+            admit()
+
+        def admit() -> None:
+            self._checking = False
+            if self._waiting:
+                self._module.after(0, self._take_next)
+            if not self._jobs.closed:
+                for submission in taken:
+                    self._admit(submission)
+
+        # With no scheduler to ask, jobs are taken on trust, and it denies them when it comes.
+        self._checking = True
+        self._module.call("sched.check", {"demands": [*demands]}, checked, lambda _: checked([]))
+
+    def _suits_queue(self, candidate: _Candidate, demands: dict[Hashable, None]) -> bool:
+        """If it does, its demand is added to ``demands``."""
+        try:
+            candidate.defaults = self._queues.defaults(candidate.spec)
+            self._queues.check(spec := candidate.whole_spec)
+            candidate.demand = spec.demand
+            demands[candidate.demand] = None
+        except Exception as error:
+            candidate.refusal = _refusal(error)
+        return not candidate.refusal
+
+    async def _check_parents(self, dependent: list[_Candidate]) -> None:
+        try:
+            refusals = await self._dependencies.refusals([c.spec for c in dependent])
+        except Exception as error:
+            if len(dependent) > 1:
+                for candidate in dependent:  # One by one, to find the one at fault.
+                    await self._check_parents([candidate])
+                return
+            refusals = [_refusal(error)]
+        for candidate, refusal in zip(dependent, refusals, strict=True):
+            candidate.refusal = refusal
+
+    def _admit(self, submission: _Submission) -> None:
+        answers: list[Any] = []
+        jobs = []
+        for candidate in submission.candidates:
+            outcome = candidate if isinstance(candidate, OSError) else self._create(candidate)
+            if isinstance(outcome, OSError):
+                answers.append((outcome.errno or errno.EINVAL, describe(outcome)))
+            else:
+                jobs.append(outcome)
+                answers.append(outcome.id)
+        if submission.hold:
+            held = {"name": submission.hold, "ids": [job.id for job in jobs]}
+            self._module.send("kvs.jobs-hold-more", held)
+        self._jobs.ledger.when_committed(
+            partial(self._accepted, submission.request, submission.follower, jobs, answers),
+            partial(self._not_stored, submission.request, jobs),
+        )
+
+    def _create(self, candidate: _Candidate) -> Job | OSError:
+        if candidate.refusal:
+            return candidate.refusal
+        job = None
+        try:
+            job = Job(self._ids.next(), candidate.spec, candidate.environment, candidate.overrides)
+            self._post_first_events(job, candidate)
+        except Exception as error:
+            if job:
+                self._jobs.ledger.discard(job)
+            return _refusal(error)
+        return job
+
+    def _post_first_events(self, job: Job, candidate: _Candidate) -> None:
+        job.deadline = self._jobs.deadline
+        digest = job.environment.digest if job.environment else None
+        stored = StoredJobspec(job.spec.text, digest, job.overrides)
+        ledger = self._jobs.ledger
+        ledger.write(job, "jobspec", _JOBSPEC, stored.encode())
+        ledger.post(job, "submit", _submitted(self._userid, candidate.urgency, candidate.flags))
+        if candidate.defaults:
+            ledger.post(job, "jobspec-update", candidate.defaults)
+        for dependency in job.spec.dependencies:
+            ledger.post(job, "dependency-add", {"description": dependency.description})
+        self._jobs.post(job, "validate")
+
+    def _accepted(
+        self, request: Request, follower: _Follower | None, jobs: list[Job], answers: list[Any]
+    ) -> None:
+        request.reply({"ids": answers})
+        if follower:
+            follower.unfinished = len(jobs)
+            self._followers |= dict.fromkeys(jobs, follower)
+            if not jobs:
+                request.end()
+
+    def _not_stored(self, request: Request, jobs: list[Job], error: OSError) -> None:
+        for job in jobs:
+            self._jobs.ledger.discard(job)
+        request.fail(error)
+
+    def _on_commit(self, batch: Batch) -> None:
+        touched: dict[_Follower, list[tuple[Any, ...]]] = {}
+        for job, entry in batch.items():
+            if not (follower := self._followers.get(job)):
+                continue
+            touched.setdefault(follower, []).extend(follower.chosen(job.id, entry.events))
+            if job.stored_state == INACTIVE:
+                del self._followers[job]
+                follower.unfinished -= 1
+        for follower, news in touched.items():
+            if news:
+                follower.unsent.append(news)
+            if not follower.paused:
+                self._report(follower)
+
+    def _report(self, follower: _Follower) -> None:
+        request, unsent = follower.request, follower.unsent
+        while unsent and not request.out_of_credit:
+            request.reply({"events": unsent.popleft()})
+        follower.paused = bool(unsent)
+        if follower.paused:
+            request.on_cancel = self._module.spawn(self._report_later(follower)).cancel
+        elif not follower.unfinished:
+            request.end()
+
+    async def _report_later(self, follower: _Follower) -> None:
+        await follower.request.wait_for_credit()
+        self._report(follower)
+
+
+def _size(request: Request) -> int:
+    """About how many bytes a submission takes. A malformed one is refused here, as a whole."""
+    specs, environments = request.get("specs", list), request.get("environments", list)
+    entries = request.get("jobs", list)
+    if len(entries) > MAX_JOBS_PER_REQUEST:
+        raise invalid(f"one request may submit at most {MAX_JOBS_PER_REQUEST} jobs")
+    texts = [*specs, *environments]
+    if not all(isinstance(text, str) for text in texts):
+        raise _malformed("jobspecs and environments must be JSON texts")
+    for entry in entries:
+        match entry:
+            case [int(spec), int() | None as base, dict(overrides), int(), int()]:
+                if not (0 <= spec < len(specs) and (base is None or 0 <= base < len(environments))):
+                    raise _malformed("a job names a jobspec or an environment that was not sent")
+                if overrides:
+                    texts += [t for pair in overrides.items() for t in pair if isinstance(t, str)]
+            case _:
+                raise _malformed("a job must be [spec, environment, overrides, urgency, flags]")
+    return sum(map(len, texts)) + _OVERHEAD_BYTES * (1 + len(entries))
+
+
+def _malformed(why: str) -> OSError:
+    return OSError(errno.EPROTO, f"the submission is malformed: {why}")
+
+
+def _refusal(error: Exception) -> OSError:
+    if isinstance(error, OSError):
+        return error
+    return invalid(f"the job manager cannot handle this job: {error!r}")
+
+
+def _candidates(request: Request) -> list[_Candidate | OSError]:
+    specs, environments = request.get("specs", list), request.get("environments", list)
+    candidates: list[_Candidate | OSError] = []
+    for spec, base, overrides, urgency, flags in request.get("jobs", list):
+        try:
+            check_urgency(urgency)
+            if flags & ~_FLAGS:
+                raise invalid(f"the submission flags {flags & ~_FLAGS:#x} are not supported")
+            check_environment(overrides)
+            environment = None if base is None else cached_environment(environments[base])
+            parsed = cached_spec(specs[spec])
+            candidates.append(_Candidate(parsed, environment, overrides, urgency, flags))
+        except Exception as error:
+            candidates.append(_refusal(error))
+    return candidates

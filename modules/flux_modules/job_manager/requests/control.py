@@ -1,0 +1,116 @@
+"""What users do to active jobs. Each reply comes after the commit.
+
+job-manager.raise     {id, type, severity, note}
+job-manager.raiseall  {states, type, severity, note, dry_run} -> {count}
+job-manager.kill      {id, signum}
+job-manager.killall   {signum, dry_run} -> {count}
+job-manager.urgency   {id, urgency} -> {old_urgency}
+"""
+
+import errno
+import re
+import signal
+from collections.abc import Coroutine
+from typing import Any, NoReturn
+
+from flux_common.errors import invalid
+from flux_common.module import LATER, Module, Request, request
+from flux_modules.job_manager.intake.ingest import check_urgency
+from flux_modules.job_manager.job import CLEANUP, INACTIVE, RUN, SCHED, Execution, Job
+from flux_modules.job_manager.lifecycle import Lifecycle, priority_context
+
+_JOBS_PER_COMMIT = 1000
+_MAX_NOTE = 4096
+
+
+def _exception(request: Request) -> tuple[str, str, int]:
+    kind, severity = request.get("type", str), request.get("severity", int, 0)
+    if not re.fullmatch(r"[^\s=]{1,256}", kind):
+        raise invalid("an exception's type must be one word, with no = in it")
+    if not 0 <= severity <= 7:
+        raise invalid("severity range is [0:7]")
+    return kind, request.get("note", str, "")[:_MAX_NOTE], severity
+
+
+def _signal_number(request: Request) -> int:
+    number = request.get("signum", int)
+    if not 0 < number < signal.NSIG:
+        raise invalid(f"{number} is not a signal")
+    return number
+
+
+def find_active(jobs: Lifecycle, request: Request) -> Job | None:
+    job = jobs.active.get(request.get("id", int))
+    return job if job and job.state != INACTIVE else None
+
+
+async def explain_absence(module: Module, jobs: Lifecycle, request: Request) -> NoReturn:
+    await module.rpc("kvs.jobs-summary", {"id": request.get("id", int)})
+    await jobs.ledger.committed()
+    raise OSError(errno.ENOENT, "job is inactive")
+
+
+class Control:
+    def __init__(self, module: Module, jobs: Lifecycle) -> None:
+        self._module = module
+        self._jobs = jobs
+
+    def _reply_after_commit(self, request: Request, payload: Any = None) -> Any:
+        self._jobs.ledger.when_committed(lambda: request.reply(payload), request.fail)
+        return LATER
+
+    @request("job-manager.raise")
+    def _raise(self, request: Request) -> Any:
+        exception = _exception(request)
+        if not (job := find_active(self._jobs, request)):
+            return explain_absence(self._module, self._jobs, request)
+        self._jobs.raise_exception(job, *exception)
+        return self._reply_after_commit(request)
+
+    @request("job-manager.raiseall")
+    async def _raise_all(self, request: Request) -> dict[str, int]:
+        exception, states = _exception(request), request.get("states", int)
+        chosen = [job for job in self._jobs.active.values() if job.state & states & ~INACTIVE]
+        if request.get("dry_run", bool, False):
+            return {"count": len(chosen)}
+        # Running jobs go last, so that what they free does not start the others.
+        chosen.sort(key=lambda job: job.state >= RUN)
+        for number, job in enumerate(chosen, 1):
+            if job.state != INACTIVE and not (job.state == CLEANUP and job.status is not None):
+                self._jobs.raise_exception(job, *exception)
+            if number % _JOBS_PER_COMMIT == 0:
+                await self._jobs.ledger.committed()
+        await self._jobs.ledger.committed()
+        return {"count": len(chosen)}
+
+    @request("job-manager.kill")
+    def _kill(self, request: Request) -> Coroutine[Any, Any, NoReturn] | None:
+        number = _signal_number(request)
+        if not (job := find_active(self._jobs, request)):
+            return explain_absence(self._module, self._jobs, request)
+        if job.execution == Execution.NONE:
+            raise invalid("job is not running")
+        self._jobs.to_exec.put("signal", job.id, number)
+        return None
+
+    @request("job-manager.killall")
+    def _kill_all(self, request: Request) -> dict[str, int]:
+        number = _signal_number(request)
+        running = [job for job in self._jobs.active.values() if job.execution != Execution.NONE]
+        for job in () if request.get("dry_run", bool, False) else running:
+            self._jobs.to_exec.put("signal", job.id, number)
+        return {"count": len(running)}
+
+    @request("job-manager.urgency")
+    def _set_urgency(self, request: Request) -> Any:
+        urgency = request.get("urgency", int)
+        check_urgency(urgency)
+        if not (job := find_active(self._jobs, request)):
+            return explain_absence(self._module, self._jobs, request)
+        if job.state >= RUN:
+            raise invalid("urgency cannot be changed once resources are allocated")
+        old = job.urgency
+        self._jobs.post(job, "urgency", {"userid": job.userid, "urgency": urgency})
+        if job.state == SCHED:
+            self._jobs.post(job, "priority", priority_context(urgency))
+        return self._reply_after_commit(request, {"old_urgency": old})

@@ -1,0 +1,242 @@
+"""The ``job-list`` service (RFC 43). It reads the index in the KVS, so it shows what is committed.
+
+job-list.list        {max_entries, attrs, since, constraint} or {ids, attrs} -> {jobs}, whole
+                     or as a stream, whose first response has ``version``
+job-list.stream      the same stream, with each response the bytes of an encoded list of jobs
+job-list.list-id     {id, attrs, state} -> {job}, once the job has reached ``state``
+job-list.list-attrs  -> {attrs}
+job-list.latest      {count} -> {ids}
+job-list.job-stats   -> {job_states: {name: count}, successful, failed, ..., queues: [the same]}
+
+Summaries are stored encoded. Those that a client wants whole reach it without being decoded here.
+No job that a listing began with is purged before the listing ends.
+"""
+
+import asyncio
+import errno
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing
+from functools import partial
+from typing import Any
+
+from flux_common import constants
+from flux_common.errors import invalid
+from flux_common.formats.jobspec.stored import Phase
+from flux_common.module import LATER, Module, Request, request, stream
+from flux_common.protocol.wire import dumps, loads
+from flux_modules.job_manager.ledger import Batch
+from flux_modules.job_manager.lifecycle import Lifecycle
+from flux_modules.job_manager.requests import filters
+from flux_modules.job_manager.requests.filters import Filter, Summary
+from flux_modules.job_manager.requests.purge import existing_jobs_held
+
+_STATUSES_OF = {
+    Phase.PENDING: constants.FLUX_JOB_STATE_PENDING,
+    Phase.RUNNING: constants.FLUX_JOB_STATE_RUNNING,
+    Phase.INACTIVE: filters.ANY_RESULT,
+}
+_ATTRIBUTES = (
+    *("userid", "urgency", "priority", "state", "name", "cwd", "queue", "project", "bank"),
+    *("t_submit", "t_depend", "t_priority", "t_sched", "t_run", "t_cleanup", "t_inactive"),
+    *("ntasks", "ncores", "nnodes", "ranks", "nodelist", "duration", "expiration"),
+    *("exception_occurred", "exception_type", "exception_severity", "exception_note"),
+    *("success", "result", "waitstatus", "annotations", "dependencies"),
+    *("t_start", "ndependencies", "retries_used", "cputime", "maxrss"),
+)
+_COUNTED_STATES = ("depend", "priority", "sched", "run", "cleanup", "inactive")
+_COUNTED_RESULTS = {
+    "successful": constants.FLUX_JOB_RESULT_COMPLETED,
+    "failed": constants.FLUX_JOB_RESULT_FAILED,
+    "canceled": constants.FLUX_JOB_RESULT_CANCELED,
+    "timeout": constants.FLUX_JOB_RESULT_TIMEOUT,
+}
+_MOVING_UP = ("priority", "retry")
+_IDS_PER_PAGE = 250
+_BYTES_PER_RESPONSE = 1 << 20
+# CBOR's brackets for a list that does not give its length.
+_LIST_START, _LIST_END = b"\x9f", b"\xff"
+
+
+def _wanted_attributes(request: Request) -> set[str] | None:
+    """None stands for all."""
+    names = request.get("attrs", list, ["all"])
+    for name in names:
+        if name not in (*_ATTRIBUTES, "id", "all"):
+            raise invalid(f"{name} is not a valid attribute")
+    return None if "all" in names else {"id", *names}
+
+
+def _chosen(summary: Summary, names: set[str] | None) -> Summary:
+    return summary if names is None else {k: v for k, v in summary.items() if k in names}
+
+
+def _counts(tally: list[tuple[bytes, int, int, int]]) -> dict[str, Any]:
+    states = {
+        name: sum(n for _, state, _, n in tally if state == getattr(constants, constant))
+        for name, constant in ((name, f"FLUX_JOB_STATE_{name.upper()}") for name in _COUNTED_STATES)
+    }
+    results = {
+        name: sum(n for _, _, result, n in tally if result == wanted)
+        for name, wanted in _COUNTED_RESULTS.items()
+    }
+    return {"job_states": states | {"total": sum(states.values())}, **results, "inactive_purged": 0}
+
+
+class Listing:
+    def __init__(self, module: Module, jobs: Lifecycle) -> None:
+        self._module = module
+        self._jobs = jobs
+        self._owner = int(module.host.attrs["security.owner"])
+        self._waiters: dict[int, dict[Request, int]] = {}
+        #: For each listing under way, the active jobs that may have moved to where it has been.
+        self._moved_up: dict[object, set[int]] = {}
+        jobs.ledger.listeners.append(self._on_commit)
+
+    @request("job-list.list")
+    async def _list(self, request: Request) -> dict[str, Any]:
+        return {"jobs": [job async for page in self._stream(request) for job in loads(page)]}
+
+    @stream("job-list.list")
+    async def _list_in_parts(self, request: Request) -> AsyncIterator[dict[str, Any]]:
+        version = {"version": 1}
+        async with aclosing(self._stream(request)) as pages:
+            async for page in pages:
+                yield {"jobs": loads(page), **version}
+                version = {}
+        if version:
+            yield {"jobs": [], **version}
+
+    @stream("job-list.stream")
+    async def _stream(self, request: Request) -> AsyncGenerator[bytes, None]:
+        names, ids = _wanted_attributes(request), request.get("ids", list, None)
+        with existing_jobs_held(self._module):
+            async for page in self._matching(request) if ids is None else self._identified(ids):
+                if names is not None:
+                    page = [dumps(_chosen(loads(data), names)) for data in page]
+                step = max(_BYTES_PER_RESPONSE // max(map(len, page), default=1), 1)
+                for start in range(0, len(page), step):
+                    yield b"".join([_LIST_START, *page[start : start + step], _LIST_END])
+
+    async def _identified(self, ids: list[Any]) -> AsyncIterator[list[bytes]]:
+        async def summary(jobid: Any) -> bytes:
+            try:
+                return bytes(await self._module.rpc("kvs.jobs-summary", {"id": jobid}))
+            except FileNotFoundError:
+                return b""
+
+        for start in range(0, len(ids), _IDS_PER_PAGE):
+            found = await asyncio.gather(*map(summary, ids[start : start + _IDS_PER_PAGE]))
+            yield [data for data in found if data]
+
+    async def _matching(self, request: Request) -> AsyncIterator[list[bytes]]:
+        wanted = filters.parse(request.get("constraint", dict, {}), self._owner)
+        since = request.get("since", float, 0.0)
+        room = request.get("max_entries", int, 0) or constants.FLUX_JOBID_ANY
+        if room < 0:
+            raise invalid("max_entries cannot be negative")
+        async with aclosing(self._each_once(wanted, since, room)) as pages:
+            async for page in pages:
+                yield page[:room]
+                if (room := room - len(page)) <= 0:
+                    return
+
+    async def _each_once(
+        self, wanted: Filter, since: float, most: int
+    ) -> AsyncGenerator[list[bytes], None]:
+        """Jobs move while the index is read: down it to be met again, or up it to be missed."""
+        met: set[int] = set()
+        moved_up = self._moved_up[reader := object()] = set[int]()
+        try:
+            for phase in (Phase.PENDING, Phase.RUNNING):
+                async for found in self._of_phase(phase, wanted, since, most):
+                    yield [data for jobid, data in found.items() if jobid not in met]
+                    met.update(found)
+        finally:
+            del self._moved_up[reader]
+        async for page in self._identified(sorted(moved_up - met)):
+            found = {job["id"]: data for data in page if wanted.matches(job := loads(data))}
+            yield list(found.values())
+            met.update(found)
+        async for found in self._of_phase(Phase.INACTIVE, wanted, since, most):
+            yield [data for jobid, data in found.items() if jobid not in met]
+
+    async def _of_phase(
+        self, phase: Phase, wanted: Filter, since: float, most: int
+    ) -> AsyncIterator[dict[int, bytes]]:
+        statuses, test = wanted.statuses & _STATUSES_OF[phase], wanted.test
+        where: dict[str, Any] = {} if test else {"limit": most}
+        if wanted.containing:
+            where["containing"] = wanted.containing
+        if phase == Phase.INACTIVE:
+            where |= {"results": statuses >> filters.RESULT_SHIFT, "before": -since}
+        else:
+            where["states"] = statuses
+        query: dict[str, Any] = {"phase": phase.value, "after": None, "where": where}
+        while statuses and (rows := await self._module.rpc("kvs.jobs-page", query)):
+            query["after"] = rows[-1][:2]
+            yield {jobid: data for _, jobid, data in rows if not test or test(loads(data))}
+
+    @request("job-list.list-id")
+    def _list_id(self, request: Request) -> Any:
+        jobid, state = request.get("id", int), request.get("state", int, 0)
+        _wanted_attributes(request)
+        job = self._jobs.active.get(jobid)
+        if not job or job.stored_state >= state:
+            return self._look_up(request, jobid)
+        self._waiters.setdefault(jobid, {})[request] = min(state, constants.FLUX_JOB_STATE_INACTIVE)
+        request.on_cancel = partial(self._forget, jobid, request)
+        return LATER
+
+    async def _look_up(self, request: Request, jobid: int) -> dict[str, Summary]:
+        try:
+            summary = loads(await self._module.rpc("kvs.jobs-summary", {"id": jobid}))
+        except FileNotFoundError:
+            why = await self._module.rpc("kvs.jobs-explain", {"id": jobid})
+            raise OSError(errno.ENOENT, why) from None
+        return {"job": _chosen(summary, _wanted_attributes(request))}
+
+    @request("job-list.latest")
+    async def _latest(self, request: Request) -> dict[str, list[int]]:
+        return {
+            "ids": await self._module.rpc("kvs.jobs-latest", {"count": request.get("count", int)})
+        }
+
+    @request("job-list.list-attrs")
+    def _list_attributes(self, _: Request) -> dict[str, list[str]]:
+        return {"attrs": [*_ATTRIBUTES, "all"]}
+
+    @request("job-list.job-stats")
+    async def _stats(self, _: Request) -> dict[str, Any]:
+        rows = await self._module.rpc("kvs.jobs-tally")
+        queues = [
+            {"name": name.decode(errors="surrogateescape")}
+            | _counts([row for row in rows if row[0] == name])
+            for name in sorted({row[0] for row in rows} - {b""})
+        ]
+        return _counts(rows) | {"inactive_purged": self._jobs.purged, "queues": queues}
+
+    def _forget(self, jobid: int, request: Request) -> None:
+        del self._waiters[jobid][request]
+        if not self._waiters[jobid]:
+            del self._waiters[jobid]
+
+    def _note_moves(self, batch: Batch) -> None:
+        moved, ended = [], []
+        for job, entry in batch.items():
+            names = entry.names
+            if job.stored_state == constants.FLUX_JOB_STATE_INACTIVE:
+                ended.append(job.id)
+            elif "submit" not in names and any(name in _MOVING_UP for name in names):
+                moved.append(job.id)
+        for moved_up in self._moved_up.values():
+            moved_up.update(moved)
+            moved_up.difference_update(ended)
+
+    def _on_commit(self, batch: Batch) -> None:
+        if self._moved_up:
+            self._note_moves(batch)
+        for job, entry in batch.items() if self._waiters else ():
+            for waiter, state in list(self._waiters.get(job.id, {}).items()):
+                if job.stored_state >= state:
+                    self._forget(job.id, waiter)
+                    waiter.reply({"job": _chosen(entry.summary, _wanted_attributes(waiter))})

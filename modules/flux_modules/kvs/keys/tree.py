@@ -1,0 +1,274 @@
+"""The tree of keys, kept as the log of its changes. Used by the storage thread only.
+
+A key's value is its last PUT and the APPENDs since. A directory is a MKDIR, or just has keys
+under it, as those of jobs do. Rows that have been replaced stay for watchers, up to a bound;
+after that the key's horizon moves up. Rows that were only ever appended to are never pruned.
+"""
+
+import errno
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from flux_common.errors import plain
+from flux_common.protocol.kvs import Change, Target
+from flux_modules.kvs.keys.stored_keys import below, is_above_jobs
+from flux_modules.kvs.storage.database import Database
+
+HISTORY_ROWS = 100_000
+HISTORY_BYTES = 64 << 20
+_PAGE_BYTES = 1 << 20
+_PAGE_ROWS = 4096
+
+_INSERT = "INSERT INTO changes (key, version, kind, data)"
+_LIVE_LINK = f"kind = {Change.LINK:d} AND ended IS NULL"
+_VALUE_KINDS = (Change.PUT, Change.APPEND, Change.JOBSPEC)
+
+
+class Page(NamedTuple):
+    #: Each ``(version, kind, data)``.
+    changes: list[tuple[int, int, bytes]]
+    #: The page holds all that happened to the key up to this version.
+    complete: int
+
+
+class Tree:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._touched: set[str] = set()
+        #: While the disk is full, what is unlinked leaves no history.
+        self.short_of_space = False
+        self.reload()
+
+    def reload(self) -> None:
+        """Read what is kept in memory: at the start, and after a failed transaction."""
+        value = self._database.value
+        last_row = value("SELECT version FROM changes ORDER BY id DESC LIMIT 1")
+        self.version: int = max(value("SELECT version FROM clock"), last_row or 0)
+        self._history: deque[tuple[int, int, int]] = deque(
+            self._database.execute(
+                "SELECT ended, count(*), sum(length(data)) FROM changes"
+                " WHERE ended IS NOT NULL GROUP BY ended ORDER BY ended"
+            )
+        )
+        self._history_rows = sum(rows for _, rows, _ in self._history)
+        self._history_bytes = sum(size for _, _, size in self._history)
+
+    # Writing
+
+    def record(self, rows: list[tuple[str, int, bytes]], root: str) -> None:
+        """One commit of keys that need no checks, because only their writer touches them."""
+        self.version = version = self.version + 1
+        changes = [(f"{root}.{key}", version, kind, data) for key, kind, data in rows]
+        self._database.insert(_INSERT, changes)
+
+    @contextmanager
+    def commit(self) -> Iterator[set[str]]:
+        """All that is applied within makes one version, or nothing. Gives the changed keys."""
+        self._touched = set()
+        with self._database.all_or_nothing():
+            yield self._touched
+        self.tick()
+        rows, size = self._database.execute(
+            "SELECT count(*), total(length(data)) FROM changes WHERE ended = ?", (self.version,)
+        ).fetchone()
+        if rows:
+            self._history.append((self.version, rows, int(size)))
+            self._history_rows += rows
+            self._history_bytes += int(size)
+            self.prune(HISTORY_ROWS, HISTORY_BYTES)
+
+    def tick(self) -> None:
+        self.version += 1
+        self._database.execute("UPDATE clock SET version = ?", (self.version,))
+
+    def apply(self, key: str, kind: Change, data: bytes) -> None:
+        if kind == Change.UNLINK:
+            self._erase_if_too_large_to_keep(key)
+            self._remove(key, with_tombstone=True)
+            return
+        self._make_parents(key)
+        if kind != Change.APPEND:
+            self._remove(key, with_tombstone=False)
+        elif (present := self.kind(key)) == Change.MKDIR:
+            raise plain(errno.EISDIR)
+        elif present == Change.LINK:
+            raise OSError(errno.ENOTSUP, "a link cannot be appended to")
+        self._add(key, kind, data)
+
+    def copy(self, source: str, key: str, whole_jobspec: Callable[[bytes], bytes]) -> None:
+        """Make ``key`` what ``source`` is now, with all that is under it."""
+        if (source_kind := self.kind(source)) is None:
+            raise plain(errno.ENOENT)
+        is_directory = source_kind == Change.MKDIR
+        select = "SELECT id FROM changes INDEXED BY changes_by_key WHERE ended IS NULL AND"
+        where = "key >= ? AND key < ?" if is_directory else "key = ?"
+        originals = self._database.execute(
+            f"{select} {where} ORDER BY id", below(source) if is_directory else (source,)
+        ).fetchall()
+        self._make_parents(key)
+        self._remove(key, with_tombstone=False)
+        if is_directory:
+            self._add(key, Change.MKDIR, b"")
+        for original in originals:
+            name, kind, data = self._database.execute(
+                "SELECT key, kind, data FROM changes WHERE id = ?", original
+            ).fetchone()
+            if kind == Change.JOBSPEC:
+                kind, data = Change.PUT, whole_jobspec(data)
+            self._add(key + name.removeprefix(source), kind, data)
+
+    def erase(self, directory: str) -> None:
+        """Delete a directory for good, history and all."""
+        for table in ("changes", "horizons"):
+            self._database.execute(
+                f"DELETE FROM {table} WHERE key >= ? AND key < ?", below(directory)
+            )
+
+    def prune(self, keep_rows: int, keep_bytes: int) -> None:
+        execute = self._database.execute
+        while self._history_rows > keep_rows or self._history_bytes > keep_bytes:
+            ended, rows, size = self._history.popleft()
+            self._history_rows -= rows
+            self._history_bytes -= size
+            execute(
+                "REPLACE INTO horizons SELECT key, ended FROM changes WHERE ended = ?", (ended,)
+            )
+            execute("DELETE FROM changes WHERE ended = ?", (ended,))
+
+    def _add(self, key: str, kind: int, data: bytes) -> None:
+        self._database.insert(_INSERT, [(key, self.version + 1, int(kind), data)])
+        self._touched.add(key)
+
+    def _make_parents(self, key: str) -> None:
+        parent = key.rpartition(".")[0]
+        while "." in parent and not is_above_jobs(parent):
+            if self._last_change(parent) == Change.MKDIR:
+                return
+            self._end(parent)
+            self._add(parent, Change.MKDIR, b"")
+            parent = parent.rpartition(".")[0]
+
+    def _remove(self, key: str, with_tombstone: bool) -> None:
+        execute, version = self._database.execute, self.version + 1
+        live = "INDEXED BY changes_by_key {} WHERE key >= ? AND key < ? AND ended IS NULL"
+        rows = execute(f"SELECT DISTINCT key FROM changes {live.format('')}", below(key))
+        if removed := [inner for (inner,) in rows]:
+            execute(f"UPDATE changes {live.format('SET ended = ?')}", (version, *below(key)))
+        if self._end(key) and with_tombstone:
+            removed.append(key)
+        tombstones = [(gone, version, int(Change.UNLINK), b"", version) for gone in removed]
+        self._database.insert("INSERT INTO changes (key, version, kind, data, ended)", tombstones)
+        self._touched.update(removed)
+
+    def _erase_if_too_large_to_keep(self, key: str) -> None:
+        """Ending a row writes it anew, which is wasted on a row that is pruned at once."""
+        execute, version = self._database.execute, self.version + 1
+        sizes = "SELECT key, total(length(data)) FROM changes INDEXED BY changes_by_key WHERE"
+        live = "AND ended IS NULL GROUP BY key"
+        found = [
+            *execute(f"{sizes} key >= ? AND key < ? {live}", below(key)),
+            *execute(
+                f"{sizes} key = ? AND version > ? {live}", (key, self.value_start(key, version))
+            ),
+        ]
+        if self.short_of_space or sum(size for _, size in found) > HISTORY_BYTES:
+            for gone, _ in found:
+                execute("DELETE FROM changes WHERE key = ?", (gone,))
+                execute("REPLACE INTO horizons VALUES (?, ?)", (gone, version))
+                self._touched.add(gone)
+
+    def _end(self, key: str) -> bool:
+        """End what the key itself holds, without a walk through all its history."""
+        version = self.version + 1
+        return bool(
+            self._database.execute(
+                "UPDATE changes SET ended = ? WHERE key = ? AND version > ? AND ended IS NULL",
+                (version, key, self.value_start(key, version)),
+            ).rowcount
+        )
+
+    # Reading
+
+    def _last_change(self, key: str) -> int | None:
+        kind: int | None = self._database.value(
+            "SELECT kind FROM changes WHERE key = ? ORDER BY version DESC, id DESC LIMIT 1", key
+        )
+        return kind
+
+    def _first_live(self, start: str, stop: str) -> str | None:
+        key: str | None = self._database.value(
+            "SELECT key FROM changes INDEXED BY changes_by_key"
+            " WHERE key >= ? AND key < ? AND ended IS NULL ORDER BY key LIMIT 1",
+            start,
+            stop,
+        )
+        return key
+
+    def kind(self, key: str) -> Change | None:
+        """PUT for a value, MKDIR for a directory, LINK, or None if there is no such key."""
+        last = self._last_change(key)
+        if last in _VALUE_KINDS:
+            return Change.PUT
+        if last in (Change.MKDIR, Change.LINK):
+            return Change(last)
+        return Change.MKDIR if "." not in key or self._first_live(*below(key)) else None
+
+    def link_among(self, keys: list[str]) -> tuple[str, Target] | None:
+        """The one of these keys that is a link, and its target."""
+        for key in keys if self._has_links() else ():
+            row = self._database.execute(
+                f"SELECT data FROM changes INDEXED BY links WHERE key = ? AND {_LIVE_LINK}", (key,)
+            ).fetchone()
+            if row:
+                return key, Target.decode(row[0])
+        return None
+
+    def _has_links(self) -> bool:
+        query = f"SELECT 1 FROM changes INDEXED BY links WHERE key > '' AND {_LIVE_LINK}"
+        return bool(self._database.value(query))
+
+    def entries(self, directory: str, start: str) -> tuple[dict[str, Change], str | None]:
+        """Some names in a directory with their kinds, and the ``start`` for more if there are."""
+        prefix, stop = below(directory)
+        found: dict[str, Change] = {}
+        while key := self._first_live(prefix + start, stop):
+            if len(found) == _PAGE_ROWS:
+                return found, start
+            name, deeper, _ = key.removeprefix(prefix).partition(".")
+            found[name] = Change.MKDIR if deeper else self.kind(key) or Change.PUT
+            start = f"{name}/" if deeper else f"{name}\x01"
+        return found, None
+
+    def value_start(self, key: str, version: int) -> int:
+        """The version after which come the changes that make up the value at ``version``."""
+        start: int | None = self._database.value(
+            "SELECT version FROM changes WHERE key = ? AND version <= ? AND kind != ?"
+            " ORDER BY version DESC LIMIT 1",
+            *(key, version, int(Change.APPEND)),
+        )
+        return start - 1 if start else 0
+
+    def check_held(self, key: str, version: int) -> None:
+        horizon = self._database.value("SELECT version FROM horizons WHERE key = ?", key) or 0
+        if version < horizon:
+            sentence = f"version {version} is no longer held; the oldest is {horizon}"
+            raise OSError(errno.ESTALE, sentence)
+
+    def page(self, key: str, after: int, until: int) -> Page:
+        """Some changes to a key, from after one version up to another, in whole commits."""
+        changes: list[tuple[int, int, bytes]] = []
+        size = 0
+        rows = self._database.execute(
+            "SELECT version, kind, data FROM changes"
+            " WHERE key = ? AND version > ? AND version <= ? ORDER BY version, id",
+            (key, after, until),
+        )
+        for row in rows:
+            if (size >= _PAGE_BYTES or len(changes) >= _PAGE_ROWS) and row[0] != changes[-1][0]:
+                rows.close()
+                return Page(changes, changes[-1][0])
+            changes.append(row)
+            size += len(row[2])
+        return Page(changes, until)

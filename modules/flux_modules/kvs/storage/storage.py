@@ -1,0 +1,281 @@
+"""Hands work to the storage thread, a batch at a time.
+
+The writes of a batch share one transaction. Its reads run after that has committed, so nobody
+sees what might yet be lost.
+
+There are two lines. Job records, and the reads that only they can affect, all go into the next
+batch. Users' requests keep their order, so that a read sees every write that was asked for before
+it, and a batch takes only so many of them. What waits of those is the backlog, by which the
+router holds their senders back.
+
+The trip to the thread and back costs more than a small commit that never syncs. So the loop makes
+one itself when the state is temporary and the thread has nothing to do.
+"""
+
+import asyncio
+import sqlite3
+import syslog
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+from flux_common.errors import describe
+from flux_common.module import Module, Stage
+from flux_modules.kvs.jobs.index import JobIndex
+from flux_modules.kvs.keys.names import Names
+from flux_modules.kvs.keys.tree import Tree
+from flux_modules.kvs.storage.database import Database, own_fault
+from flux_modules.kvs.storage.reserve import NO_ROOM, Need
+
+T = TypeVar("T")
+
+#: What a request counts for besides its data. This is more than its memory, since the backlog
+#: also stands for the time that a newcomer must wait.
+REQUEST_BYTES = 16 << 10
+_BATCH_BYTES = 2 << 20
+
+
+class Write(NamedTuple):
+    #: It may be repeated.
+    run: Callable[[], Any]
+    on_result: Callable[[Any], None]
+    on_error: Callable[[OSError], None]
+    #: Asked only when room is short.
+    need: Callable[[], Need] = lambda: Need.DATA
+    size: int = 0
+    #: Whether it deletes, so that there may be room to give back.
+    frees: bool = False
+    small: bool = False
+
+
+class _Read(NamedTuple):
+    run: Callable[[], Any]
+    on_result: Callable[[Any], None]
+    on_error: Callable[[OSError], None]
+    size: int = 0
+
+
+_Operation = Write | _Read
+
+
+def deletion(
+    run: Callable[[], T], on_result: Callable[[T], None], on_error: Callable[[OSError], None]
+) -> Write:
+    return Write(run, on_result, on_error, lambda: Need.DELETION, frees=True)
+
+
+def _ignore(_: object) -> None:
+    pass
+
+
+def _attempt(operation: _Operation) -> Any:
+    try:
+        return operation.run()
+    except OSError as error:
+        return error
+
+
+def _lacks_room(result: Any) -> bool:
+    return isinstance(result, OSError) and result.errno in NO_ROOM
+
+
+class Storage:
+    database: Database
+    tree: Tree
+    jobs: JobIndex
+    names: Names
+
+    def __init__(self, module: Module) -> None:
+        self.transactions = 0
+        #: In bytes, with ``REQUEST_BYTES`` for each request.
+        self.backlog = 0
+        self._module = module
+        self._worker = module.host.machine.start_worker("storage")
+        self._records: list[Write] = []
+        self._record_reads: list[_Read] = []
+        self._line: deque[_Operation] = deque()
+        self._busy = False
+        self._opened = False
+        self._syncs = True
+        self._logged_full = False
+
+    async def open(self, directory: str, temporary: bool) -> None:
+        def open_files() -> None:
+            self.database = Database(directory, temporary)
+            self._opened = True
+            self.tree = Tree(self.database)
+            self.jobs = JobIndex(self.database)
+            self.names = Names(self.database, self.tree)
+
+        await self.read(open_files)
+        self._syncs = not temporary
+
+    async def close(self) -> None:
+        try:
+            if self._opened:
+                await self.read(self.database.close)
+        finally:
+            self._worker.close()
+
+    def record(self, write: Write) -> None:
+        """Write ahead of all users' requests."""
+        self._records.append(write)
+        self._module.later(self._submit, Stage.OUTPUT)
+
+    def write(self, write: Write) -> None:
+        self._join_line(write)
+
+    def read(self, run: Callable[[], T], ahead: bool = False) -> "asyncio.Future[T]":
+        """A read that goes ``ahead`` may miss users' commits that were asked for before it."""
+        future: asyncio.Future[T] = self._module.host.loop.create_future()
+        read = _Read(
+            run,
+            lambda result: None if future.done() else future.set_result(result),
+            lambda error: None if future.done() else future.set_exception(error),
+        )
+        if ahead:
+            self._record_reads.append(read)
+            self._add_backlog(REQUEST_BYTES)
+            self._module.later(self._submit, Stage.OUTPUT)
+        else:
+            self._join_line(read)
+        return future
+
+    def _join_line(self, operation: _Operation) -> None:
+        self._line.append(operation)
+        self._add_backlog(operation.size + REQUEST_BYTES)
+        self._module.later(self._submit, Stage.OUTPUT)
+
+    def _add_backlog(self, size: int) -> None:
+        self.backlog += size
+        self._module.note_backlog(self.backlog)
+
+    def _submit(self) -> None:
+        if self._busy or not (self._records or self._record_reads or self._line):
+            return
+        writes, reads = self._records, self._record_reads
+        self._records, self._record_reads = [], []
+        taken, of_reads = 0, len(reads) * REQUEST_BYTES
+        while self._line and taken < _BATCH_BYTES:
+            operation = self._line.popleft()
+            taken += operation.size + REQUEST_BYTES
+            if isinstance(operation, Write):
+                writes.append(operation)
+            else:
+                reads.append(operation)
+        self._busy = True
+        self.transactions += bool(writes)
+        operations: list[_Operation] = [*writes, *reads]
+        finish = partial(self._finish, operations, taken + of_reads)
+        if len(writes) == 1 and writes[0].small and not (reads or self._syncs):
+            finish(self._run(writes, reads))
+        else:
+            self._worker.submit(
+                partial(self._run, writes, reads),
+                finish,
+                lambda error: finish([own_fault(error)] * len(operations)),
+            )
+
+    def _finish(self, operations: list[_Operation], cost: int, results: list[Any]) -> None:
+        self._busy = False
+        if self._records or self._record_reads or self._line:
+            self._module.later(self._submit, Stage.OUTPUT)
+        if cost:
+            self._add_backlog(-cost)
+        if self._opened and bool(self.database.full) != self._logged_full:
+            self._log_room()
+        faults = []
+        for operation, result in zip(operations, results, strict=True):
+            try:
+                (operation.on_error if isinstance(result, OSError) else operation.on_result)(result)
+            except Exception as fault:  # The others are owed their answers first.
+                faults.append(fault)
+        if faults:
+            raise faults[0]
+
+    def _log_room(self) -> None:
+        self._logged_full = not self._logged_full
+        if self._logged_full:
+            effect = "jobs' output is dropped, and commits are refused"
+            self._module.log(syslog.LOG_ERR, f"{effect}: {describe(self.database.no_room())}")
+        else:
+            self._module.log(syslog.LOG_NOTICE, "the disk has room again")
+
+    # On the storage thread
+
+    def _run(self, writes: list[Write], reads: list[_Read]) -> list[Any]:
+        results = self._run_writes(writes) if writes else []
+        for read in reads:
+            try:
+                results.append(_attempt(read))
+            except Exception as error:  # The writes before it are committed, and must be told so.
+                results.append(self.database.error(error) if self._opened else own_fault(error))
+        return results
+
+    def _run_writes(self, writes: list[Write]) -> list[Any]:
+        database = self.database
+        try:
+            database.check_in_place()
+        except OSError as error:
+            return [error] * len(writes)
+        if database.full:
+            database.look_for_room()
+        try:
+            results = self._transact(writes)
+        except OSError:
+            # One by one, so that a large or a bad write does not take the others down with it.
+            results = [self._write_alone(write) for write in writes]
+        if any(write.frees for write in writes):
+            self._give_space_back()
+        return results
+
+    def _transact(self, writes: list[Write]) -> list[Any]:
+        database, size = self.database, sum([write.size for write in writes])
+        if database.full:
+            self.tree.short_of_space = True
+        elif size > database.reserve.size // 4 and not database.reserve.refill(spare=2 * size):
+            # It might fit in the log, but the reserve could not then see it into the file.
+            raise database.no_room()
+        try:
+            with database.transaction():
+                return [
+                    database.no_room()
+                    if database.full and write.need() is Need.DATA
+                    else _attempt(write)
+                    for write in writes
+                ]
+        except Exception as error:
+            with suppress(sqlite3.Error):  # Damage, which the error is about as well.
+                self.tree.reload()
+            problem = database.error(error)
+            self.tree.short_of_space |= _lacks_room(problem)
+            raise problem from None
+
+    def _try(self, write: Write) -> Any:
+        try:
+            return self._transact([write])[0]
+        except OSError as error:
+            return error
+
+    def _write_alone(self, write: Write) -> Any:
+        database = self.database
+        if not _lacks_room(result := self._try(write)):
+            return result
+        if database.full and write.need() is Need.DATA:
+            return result
+        # The log may be all that has filled up.
+        database.empty_log()
+        if not _lacks_room(result := self._try(write)) or (need := write.need()) is Need.DATA:
+            return result
+        database.note_full()
+        while _lacks_room(result := self._try(write)) and database.borrow(need):
+            pass
+        return result
+
+    def _give_space_back(self) -> None:
+        if self.tree.short_of_space:
+            self._write_alone(deletion(partial(self.tree.prune, 0, 0), _ignore, _ignore))
+            self.tree.short_of_space = False
+        self.database.shrink()
