@@ -12,7 +12,7 @@ from typing import NoReturn
 def main() -> NoReturn:
     gc.disable()  # Importing makes many objects and no garbage.
     _prepare_process()
-    from flux_cmd import cli
+    from flux_cmd.framework import cli
 
     try:
         code = _dispatch(sys.argv[1:])
@@ -76,11 +76,11 @@ def _flush_quietly() -> None:
 
 
 def _dispatch(words: list[str]) -> int:
-    from flux_cmd import cli, dispatch
+    from flux_cmd.framework import cli, dispatch
 
     words, verbose = _take_own_options(words)
     if words and not dispatch.child(dispatch.ALL, words[0]):
-        from flux_cmd.replace import replace_with
+        from flux_cmd.framework.replace import replace_with
 
         if program := dispatch.external(words[0]):
             return replace_with([program, *words[1:]])
@@ -95,7 +95,7 @@ def _dispatch(words: list[str]) -> int:
         return cli.run(target, path, rest)
     if rest and rest[0] not in ("-h", "--help"):
         raise ValueError(f"{' '.join(['flux', *path])} has no option {rest[0]}")
-    from flux_cmd.help import group_help
+    from flux_cmd.framework.help import group_help
 
     print(group_help(target, path), file=sys.stdout if rest else sys.stderr)
     return 0 if rest else 1

@@ -4,7 +4,7 @@ import psutil
 from waiting import until
 
 import flux.job
-from flux_cmd.diagnosis import describe_running
+from flux_cmd.jobs.diagnosis import describe_running
 
 
 class Jobs:

@@ -13,10 +13,10 @@ from typing import Annotated, Literal
 import pytest
 from typer import Argument, Option
 
-from flux_cmd import dispatch, unsupported
-from flux_cmd.completion import candidates
-from flux_cmd.help import command_help
-from flux_cmd.syntax import Syntax, UsageError
+from flux_cmd.framework import dispatch, unsupported
+from flux_cmd.framework.completion import candidates
+from flux_cmd.framework.help import command_help
+from flux_cmd.framework.syntax import Syntax, UsageError
 
 SLOW_IMPORTS = {"zmq", "asyncio", "rich", "psutil", "yaml", "pydantic"}
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from flux_broker.services import attributes
-from flux_cmd import dispatch, unsupported
+from flux_cmd.framework import dispatch, unsupported
 
 ROOT = Path(__file__).parents[2]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])

@@ -10,12 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from flux.util import get_treedict
-from flux_cmd import cli, dispatch
+from flux_cmd.framework import cli, dispatch
+from flux_cmd.framework.syntax import Syntax
 from flux_cmd.submission.directives import find_directives
 from flux_cmd.submission.environment_rules import Environment
 from flux_cmd.submission.near_misses import check_key, warn_once
 from flux_cmd.submission.replacements import Replacements
-from flux_cmd.syntax import Syntax
 
 DEFINED = ["--define=c=x.split(',')", "--define=d={'k': x}", "--define=n=len(x)"]
 

@@ -7,7 +7,7 @@ import time
 import pytest
 
 from flux.util import get_treedict
-from flux_cmd import cli, dispatch
+from flux_cmd.framework import cli, dispatch
 
 
 @pytest.fixture

@@ -23,7 +23,7 @@ for turn in range(2):
 """
 PUMP_TO_64 = """
 import flux
-from flux_cmd.stdin import StdinPump
+from flux_cmd.instance.stdin import StdinPump
 handle = flux.Flux()
 def send(data, end):
     print(len(data))

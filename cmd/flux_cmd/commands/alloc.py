@@ -7,7 +7,7 @@ from typer import Argument, Option
 import flux
 from flux.job._control import cancel
 from flux.job.event import event_watch
-from flux_cmd.attachment import Attachment
+from flux_cmd.jobs.attachment import Attachment
 from flux_cmd.submission.nest import NestOptions
 from flux_cmd.submission.options import submit_one, whole_jobspec
 

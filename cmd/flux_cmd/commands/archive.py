@@ -10,9 +10,9 @@ from typer import Argument, Option
 
 import flux
 from flux.kvs._changes import namespace_or_default
-from flux_cmd.archive import Archive, Entry, Report
-from flux_cmd.cli import Options, warn
-from flux_cmd.terminal import printable
+from flux_cmd.display.terminal import printable
+from flux_cmd.framework.cli import Options, warn
+from flux_cmd.instance.archive import Archive, Entry, Report
 from flux_common.formats.eventlog import compact_json
 from flux_common.formats.units import parse_fsd
 from flux_common.protocol.kvs import PRIMARY_NAMESPACE

@@ -4,12 +4,12 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from flux_cmd.display.terminal import printable
 from flux_cmd.submission.bulk import Bulk, BulkOptions, Entry
 from flux_cmd.submission.inputs import Inputs
 from flux_cmd.submission.outlets import Outlets
 from flux_cmd.submission.replacements import Replacements
 from flux_cmd.submission.sweep import MAX_JOBS, Filler, Sweep, copies
-from flux_cmd.terminal import printable
 
 _SEPARATORS = {"none": None, r"\0": "\0", r"\n": "\n", r"\r\n": "\n", r"\t": "\t"}
 _SHORT_NAMES = {

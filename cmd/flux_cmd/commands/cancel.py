@@ -5,8 +5,8 @@ from typer import Argument, Option
 import flux
 from flux.job import JobID
 from flux.job._control import cancel_async
-from flux_cmd.job_control import Message, States, User, act_on, raise_on_all
-from flux_cmd.terminal import remark
+from flux_cmd.display.terminal import remark
+from flux_cmd.jobs.control import Message, States, User, act_on, raise_on_all
 from flux_common.formats.units import counted
 
 

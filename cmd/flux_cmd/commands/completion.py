@@ -3,7 +3,7 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from flux_cmd.completion import candidates
+from flux_cmd.framework.completion import candidates
 
 
 def main(

@@ -7,8 +7,8 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import flux
-from flux_cmd.cli import warn
-from flux_cmd.terminal import shown_value
+from flux_cmd.display.terminal import shown_value
+from flux_cmd.framework.cli import warn
 from flux_common.formats.config import loading
 from flux_common.formats.fields import get_treedict, set_treedict
 from flux_common.formats.units import parse_fsd

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 import flux
-from flux_cmd.terminal import COLOR_HELP, printable, wants_color
+from flux_cmd.display.terminal import COLOR_HELP, printable, wants_color
 from flux_common.constants import FLUX_RPC_STREAMING
 from flux_common.protocol.log import Entry, format_entry
 

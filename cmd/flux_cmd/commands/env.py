@@ -5,8 +5,8 @@ from typing import Annotated
 from typer import Argument
 
 from flux_cmd.commands.python import bindings_path
-from flux_cmd.replace import replace_with
-from flux_cmd.terminal import shown_name
+from flux_cmd.display.terminal import shown_name
+from flux_cmd.framework.replace import replace_with
 
 _SPECIAL_IN_QUOTES = re.compile(r'["$`\\]')
 

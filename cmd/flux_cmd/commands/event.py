@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import flux
-from flux_cmd.terminal import printable
+from flux_cmd.display.terminal import printable
 from flux_common.formats.eventlog import compact_json
 
 

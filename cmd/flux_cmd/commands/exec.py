@@ -5,7 +5,7 @@ from typer import Argument, Option
 
 import flux
 from flux.core.handle import Flux
-from flux_cmd.remote import RemoteCommands
+from flux_cmd.instance.remote import RemoteCommands
 from flux_common.formats.idset import IDset
 from flux_common.host.user_environment import user_environment
 

@@ -2,8 +2,8 @@ from typing import Annotated
 
 from typer import Argument
 
-from flux_cmd import dispatch
-from flux_cmd.help import command_help, group_help
+from flux_cmd.framework import dispatch
+from flux_cmd.framework.help import command_help, group_help
 
 
 def main(words: Annotated[list[str] | None, Argument(metavar="COMMAND...")] = None) -> None:

@@ -15,13 +15,14 @@ from flux.job.info import JobInfo
 from flux.job.list import JobList
 from flux.job.stats import JobStats
 from flux.util import parse_datetime
-from flux_cmd import job_table, terminal
-from flux_cmd.ids import respelt_record
-from flux_cmd.job_levels import Level, for_each_instance
-from flux_cmd.job_table import Selection
-from flux_cmd.named_formats import choose_format
-from flux_cmd.terminal import remark
-from flux_cmd.values import split_commas
+from flux_cmd.display import terminal
+from flux_cmd.display.named_formats import choose_format
+from flux_cmd.display.terminal import remark
+from flux_cmd.framework.values import split_commas
+from flux_cmd.jobs import job_table
+from flux_cmd.jobs.ids import respelt_record
+from flux_cmd.jobs.job_table import Selection
+from flux_cmd.jobs.nested import Level, for_each_instance
 from flux_common.formats.hostlist import Hostlist
 from flux_common.formats.idset import IDset
 
@@ -141,7 +142,7 @@ def main(
 
         top.descend(fetch, MAX_DEPTH if level is None else level, threads)
     if timeline is not None:
-        from flux_cmd.timeline import write_timeline
+        from flux_cmd.jobs.timeline import write_timeline
 
         write_timeline(timeline, {path: found.jobs for path, found in top.walk()})
     elif as_json and len(jobids or ()) == 1:

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import flux
-from flux_cmd.terminal import shown_name, shown_value
+from flux_cmd.display.terminal import shown_name, shown_value
 from flux_common.errors import describe, invalid
 from flux_common.formats.fields import get_treedict
 from flux_common.host.reading import read_text

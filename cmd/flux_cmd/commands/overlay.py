@@ -7,9 +7,9 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 import flux
-from flux_cmd.broker_tree import Tree
-from flux_cmd.cli import warn
-from flux_cmd.terminal import COLOR_HELP, printable, wants_color
+from flux_cmd.display.terminal import COLOR_HELP, printable, wants_color
+from flux_cmd.framework.cli import warn
+from flux_cmd.instance.broker_tree import Tree
 from flux_common.constants import FLUX_RPC_STREAMING
 from flux_common.formats.hostlist import Hostlist
 from flux_common.formats.idset import IDset

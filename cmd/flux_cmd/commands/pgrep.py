@@ -3,10 +3,11 @@ from typing import Annotated
 from typer import Option
 
 import flux
-from flux_cmd import cli, job_table
-from flux_cmd.job_search import BAD_EXPRESSION, Expression, Search, Terms
-from flux_cmd.named_formats import NamedFormat, choose_format
-from flux_cmd.terminal import remark
+from flux_cmd.display.named_formats import NamedFormat, choose_format
+from flux_cmd.display.terminal import remark
+from flux_cmd.framework import cli
+from flux_cmd.jobs import job_table
+from flux_cmd.jobs.search import BAD_EXPRESSION, Expression, Search, Terms
 
 _DEFAULT_COUNT = 1000
 _IDS = "{id.f58}"

@@ -7,7 +7,7 @@ from typer import Argument, Option
 import flux
 from flux.core.handle import Flux
 from flux.rpc import RPC
-from flux_cmd.terminal import printable
+from flux_cmd.display.terminal import printable
 from flux_common.constants import FLUX_NODEID_ANY, FLUX_NODEID_UPSTREAM
 from flux_common.errors import describe
 from flux_common.formats.hostlist import Hostlist

@@ -4,10 +4,10 @@ from typer import Option
 
 import flux
 from flux.job._control import cancel_async
-from flux_cmd import cli
-from flux_cmd.job_control import Count, pipelined, when_in_state
-from flux_cmd.job_search import BAD_EXPRESSION, Expression, Search, Terms
-from flux_cmd.terminal import remark
+from flux_cmd.display.terminal import remark
+from flux_cmd.framework import cli
+from flux_cmd.jobs.control import Count, pipelined, when_in_state
+from flux_cmd.jobs.search import BAD_EXPRESSION, Expression, Search, Terms
 from flux_common.errors import describe
 from flux_common.formats.units import counted
 

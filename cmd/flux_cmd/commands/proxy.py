@@ -14,8 +14,8 @@ from flux_broker.system import signals
 from flux_broker.system.initial_program import InitialProgram
 from flux_broker.system.machine import call_from_thread
 from flux_broker.system.rundir import rundir
-from flux_cmd.cli import warn
-from flux_cmd.tunnel import Tunnel
+from flux_cmd.framework.cli import warn
+from flux_cmd.instance.tunnel import Tunnel
 
 # They tie a process to a job of the instance that it is leaving.
 _JOB_VARIABLES = ("FLUX_JOB_ID", "FLUX_KVS_NAMESPACE", "FLUX_PROXY_REMOTE")

@@ -13,9 +13,9 @@ from flux.core.handle import Flux
 from flux.job._instance import MAX_DEPTH, InstanceInfo, connect
 from flux.job.info import JobInfo
 from flux.job.list import JobList
-from flux_cmd import terminal
-from flux_cmd.job_table import job_format
-from flux_cmd.values import split_commas
+from flux_cmd.display import terminal
+from flux_cmd.framework.values import split_commas
+from flux_cmd.jobs.job_table import job_format
 from flux_common import constants
 from flux_common.host.user_environment import ascii_only, user_environment
 

@@ -8,9 +8,9 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import flux
-from flux_cmd.cli import Options
-from flux_cmd.terminal import printable
-from flux_cmd.values import split_commas
+from flux_cmd.display.terminal import printable
+from flux_cmd.framework.cli import Options
+from flux_cmd.framework.values import split_commas
 from flux_common.formats.units import parse_fsd
 
 _Timeout = Annotated[
@@ -99,10 +99,10 @@ def list_(
     Example: flux queue list -o '{queue} {scheduling} {resources.free.nnodes}'
     """
     from flux.resource import resource_list
-    from flux_cmd.named_formats import choose_format
+    from flux_cmd.display.named_formats import choose_format
+    from flux_cmd.display.table_format import TableFormat
     from flux_cmd.resources.queue_view import FORMATS, HEADINGS, Row
     from flux_cmd.resources.rows import configured_queues
-    from flux_cmd.table_format import TableFormat
 
     variable = "FLUX_QUEUE_LIST_FORMAT_DEFAULT"
     if (text := choose_format(format, FORMATS, variable, "flux-queue", "list.formats")) is None:

@@ -63,7 +63,7 @@ def _serve_many(path: str, idle: socket.socket) -> None:
     """``idle`` is a connection on which nothing is said, and which ends with the broker."""
     import asyncio
 
-    from flux_cmd.tunnel import Tunnel
+    from flux_cmd.instance.tunnel import Tunnel
 
     ours, theirs = socket.socketpair()
 

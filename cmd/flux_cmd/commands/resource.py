@@ -12,14 +12,14 @@ from typer import Argument, Option
 import flux
 from flux.resource import ResourceSet, SchedResourceList, resource_list, resource_status
 from flux.resource.list import STATES
-from flux_cmd.cli import Options
-from flux_cmd.event_format import EventOptions
-from flux_cmd.named_formats import NamedFormat, choose_format
+from flux_cmd.display.event_format import EventOptions
+from flux_cmd.display.named_formats import NamedFormat, choose_format
+from flux_cmd.display.table_format import TableFormat
+from flux_cmd.display.terminal import COLOR_HELP
+from flux_cmd.framework.cli import Options
+from flux_cmd.framework.values import parse_setting, split_commas
 from flux_cmd.resources import scheduler_view, system_view
 from flux_cmd.resources.rows import chosen_queues, configured_queues, ranks_in
-from flux_cmd.table_format import TableFormat
-from flux_cmd.terminal import COLOR_HELP
-from flux_cmd.values import parse_setting, split_commas
 from flux_common.constants import FLUX_RPC_STREAMING
 from flux_common.errors import invalid
 from flux_common.formats.allocation import target_ranks

@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 import flux
 from flux.uri import FluxURIResolver
-from flux_cmd.terminal import remark
+from flux_cmd.display.terminal import remark
 from flux_common.constants import FLUX_RPC_STREAMING
 from flux_common.protocol.log import Entry, format_entry
 

@@ -8,8 +8,8 @@ from flux_broker.boot import parallel_launchers
 from flux_broker.overlay.topology import Topology
 from flux_broker.system.process import Launch, run_broker
 from flux_broker.system.supervisor import LocalInstance, run_instance
-from flux_cmd.cli import Options
-from flux_cmd.starting import BrokerOptions, find_other_copies, prepare
+from flux_cmd.framework.cli import Options
+from flux_cmd.instance.starting import BrokerOptions, find_other_copies, prepare
 from flux_common.formats.hostlist import Hostlist
 from flux_common.formats.units import parse_fsd
 

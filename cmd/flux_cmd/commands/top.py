@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 import flux
-from flux_cmd import terminal
+from flux_cmd.display import terminal
 
 
 def main(

@@ -5,7 +5,7 @@ from typer import Argument, Option
 
 import flux
 from flux.job import JobID
-from flux_cmd import cli
+from flux_cmd.framework import cli
 
 _SYSTEM = "attributes.system."
 

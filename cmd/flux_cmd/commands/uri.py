@@ -3,7 +3,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from flux.uri import FluxURIResolver
-from flux_cmd.terminal import shown_name
+from flux_cmd.display.terminal import shown_name
 
 
 def main(

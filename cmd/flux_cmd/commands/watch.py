@@ -11,7 +11,7 @@ from flux.job._hold import Hold
 from flux.job.event import JobEventWatchFuture, event_watch_async
 from flux.job.list import JobList
 from flux.util import parse_datetime
-from flux_cmd import cli
+from flux_cmd.framework import cli
 from flux_cmd.submission.following import Follower, progress_bar
 from flux_cmd.submission.outlets import Outlets, Pair
 

@@ -5,9 +5,9 @@ from typing import TypeVar
 
 import flux
 from flux.resource import ResourceSet
-from flux_cmd import terminal
-from flux_cmd.table_format import TableFormat, Verbatim
-from flux_cmd.values import split_commas
+from flux_cmd.display import terminal
+from flux_cmd.display.table_format import TableFormat, Verbatim
+from flux_cmd.framework.values import split_commas
 from flux_common.formats.config.queues import ANONYMOUS, Queues, parse_queues
 from flux_common.formats.idset import IDset
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from flux.resource import ResourceSet, SchedResourceList
-from flux_cmd.named_formats import NamedFormat
+from flux_cmd.display.named_formats import NamedFormat
+from flux_cmd.display.table_format import TableFormat
 from flux_cmd.resources.rows import joined
-from flux_cmd.table_format import TableFormat
 from flux_common.formats.allocation import Share
 
 _COUNTS = "{state:>10} ?+:{queue:<5} ?:{propertiesx:<10.10+} {nnodes:>6} +:{ncores:>6} +:{ngpus:>5}"

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from flux.resource import ResourceStatus
 from flux.resource.status import DrainInfo
-from flux_cmd.named_formats import NamedFormat
+from flux_cmd.display.named_formats import NamedFormat
+from flux_cmd.display.table_format import TableFormat
 from flux_cmd.resources.rows import color, joined, mark
-from flux_cmd.table_format import TableFormat
 from flux_common.formats.hostlist import Hostlist
 from flux_common.formats.idset import IDset
 

@@ -12,7 +12,7 @@ import flux
 from flux.job import JobID
 from flux.job._submission import Submission, requests
 from flux.rpc import RPC
-from flux_cmd import cli
+from flux_cmd.framework import cli
 from flux_cmd.submission.options import CommandOptions
 from flux_cmd.submission.outlets import Outlets, Pair
 from flux_common.constants import FLUX_RPC_STREAMING
@@ -160,7 +160,7 @@ class Bulk:
 
     def _refused(self, sentence: str, outlets: Pair) -> None:
         if outlets.stderr is not self._outlets.terminal.stderr:
-            from flux_cmd.terminal import printable
+            from flux_cmd.display.terminal import printable
 
             outlets.stderr.say(printable(sentence))
         if sentence not in self._refusals:

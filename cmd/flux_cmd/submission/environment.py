@@ -9,7 +9,7 @@ from typer import Option
 
 from flux.job import JobspecV1
 from flux.job._submission import encode_environment
-from flux_cmd.cli import Options
+from flux_cmd.framework.cli import Options
 
 _USUAL_LIMITS = ("cpu", "fsize", "data", "stack", "core", "nofile", "as", "rss", "nproc")
 _ALL_LIMITS = (*_USUAL_LIMITS, "memlock", "msgqueue", "nice", "rtprio", "rttime", "sigpending")

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any
 from flux.core.handle import Flux
 from flux.job import JobID
 from flux.job._hold import Hold
+from flux_cmd.display.terminal import printable
 from flux_cmd.submission.outlets import Pair
-from flux_cmd.terminal import printable
 from flux_common.errors import describe
 from flux_common.formats.exit_status import exit_code, in_words
 
 if TYPE_CHECKING:
     from flux.job.event import JobEventWatchFuture
-    from flux_cmd.job_output import OutputPrinter
+    from flux_cmd.jobs.output import OutputPrinter
     from flux_cmd.submission.progress import Progress
 
 #: What a request fails with when its instance, or the module that served it, has gone.
@@ -143,7 +143,7 @@ class Follower:
         if not self.show_output and not self._reads_exec:
             return
         from flux.job.event import event_watch_async
-        from flux_cmd.job_output import OutputPrinter
+        from flux_cmd.jobs.output import OutputPrinter
 
         job.has_logs_open = True
         self.open_logs += self.show_output + self._reads_exec

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 from itertools import islice
 
-from flux_cmd.cli import warn
+from flux_cmd.framework.cli import warn
 
 _MAX_WARNINGS = 10
 _MAX_EXCERPT = 200

@@ -11,9 +11,9 @@ from typer import Option
 
 from flux.job import JobspecV1
 from flux.job._submission import Submission
+from flux_cmd.framework.values import parse_count
 from flux_cmd.submission.options import JobOptions
 from flux_cmd.submission.size import NodeOptions
-from flux_cmd.values import parse_count
 
 
 class NestOptions(JobOptions, NodeOptions):

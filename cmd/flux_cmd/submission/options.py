@@ -10,12 +10,12 @@ from typer import Option
 from flux.core.handle import Flux
 from flux.job import JobID, JobspecV1
 from flux.job._submission import Submission, encode_environment, requests, split
+from flux_cmd.framework.values import parse_setting, parse_signal, parse_urgency, split_commas
 from flux_cmd.submission.environment import EnvironmentOptions
 from flux_cmd.submission.near_misses import check_key, check_text, warn_once
 from flux_cmd.submission.placement import PlacementOptions
 from flux_cmd.submission.size import TaskOptions
 from flux_cmd.submission.streams import StreamOptions
-from flux_cmd.values import parse_setting, parse_signal, parse_urgency, split_commas
 from flux_common import constants
 from flux_common.formats.units import parse_fsd
 

@@ -7,8 +7,8 @@ from typing import Annotated, Any
 from typer import Option
 
 from flux.job import JobspecV1
-from flux_cmd.cli import Options
-from flux_cmd.values import parse_count, parse_setting
+from flux_cmd.framework.cli import Options
+from flux_cmd.framework.values import parse_count, parse_setting
 
 
 class PlacementOptions(Options):

@@ -5,8 +5,8 @@ from typing import Annotated
 from typer import Option
 
 from flux.job import JobspecV1
-from flux_cmd.cli import Options
-from flux_cmd.values import parse_count
+from flux_cmd.framework.cli import Options
+from flux_cmd.framework.values import parse_count
 
 
 class NodeOptions(Options):

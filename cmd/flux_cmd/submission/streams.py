@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from flux.job import JobspecV1
-from flux_cmd.cli import Options
+from flux_cmd.framework.cli import Options
 from flux_cmd.submission.near_misses import warn_once
 
 _NO_FILE = (None, "kvs", "none")

@@ -6,9 +6,9 @@ from rich.console import Group
 from rich.text import Text
 
 from flux.job.stats import JobStats
-from flux_cmd.ids import respelt_attribute
-from flux_cmd.job_table import job_format
-from flux_cmd.terminal import printable
+from flux_cmd.display.terminal import printable
+from flux_cmd.jobs.ids import respelt_attribute
+from flux_cmd.jobs.job_table import job_format
 from flux_cmd.top.view import Usage, View
 from flux_common.formats.units import fsd
 

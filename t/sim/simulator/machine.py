@@ -1,4 +1,4 @@
-"""The ``flux_common.module.Machine`` of a simulated broker: its clock, its threads and its launcher."""
+"""The ``Machine`` of a simulated broker: its clock, its threads and its launcher."""
 
 import signal
 from collections import Counter, defaultdict

@@ -4,7 +4,7 @@ from typer import Argument, Option
 
 import flux
 from flux.job import JobID
-from flux_cmd.attachment import Attachment
+from flux_cmd.jobs.attachment import Attachment
 from flux_common.formats.idset import IDset
 
 

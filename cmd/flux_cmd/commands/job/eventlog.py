@@ -3,8 +3,8 @@ from typing import Annotated
 from typer import Argument, Option
 
 import flux
-from flux_cmd.event_format import EventOptions
-from flux_cmd.job_records import PATH_HELP, read_events
+from flux_cmd.display.event_format import EventOptions
+from flux_cmd.jobs.records import PATH_HELP, read_events
 
 
 def main(

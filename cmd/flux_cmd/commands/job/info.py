@@ -6,8 +6,8 @@ from typer import Argument, Option
 import flux
 from flux.job import JobID
 from flux.job.kvslookup import JobInfoLookupRPC
-from flux_cmd.job_records import read_events, read_value
-from flux_cmd.terminal import shown_value, write_value
+from flux_cmd.display.terminal import shown_value, write_value
+from flux_cmd.jobs.records import read_events, read_value
 
 
 def main(

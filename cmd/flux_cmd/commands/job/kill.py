@@ -5,8 +5,8 @@ from typer import Argument
 import flux
 from flux.job import JobID
 from flux.job._control import kill_async
-from flux_cmd.job_control import Signal, act_on
-from flux_cmd.values import parse_signal
+from flux_cmd.framework.values import parse_signal
+from flux_cmd.jobs.control import Signal, act_on
 
 
 def main(

@@ -1,8 +1,8 @@
 from signal import strsignal
 
 import flux
-from flux_cmd.job_control import Force, Signal, User, has_jobs, report_bulk
-from flux_cmd.values import parse_signal
+from flux_cmd.framework.values import parse_signal
+from flux_cmd.jobs.control import Force, Signal, User, has_jobs, report_bulk
 
 
 def main(signal: Signal = "SIGTERM", user: User = None, force: Force = False) -> None:

@@ -4,7 +4,7 @@ from typer import Argument
 
 import flux
 from flux.job import JobID
-from flux_cmd.values import parse_setting
+from flux_cmd.framework.values import parse_setting
 from flux_common.formats.fields import set_treedict
 from flux_common.host.reading import MAX_SETTINGS, read_text
 

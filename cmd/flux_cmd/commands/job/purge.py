@@ -4,8 +4,8 @@ from typer import Argument, Option
 
 import flux
 from flux.job import JobID
-from flux_cmd import cli
-from flux_cmd.values import parse_count
+from flux_cmd.framework import cli
+from flux_cmd.framework.values import parse_count
 from flux_common.formats.units import parse_fsd
 
 

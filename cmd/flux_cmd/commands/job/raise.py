@@ -7,7 +7,7 @@ from typer import Argument, Option
 import flux
 from flux.job import JobID
 from flux.job._control import job_raise_async
-from flux_cmd.job_control import Message, Severity, act_on, note_from
+from flux_cmd.jobs.control import Message, Severity, act_on, note_from
 
 
 def main(

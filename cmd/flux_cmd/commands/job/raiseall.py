@@ -3,8 +3,8 @@ from typing import Annotated
 from typer import Argument
 
 import flux
-from flux_cmd import job_control
-from flux_cmd.job_control import Force, Message, Severity, States, User
+from flux_cmd.jobs import control
+from flux_cmd.jobs.control import Force, Message, Severity, States, User
 
 
 def main(
@@ -20,7 +20,7 @@ def main(
 
     Example: flux job raiseall -f -s 0 -S pending maintenance the disk is full
     """
-    note = job_control.note_from(message, words or [])
+    note = control.note_from(message, words or [])
     exception = {"type": kind, "severity": severity, "note": note}
-    count = job_control.raise_on_all(flux.Flux(), exception, states, user, dry_run=not force)
-    job_control.report_bulk(count, force, "Raised exception on")
+    count = control.raise_on_all(flux.Flux(), exception, states, user, dry_run=not force)
+    control.report_bulk(count, force, "Raised exception on")

@@ -5,7 +5,7 @@ from typer import Argument, Option
 import flux
 from flux.job._submission import MAX_JOBSPEC
 from flux.job._submit import submit
-from flux_cmd.values import parse_urgency, split_commas
+from flux_cmd.framework.values import parse_urgency, split_commas
 from flux_common.host.reading import read_document
 
 

@@ -6,7 +6,7 @@ from typer import Argument, Option
 import flux
 from flux.job import JobID
 from flux.job.list import job_list_id
-from flux_cmd.job_records import EXEC_LOG, read_events
+from flux_cmd.jobs.records import EXEC_LOG, read_events
 from flux_common.formats import taskmap
 from flux_common.formats.eventlog import compact_json
 from flux_common.formats.hostlist import Hostlist

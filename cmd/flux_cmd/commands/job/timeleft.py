@@ -6,6 +6,7 @@ from typer import Argument, Option
 import flux
 import flux.job
 from flux.job.list import job_list_id
+from flux_common import constants
 from flux_common.formats.units import fsd
 
 _NO_LIMIT = 0xFFFFFFFF
@@ -31,9 +32,9 @@ def main(
 
 def _left_to(handle: flux.Flux, jobid: flux.job.JobID) -> float:
     job = job_list_id(handle, jobid, ["state", "expiration"]).get_job()
-    if job["state"] & flux.constants.FLUX_JOB_STATE_PENDING:
+    if job["state"] & constants.FLUX_JOB_STATE_PENDING:
         raise ValueError(f"job {jobid} has not started")
-    if job["state"] != flux.constants.FLUX_JOB_STATE_RUN:
+    if job["state"] != constants.FLUX_JOB_STATE_RUN:
         return 0.0
     expiration: float = job.get("expiration", 0.0)
     return max(expiration - time.time(), 0.0) if expiration else _NO_LIMIT

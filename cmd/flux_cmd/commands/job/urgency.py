@@ -4,8 +4,8 @@ from typer import Argument, Option
 
 import flux
 from flux.job import JobID
-from flux_cmd.terminal import remark
-from flux_cmd.values import parse_urgency
+from flux_cmd.display.terminal import remark
+from flux_cmd.framework.values import parse_urgency
 from flux_common import constants
 from flux_common.errors import describe
 

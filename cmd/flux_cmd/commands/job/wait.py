@@ -7,8 +7,8 @@ import flux
 from flux.core.handle import Flux
 from flux.job import JobID
 from flux.job._wait import wait
-from flux_cmd import cli
-from flux_cmd.terminal import remark
+from flux_cmd.display.terminal import remark
+from flux_cmd.framework import cli
 from flux_common.constants import FLUX_JOBID_ANY
 
 _CANNOT_WAIT = 2

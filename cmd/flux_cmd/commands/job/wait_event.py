@@ -4,8 +4,8 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import flux
-from flux_cmd.event_format import EventOptions
-from flux_cmd.job_records import PATH_HELP, deadline_after, read_events
+from flux_cmd.display.event_format import EventOptions
+from flux_cmd.jobs.records import PATH_HELP, deadline_after, read_events
 from flux_common.formats.eventlog import compact_json
 
 

@@ -8,7 +8,7 @@ from typer import Argument
 import flux
 from flux.job import JobID
 from flux.job.list import job_list_id
-from flux_cmd.terminal import printable
+from flux_cmd.display.terminal import printable
 from flux_common import constants
 from flux_common.formats.units import counted, fsd
 
@@ -52,7 +52,7 @@ def _explain(handle: flux.Flux, jobid: JobID) -> str | None:
         loss = f" {_OUTPUT_LOST}" if trouble["dropped"] else ""
         return printable(f"{_RESULTS[job['result']]}{f': {note}' if note else ''}.{loss}")
     if job["state"] >= constants.FLUX_JOB_STATE_RUN:
-        from flux_cmd.diagnosis import describe_running
+        from flux_cmd.jobs.diagnosis import describe_running
 
         doing = "running" if job["state"] == constants.FLUX_JOB_STATE_RUN else "ending"
         where = f" on {job['nodelist']}" if job.get("nodelist") else ""

@@ -13,9 +13,9 @@ from typer import Argument, Option
 import flux
 from flux.kvs._changes import ChangeDecoder
 from flux.kvs._requests import ChangeStream, CommitFuture, Operation
-from flux_cmd import terminal
 from flux_cmd.commands.kvs._shared import Namespace, Waitcreate, about
-from flux_cmd.event_format import LAST_DATE, EventFormatter, EventStyle
+from flux_cmd.display import terminal
+from flux_cmd.display.event_format import LAST_DATE, EventFormatter, EventStyle
 from flux_common.errors import plain
 from flux_common.formats.eventlog import compact_json
 from flux_common.formats.units import parse_fsd

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from flux_cmd.cli import Options
+from flux_cmd.framework.cli import Options
 from flux_common.errors import describe
 
 Namespace = Annotated[

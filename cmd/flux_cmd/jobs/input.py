@@ -8,7 +8,7 @@ from typing import Any
 
 from flux.core.handle import Flux
 from flux.future import Future
-from flux_cmd.stdin import StdinPump, in_background
+from flux_cmd.instance.stdin import StdinPump, in_background
 from flux_common.formats.idset import IDset
 
 

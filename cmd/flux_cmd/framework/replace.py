@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 
-from flux_cmd.cli import warn
+from flux_cmd.framework.cli import warn
 
 
 def replace_with(command: list[str]) -> int:

@@ -25,7 +25,7 @@ from typing import Any, Literal, Union, get_args, get_origin
 
 from typer.models import OptionInfo
 
-from flux_cmd import unsupported
+from flux_cmd.framework import unsupported
 
 REQUIRED = inspect.Parameter.empty
 _PLAIN_VALUES = {"[N]": r"-?\d+", "[WHEN]": "always|never|auto"}

@@ -6,7 +6,7 @@ from importlib import import_module
 from typing import Any
 
 import flux_cmd.commands
-from flux_cmd import unsupported
+from flux_cmd.framework import unsupported
 
 ALL = flux_cmd.commands
 

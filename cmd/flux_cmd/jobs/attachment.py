@@ -12,11 +12,11 @@ from flux.job import JobID
 from flux.job._control import cancel_async, kill_async
 from flux.job._hold import Hold
 from flux.job.event import EventLogEvent, JobEventWatchFuture, event_watch_async
-from flux_cmd import status_line
-from flux_cmd.job_input import JobInput
-from flux_cmd.job_output import OutputPrinter, watch_tail
+from flux_cmd.display.terminal import printable
+from flux_cmd.jobs import status_line
+from flux_cmd.jobs.input import JobInput
+from flux_cmd.jobs.output import OutputPrinter, watch_tail
 from flux_cmd.submission.following import INSTANCE_GONE, cut_off, why_again
-from flux_cmd.terminal import printable
 from flux_common.errors import describe
 from flux_common.formats.exit_status import exit_code, in_words
 

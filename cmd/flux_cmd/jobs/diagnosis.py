@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from flux.core.handle import Flux
-from flux_cmd.terminal import printable
+from flux_cmd.display.terminal import printable
 from flux_common.formats.exit_status import exit_code
 from flux_common.formats.units import fsd
 

@@ -13,7 +13,7 @@ from flux_broker.services import attributes
 from flux_broker.services.config_check import check_config
 from flux_broker.system import signals
 from flux_broker.system.process import Launch
-from flux_cmd.cli import Options
+from flux_cmd.framework.cli import Options
 from flux_common.formats.config import loading
 
 _BOOT_METHODS = ("config", "pmix", "simple", "single")

@@ -6,9 +6,9 @@ from typing import Any
 
 import typer
 
-from flux_cmd import dispatch
-from flux_cmd.cli import Function
-from flux_cmd.syntax import REQUIRED, Parameter, Syntax
+from flux_cmd.framework import dispatch
+from flux_cmd.framework.cli import Function
+from flux_cmd.framework.syntax import REQUIRED, Parameter, Syntax
 
 _OVERVIEW = """\
 Usage: flux [OPTIONS] COMMAND [ARGS...]

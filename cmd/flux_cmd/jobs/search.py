@@ -9,8 +9,8 @@ from flux.core.handle import Flux
 from flux.job._id import JobID
 from flux.job.info import JobInfo
 from flux.job.list import JobList
-from flux_cmd.job_table import Selection
-from flux_cmd.values import split_commas
+from flux_cmd.framework.values import split_commas
+from flux_cmd.jobs.job_table import Selection
 
 BAD_EXPRESSION = 2
 Terms = Annotated[list[str], Argument(metavar="EXPRESSION...")]

@@ -7,8 +7,8 @@ A command returns its exit code, or None. It reports bad input by raising ``OSEr
 import sys
 from collections.abc import Callable
 
-from flux_cmd.syntax import HelpWanted, Syntax, UsageError
-from flux_cmd.syntax import Options as Options
+from flux_cmd.framework.syntax import HelpWanted, Syntax, UsageError
+from flux_cmd.framework.syntax import Options as Options
 from flux_common.errors import describe
 
 Function = Callable[..., int | None]
@@ -23,7 +23,7 @@ _running = "flux"
 
 def warn(problem: str | BaseException, label: str = "ERROR") -> None:
     """Print one line on standard error, in the name of the running command."""
-    from flux_cmd.terminal import printable
+    from flux_cmd.display.terminal import printable
 
     text = printable(describe(problem) if isinstance(problem, BaseException) else problem)
     label = f"{label}: " if label and _running in _PYTHON_STYLE else ""
@@ -38,7 +38,7 @@ def run(function: Function, path: list[str], args: list[str]) -> int:
     try:
         keywords = Syntax(function, " ".join(path)).keywords(args)
     except HelpWanted:
-        from flux_cmd.help import command_help
+        from flux_cmd.framework.help import command_help
 
         print(command_help(function, path))
         return 0

@@ -3,8 +3,8 @@
 from typing import Any
 
 import flux
-from flux_cmd import dispatch
-from flux_cmd.syntax import Parameter, Syntax
+from flux_cmd.framework import dispatch
+from flux_cmd.framework.syntax import Parameter, Syntax
 
 _MOST_JOBS = 200
 

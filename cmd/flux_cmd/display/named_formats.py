@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from flux_cmd.terminal import printable, shown_name
+from flux_cmd.display.terminal import printable, shown_name
 from flux_common.formats.fields import get_treedict
 from flux_common.host.reading import read_document
 

@@ -10,8 +10,8 @@ from flux.core.handle import Flux
 from flux.future import Future
 from flux.job._id import JobID
 from flux.job.list import JobList
-from flux_cmd import cli
-from flux_cmd.terminal import remark
+from flux_cmd.display.terminal import remark
+from flux_cmd.framework import cli
 from flux_common import constants
 from flux_common.errors import describe
 

@@ -10,9 +10,9 @@ from typing import Any
 from flux.core.handle import Flux
 from flux.future import Future
 from flux.rpc import RPC
-from flux_cmd.cli import warn
-from flux_cmd.stdin import StdinPump
-from flux_cmd.terminal import printable, remark
+from flux_cmd.display.terminal import printable, remark
+from flux_cmd.framework.cli import warn
+from flux_cmd.instance.stdin import StdinPump
 from flux_common.constants import FLUX_RPC_NORESPONSE, FLUX_RPC_STREAMING
 from flux_common.errors import describe
 from flux_common.formats.exit_status import exit_code

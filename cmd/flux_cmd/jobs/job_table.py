@@ -5,10 +5,10 @@ from typing import Annotated
 from typer import Option
 
 from flux.job.info import JobInfo
-from flux_cmd.cli import Options
-from flux_cmd.named_formats import NamedFormat
-from flux_cmd.table_format import TableFormat
-from flux_cmd.values import split_commas
+from flux_cmd.display.named_formats import NamedFormat
+from flux_cmd.display.table_format import TableFormat
+from flux_cmd.framework.cli import Options
+from flux_cmd.framework.values import split_commas
 
 _ID_FORMS = ("f58", "f58plain", "dec", "hex", "dothex", "kvs")
 _NAMED_FOR_THEMSELVES = (

@@ -12,7 +12,7 @@ from functools import cache
 from typing import Any
 
 from flux.job.info import JobInfo
-from flux_cmd.terminal import printable
+from flux_cmd.display.terminal import printable
 from flux_common.formats.hostlist import Hostlist
 from flux_common.formats.idset import IDset
 
