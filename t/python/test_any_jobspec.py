@@ -91,7 +91,7 @@ def accepts_jobspec(jobspec):
         spec = cached_spec(text)
     if spec:
         assert spec == parse_spec(text)
-        loads(dumps([spec.demand, spec.conduct, spec.listed, spec.dependencies]))
+        loads(dumps([spec.demand, spec.exec_options, spec.listed, spec.dependencies]))
         json.dumps([spec.demand, spec.listed, spec.dependencies], allow_nan=False)
         hash(spec.demand)
         dumps(constraint_text(spec.demand.constraint))

@@ -35,7 +35,7 @@ def test_the_result_is_that_of_parsing(command, decoy, truncated):
     assert outcome(cached_spec, text) == outcome(parse_spec, text)
 
 
-@pytest.mark.parametrize("part", ["demand", "conduct", "listed"])
+@pytest.mark.parametrize("part", ["demand", "exec_options", "listed"])
 def test_jobs_that_differ_in_arguments_share_the_rest(part):
     one, other = (cached_spec(text_of(["echo", word])) for word in "ab")
     assert (one.program.command, other.program.command) == (["echo", "a"], ["echo", "b"])

@@ -126,8 +126,8 @@ def _inheritance(parent: flux.Flux, jobid: JobID, size: int) -> dict[str, str]:
     if expiration := execution.get("expiration"):
         inherited["resource.expiration"] = str(expiration)
     spec = parse_spec(split(_read(parent, f"{jobid.kvs}.jobspec"))[0])
-    if spec.conduct.warning:
-        inherited["resource.warning-signal"] = str(spec.conduct.warning[0])
+    if spec.exec_options.warning:
+        inherited["resource.warning-signal"] = str(spec.exec_options.warning[0])
     shares = decode_r(allocation)
     if len(shares) != size:
         return inherited

@@ -120,7 +120,7 @@ class Coordinator:
 
     def _start(self, order: Order) -> None:
         run: Run
-        if order.spec.conduct.simulation:
+        if order.spec.exec_options.simulation:
             run = SimulatedRun(order, self._around)
         else:
             self._last_serial += 1

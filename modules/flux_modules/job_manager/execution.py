@@ -125,19 +125,19 @@ class Executing:
 
     def _next_attempt(self, job: Job, setback: Setback | None) -> Context | None:
         """If a job whose attempt has gone wrong is to run again, the context of its ``retry``."""
-        jobs, conduct = self._jobs, job.spec.conduct
+        jobs, exec_options = self._jobs, job.spec.exec_options
         if job.state != RUN or (jobs.ending and not jobs.is_kept):
             return None
-        has_retries = job.retries_used < conduct.retries
+        has_retries = job.retries_used < exec_options.retries
         if not setback:
             return {} if has_retries else None
         cause, note = setback.cause, {"note": setback.note}
         if setback.kind == "timeout" and job.expiration == job.deadline and jobs.is_kept:
             cause = Cause.END  # The time that ran out was the instance's, and not the job's.
-        if cause == Cause.END and conduct.may_run_again:
+        if cause == Cause.END and exec_options.may_run_again:
             return {"interrupted": True, **note}
-        if cause == Cause.LEADER_LOST and conduct.requeue:
+        if cause == Cause.LEADER_LOST and exec_options.requeue:
             return {"interrupted": True, **note}
-        if cause == Cause.NODE_LOST and conduct.requeue and job.nodes_lost < _MAX_NODES_LOST:
+        if cause == Cause.NODE_LOST and exec_options.requeue and job.nodes_lost < _MAX_NODES_LOST:
             return {"interrupted": True, "node_lost": True, **note}
         return note if has_retries and setback.kind in _WORTH_A_RETRY else None

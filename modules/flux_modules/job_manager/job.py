@@ -259,8 +259,8 @@ class Job:
             summary |= description.listed
             summary["expiration"] = self.expiration
             summary["annotations"] = {"sched": {"resource_summary": description.summary}}
-            if self.spec.conduct.tasks_per[0] in ("node", "core"):
-                summary["ntasks"] = sum(task_counts(self.shares, self.spec.conduct.tasks_per))
+            if self.spec.exec_options.tasks_per[0] in ("node", "core"):
+                summary["ntasks"] = sum(task_counts(self.shares, self.spec.exec_options.tasks_per))
         if self.memo:
             summary["annotations"] = summary.get("annotations", {}) | {"user": self.memo}
         if self.unmet and self.state == DEPEND:

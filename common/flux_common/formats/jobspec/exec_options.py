@@ -20,7 +20,7 @@ _KNOWN = {
 }
 
 
-class Conduct(NamedTuple):
+class ExecOptions(NamedTuple):
     #: "slot", "node" or "core", and the tasks for each. Or "total", and the tasks in all.
     tasks_per: tuple[str, int]
     #: Tasks are dealt to the nodes this many at a time. Zero gives each node one block.
@@ -49,7 +49,7 @@ class Conduct(NamedTuple):
         return bool(self.retries or self.requeue)
 
 
-def parse_conduct(tasks_per: tuple[str, int], system: Fields, options: Fields) -> Conduct:
+def parse_exec_options(tasks_per: tuple[str, int], system: Fields, options: Fields) -> ExecOptions:
     if "per-resource" in options.table:
         per = options.within("per-resource")
         tasks_per = (per.choice("type", "", ("node", "core")), per.count("count", 1))
@@ -58,7 +58,7 @@ def parse_conduct(tasks_per: tuple[str, int], system: Fields, options: Fields) -
     placing = options.within("taskmap")
     scheme = placing.choice("scheme", "block", ("block", "cyclic", "manual", "hostfile"))
     never = options.table.get("exit-timeout") == "none"
-    return Conduct(
+    return ExecOptions(
         tasks_per,
         stride=_stride(placing) if scheme == "cyclic" else 0,
         manual_map=_manual_map(placing) if scheme == "manual" else [],

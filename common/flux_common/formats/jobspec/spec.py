@@ -8,7 +8,7 @@ from flux_common.errors import invalid
 from flux_common.formats.fields import MAX_COUNT, Fields, os_text, refusal
 from flux_common.formats.jobspec.constraints import Constraint, parse_constraint
 from flux_common.formats.jobspec.dependencies import Dependency, parse_dependencies
-from flux_common.formats.jobspec.exec_options import Conduct, parse_conduct
+from flux_common.formats.jobspec.exec_options import ExecOptions, parse_exec_options
 from flux_common.formats.jobspec.program import Program, parse_program
 
 MAX_JOBSPEC = 8 << 20
@@ -43,7 +43,7 @@ class Spec(NamedTuple):
     program: Program
     #: Encoded once, for all the launches of all those jobs.
     program_data: bytes
-    conduct: Conduct
+    exec_options: ExecOptions
     #: What a listing shows of the jobspec (RFC 43).
     listed: dict[str, Any]
     dependencies: tuple[Dependency, ...] = ()
@@ -88,14 +88,14 @@ def parse_spec(text: str) -> Spec:
     name = system.within("job").text("name") or os.path.basename(command[0])
     options = system.within("shell").within("options")
     program = parse_program(command, name, system, options)
-    conduct = parse_conduct(_tasks_per(task.within("count"), demand), system, options)
+    exec_options = parse_exec_options(_tasks_per(task.within("count"), demand), system, options)
     if system.flag("memory"):
-        demand = demand._replace(memory=_memory_per_slot(system, demand, conduct))
-    listed = _listed(demand, program, conduct, system)
+        demand = demand._replace(memory=_memory_per_slot(system, demand, exec_options))
+    listed = _listed(demand, program, exec_options, system)
     dependencies = parse_dependencies(system)
     if len(program_data := program.encode()) > _MAX_PROGRAM:
         raise invalid(f"a job's command, options and files are over {_MAX_PROGRAM >> 20} MiB")
-    return Spec(text, demand, program, program_data, conduct, listed, dependencies)
+    return Spec(text, demand, program, program_data, exec_options, listed, dependencies)
 
 
 def check_environment(variables: Any) -> None:
@@ -133,11 +133,11 @@ def _demand(vertex: Fields, system: Fields) -> Demand:
     return Demand(nodes, slots, cores, gpus, exclusive, duration, queue, constraint)
 
 
-def _memory_per_slot(system: Fields, demand: Demand, conduct: Conduct) -> int:
+def _memory_per_slot(system: Fields, demand: Demand, exec_options: ExecOptions) -> int:
     per_task = system.get("memory", int)
     if not 0 < per_task < 1 << 62:
         raise system.bad("memory", "must be a positive number of bytes for each task")
-    unit, count = conduct.tasks_per
+    unit, count = exec_options.tasks_per
     if unit == "core":
         return per_task * count * demand.cores
     if unit == "node":
@@ -166,10 +166,12 @@ def _tasks_per(count: Fields, demand: Demand) -> tuple[str, int]:
     return "total", count.count("total")
 
 
-def _listed(demand: Demand, program: Program, conduct: Conduct, system: Fields) -> dict[str, Any]:
+def _listed(
+    demand: Demand, program: Program, exec_options: ExecOptions, system: Fields
+) -> dict[str, Any]:
     slots = demand.slots * (demand.nodes or 1)
     cores = slots * demand.cores
-    unit, count = conduct.tasks_per
+    unit, count = exec_options.tasks_per
     tasks = count * {"total": 1, "slot": slots, "node": demand.nodes or 1, "core": cores}[unit]
     if tasks > MAX_COUNT:
         raise invalid(f"a job may have at most {MAX_COUNT} tasks")

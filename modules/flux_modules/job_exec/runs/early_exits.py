@@ -20,15 +20,17 @@ class EarlyExits:
     _suspicion: tuple[str, int] | None = None
 
     def exited(self, host: str, task_rank: int, status: int, first: bool) -> None:
-        conduct, task, how = self.spec.conduct, self._task(host, task_rank), _how(status)
-        if status and conduct.exit_on_error:
+        exec_options, task, how = self.spec.exec_options, self._task(host, task_rank), _how(status)
+        if status and exec_options.exit_on_error:
             self.blame(f"{task} failed ({how}) and exit-on-error is set", exit_code(status))
-        elif first and conduct.exit_timeout:
-            note = f"{task} exited ({how}) and exit-timeout={conduct.exit_timeout:g}s has expired"
-            self.after(conduct.exit_timeout, partial(self._suspect, note, exit_code(status)))
+        elif first and exec_options.exit_timeout:
+            note = (
+                f"{task} exited ({how}) and exit-timeout={exec_options.exit_timeout:g}s has expired"
+            )
+            self.after(exec_options.exit_timeout, partial(self._suspect, note, exit_code(status)))
 
     def deserted(self, host: str, task_rank: int, status: int) -> None:
-        if seconds := self.spec.conduct.desertion_timeout:
+        if seconds := self.spec.exec_options.desertion_timeout:
             task = self._task(host, task_rank)
             note = f"{task} exited ({_how(status)}) without calling MPI_Finalize"
             self.after(seconds, partial(self._suspect, note, exit_code(status)))

@@ -14,9 +14,9 @@ def opening(now: float, spec: Spec, ntasks: int, expires: bool) -> bytes:
         '"encoding":{"stdout":"UTF-8","stderr":"UTF-8"},'
         f'"count":{{"stdout":{ntasks},"stderr":{ntasks}}},"options":{{}}}}}}\n'
     )
-    for option in spec.conduct.ignored_options:
+    for option in spec.exec_options.ignored_options:
         text += _warning(now, f"the shell option {option} is not known, and has no effect")
-    if spec.conduct.warning and not expires:
+    if spec.exec_options.warning and not expires:
         text += _warning(now, "the job has no time limit, so --signal will send nothing")
     return text.encode()
 

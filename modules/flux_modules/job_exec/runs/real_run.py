@@ -74,8 +74,8 @@ class RealRun(Run):
     def begin(self) -> None:
         super().begin()
         order, around, serial = self.order, self._around, self.serial
-        conduct, shares = order.spec.conduct, order.shares
-        counts = taskmap.task_counts(shares, conduct.tasks_per)
+        exec_options, shares = order.spec.exec_options, order.shares
+        counts = taskmap.task_counts(shares, exec_options.tasks_per)
         self.ntasks = sum(counts)
         self.parts = {
             share.rank: Part(share.rank, share.host, around.channel_to(share.rank), [])
@@ -89,14 +89,16 @@ class RealRun(Run):
             now, expires = around.module.now(), bool(order.expiration)
             opening = output_log.opening(now, order.spec, self.ntasks, expires)
             self._recorder.record(self.key, urgent=False).output.append(opening)
-        if conduct.hostfile:
-            path = os.path.join(order.spec.program.cwd, conduct.hostfile)
+        if exec_options.hostfile:
+            path = os.path.join(order.spec.program.cwd, exec_options.hostfile)
             self.parts[self._leader].channel.order("read", serial, path)
-        elif conduct.manual_map:
+        elif exec_options.manual_map:
             size = len(self.parts), self.ntasks
-            self._launch_as("the task map", lambda: taskmap.from_blocks(conduct.manual_map, *size))
+            self._launch_as(
+                "the task map", lambda: taskmap.from_blocks(exec_options.manual_map, *size)
+            )
         else:
-            self._launch(taskmap.assign(counts, conduct.stride)[: len(self.parts)])
+            self._launch(taskmap.assign(counts, exec_options.stride)[: len(self.parts)])
 
     @property
     def started(self) -> bool:
@@ -104,7 +106,7 @@ class RealRun(Run):
 
     @cached_property
     def _output(self) -> OutputFlow:
-        limit = self.order.spec.conduct.output_limit
+        limit = self.order.spec.exec_options.output_limit
         return OutputFlow(self.serial, self.parts, self._leader, limit)
 
     @cached_property
@@ -116,7 +118,7 @@ class RealRun(Run):
     def _launch(self, task_ranks: list[list[int]]) -> None:
         order, base = self.order, self.order.environment
         self._taskmap = taskmap.blocks(task_ranks)
-        attempt = order.attempt if order.spec.conduct.may_run_again else None
+        attempt = order.attempt if order.spec.exec_options.may_run_again else None
         for node, part in enumerate(self._all_parts):
             share = order.shares[node]
             launch = Launch(
@@ -201,7 +203,7 @@ class RealRun(Run):
 
     def inspect(self, request: Request) -> None:
         if not self._all_parts[0].task_ranks:
-            host, path = self._all_parts[0].host, self.order.spec.conduct.hostfile
+            host, path = self._all_parts[0].host, self.order.spec.exec_options.hostfile
             state = {"tasks": [], "step": ("reading the hostfile", path)}
             request.reply({"nodes": [{"rank": self._leader, "host": host, **state}]})
             return
@@ -336,7 +338,7 @@ class RealRun(Run):
             return 0.0
         if code == _TERMINATED:
             return 0.0 if self._sent_sigterm else _DOUBT_AFTER_SIGTERM
-        if not self.order.spec.conduct.may_run_again:
+        if not self.order.spec.exec_options.may_run_again:
             return 0.0
         is_long = self._around.module.now() - self._began > _LONG_RUN_SECONDS
         return _BRIEF_DOUBT if code or is_long else 0.0

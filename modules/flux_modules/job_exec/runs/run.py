@@ -87,7 +87,7 @@ class Run:
         if expiration and not self.finished:
             left, after = expiration - self._around.module.now(), self._around.module.after
             self._limit_timers.append(after(left, partial(self.guarded, self._expire)))
-            if warning := self.order.spec.conduct.warning:
+            if warning := self.order.spec.exec_options.warning:
                 warn = partial(self.guarded, self.signal, warning[0])
                 self._limit_timers.append(after(left - warning[1], warn))
 
@@ -136,7 +136,7 @@ class Run:
             text = f'{{"status":{status},"cputime":{cputime},"maxrss":{maxrss}}}'
             context = Encoded({"status": status, "cputime": cputime, "maxrss": maxrss}, text)
         closing = record
-        if self.order.spec.conduct.may_run_again:
+        if self.order.spec.exec_options.may_run_again:
             closing = Record()
         closing.exec_lines.append(eventlog.line(now, "done"))
         closing.output.append(last_output)
@@ -155,8 +155,8 @@ class SimulatedRun(Run):
 
     def begin(self) -> None:
         super().begin()
-        assert self.order.spec.conduct.simulation
-        seconds, status = self.order.spec.conduct.simulation
+        assert self.order.spec.exec_options.simulation
+        seconds, status = self.order.spec.exec_options.simulation
         self._post("start")
         if seconds != float("inf"):
             self._after(seconds, partial(self._finish, status))

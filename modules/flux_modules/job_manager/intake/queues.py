@@ -66,7 +66,7 @@ class Queues:
         config = self._config.by_name.get(name)
         if config and config.default_duration and not spec.demand.duration:
             changes["attributes.system.duration"] = config.default_duration
-        if config and config.default_requeue and spec.conduct.requeue is None:
+        if config and config.default_requeue and spec.exec_options.requeue is None:
             changes["attributes.system.requeue"] = True
         return changes
 
