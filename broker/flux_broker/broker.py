@@ -13,7 +13,7 @@ from typing import Any
 
 from flux_broker.loading.loader import Loader, plug_in
 from flux_broker.overlay.overlay import Overlay
-from flux_broker.overlay.topology import Place
+from flux_broker.overlay.topology import TreePosition
 from flux_broker.overlay.transport import Transport
 from flux_broker.router import Router
 from flux_broker.services.instance_service import Services
@@ -43,7 +43,7 @@ class Broker:
         turn: Turn,
         machine: Machine,
         transport: Transport | None,
-        place: Place,
+        place: TreePosition,
         attrs: dict[str, str],
         config: dict[str, Any],
         show_log: Callable[[str], None],

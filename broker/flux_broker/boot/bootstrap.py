@@ -23,7 +23,7 @@ from typing import NamedTuple
 from flux_broker.boot import certificate
 from flux_broker.boot.host_table import HostTable
 from flux_broker.boot.parallel_launchers import CalledOff, Exchange
-from flux_broker.overlay.topology import Card, Place, Topology
+from flux_broker.overlay.topology import BrokerAddress, Topology, TreePosition
 from flux_broker.overlay.zmq_transport import ZmqTransport
 
 _SPARE_DESCRIPTORS = 256
@@ -38,7 +38,7 @@ class _Peer(NamedTuple):
     mounts: str
 
 
-def from_table(table: HostTable, attrs: dict[str, str], transport: ZmqTransport) -> Place:
+def from_table(table: HostTable, attrs: dict[str, str], transport: ZmqTransport) -> TreePosition:
     assert table.certificate
     rank = table.rank_of(attrs["hostname"])
     topology = table.topology(attrs["tbon.topo"])
@@ -49,15 +49,15 @@ def from_table(table: HostTable, attrs: dict[str, str], transport: ZmqTransport)
         attrs["tbon.endpoint"] = table.endpoint(rank, "connect")
         transport.bind(table.endpoint(rank, "bind"), [keys.public])
     ancestors = [
-        Card(above, table.hosts[above], table.endpoint(above, "connect"), keys.public)
+        BrokerAddress(above, table.hosts[above], table.endpoint(above, "connect"), keys.public)
         for above in topology.ancestors(rank)
     ]
-    return Place(rank, topology, ancestors, [] if rank else table.hosts)
+    return TreePosition(rank, topology, ancestors, [] if rank else table.hosts)
 
 
 def from_launcher(
     exchange: Exchange, attrs: dict[str, str], transport: ZmqTransport, prepare: Callable[[], None]
-) -> Place:
+) -> TreePosition:
     """If ``prepare`` or listening fails for any broker, it raises that, and the rest CalledOff."""
     rank = exchange.rank
     topology = Topology.parse(attrs["tbon.topo"], exchange.size)
@@ -77,7 +77,7 @@ def from_launcher(
     descendants = sorted(topology.descendants(rank))
     below = [_Peer(*_decode(exchange.get(other, "flux.peer"))) for other in descendants]
     if below:
-        card = Card(rank, me.host, "")
+        card = BrokerAddress(rank, me.host, "")
         try:
             if all(peer.key for peer in (me, *below)):
                 _allow_descriptors(len(topology.children(rank)))
@@ -88,8 +88,8 @@ def from_launcher(
         exchange.put("flux.card", _encode(card.host, card.endpoint, card.key))
     exchange.barrier()
 
-    def card_of(other: int) -> Card:
-        return Card(other, *_decode(exchange.get(other, "flux.card")))
+    def card_of(other: int) -> BrokerAddress:
+        return BrokerAddress(other, *_decode(exchange.get(other, "flux.card")))
 
     ancestors = [card_of(other) for other in topology.ancestors(rank)]
     if rank == 0:
@@ -101,7 +101,9 @@ def from_launcher(
     exchange.finalize()
     if verdict != "go":
         raise problem or CalledOff(1)
-    return Place(rank, topology, ancestors, [] if rank else [peer.host for peer in (me, *below)])
+    return TreePosition(
+        rank, topology, ancestors, [] if rank else [peer.host for peer in (me, *below)]
+    )
 
 
 def decline(exchange: Exchange) -> None:
@@ -119,11 +121,11 @@ def decline(exchange: Exchange) -> None:
 
 def _listen(
     rank: int, me: _Peer, below: list[_Peer], attrs: dict[str, str], transport: ZmqTransport
-) -> Card:
+) -> BrokerAddress:
     one_machine = all(peer.machine == me.machine for peer in below)
     one_view = one_machine and all(peer.mounts == me.mounts for peer in below)
     if one_view and not int(attrs.get("tbon.prefertcp", "0")):
-        return Card(rank, me.host, transport.bind(f"ipc://{attrs['rundir']}/tbon-{rank}"))
+        return BrokerAddress(rank, me.host, transport.bind(f"ipc://{attrs['rundir']}/tbon-{rank}"))
     from flux_broker.boot import interfaces  # It imports psutil, which is slow.
 
     address = interfaces.choose(attrs.get("tbon.interface-hint", "default-route"))
@@ -131,7 +133,7 @@ def _listen(
         problem = f"other hosts cannot reach {me.host} at {address}"
         raise OSError(errno.EADDRNOTAVAIL, f"{problem}: see -Stbon.interface-hint")
     endpoint = transport.bind(interfaces.endpoint(address), [peer.key for peer in below])
-    return Card(rank, me.host, endpoint, me.key)
+    return BrokerAddress(rank, me.host, endpoint, me.key)
 
 
 def _allow_descriptors(children: int) -> None:

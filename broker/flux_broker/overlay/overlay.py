@@ -26,7 +26,7 @@ from flux_broker.overlay.events import Events
 from flux_broker.overlay.link import CROWDED, WINDOW, Header, Kind, Link
 from flux_broker.overlay.membership import Membership, Node
 from flux_broker.overlay.routes import Routes
-from flux_broker.overlay.topology import Place
+from flux_broker.overlay.topology import TreePosition
 from flux_broker.overlay.transport import Transport
 from flux_broker.router import Port, Router
 from flux_common.formats.units import parse_fsd
@@ -63,7 +63,12 @@ class Owner(Protocol):
 
 class Overlay:
     def __init__(
-        self, host: Host, router: Router, place: Place, transport: Transport | None, owner: Owner
+        self,
+        host: Host,
+        router: Router,
+        place: TreePosition,
+        transport: Transport | None,
+        owner: Owner,
     ) -> None:
         timeout = parse_fsd(host.attrs["tbon.peer-timeout"])
         self.children: dict[int, Link] = {}

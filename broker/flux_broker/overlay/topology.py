@@ -63,7 +63,7 @@ class Topology:
 
 
 @dataclass(frozen=True, slots=True)
-class Card:
+class BrokerAddress:
     """How to reach a broker."""
 
     rank: int
@@ -74,10 +74,10 @@ class Card:
 
 
 @dataclass(frozen=True, slots=True)
-class Place:
+class TreePosition:
     rank: int
     topology: Topology
     #: From the parent up to rank 0: a broker that loses its parent tries the next.
-    ancestors: list[Card]
+    ancestors: list[BrokerAddress]
     #: Every rank's host name. Only rank 0 needs them at bootstrap; it tells the others.
     hosts: list[str]

@@ -5,7 +5,7 @@ A transport carries packets in order, may lose some when a connection breaks, an
 
 from typing import Protocol
 
-from flux_broker.overlay.topology import Card
+from flux_broker.overlay.topology import BrokerAddress
 
 
 class Receiver(Protocol):
@@ -22,7 +22,7 @@ class Receiver(Protocol):
 class Transport(Protocol):
     def start(self, receiver: Receiver) -> None: ...
 
-    def connect(self, parent: Card) -> None:
+    def connect(self, parent: BrokerAddress) -> None:
         """Leave the present parent, if any, and keep trying to reach this one."""
 
     def send_up(self, packet: bytes) -> None: ...

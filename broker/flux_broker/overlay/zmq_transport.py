@@ -19,7 +19,7 @@ import zmq
 from zmq.utils import z85
 
 from flux_broker.boot.certificate import Keys
-from flux_broker.overlay.topology import Card
+from flux_broker.overlay.topology import BrokerAddress
 from flux_broker.overlay.transport import Receiver
 from flux_broker.system.rundir import make_room_for_socket
 from flux_common.formats.units import parse_fsd
@@ -142,7 +142,7 @@ class ZmqTransport:
         if self._listening:
             self._down = self._watch(self._listening, self._read_child, receiver.child_hung_up)
 
-    def connect(self, parent: Card) -> None:
+    def connect(self, parent: BrokerAddress) -> None:
         self._close(self._up, 0)
         dealer = self._socket(zmq.DEALER)
         dealer.reconnect_ivl = 20

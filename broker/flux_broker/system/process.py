@@ -17,7 +17,7 @@ from typing import Any, TextIO
 from flux_broker.boot import nesting, parallel_launchers
 from flux_broker.boot.host_table import HostTable
 from flux_broker.broker import Broker
-from flux_broker.overlay.topology import Place, Topology
+from flux_broker.overlay.topology import Topology, TreePosition
 from flux_broker.overlay.transport import Transport
 from flux_broker.services.config_check import config_warnings
 from flux_broker.services.local_socket import Listener
@@ -67,7 +67,7 @@ class _Process:
         self._transport: Transport | None = None
         self._log_files: list[TextIO] = [sys.stderr]
         self._told_to_end: asyncio.Future[int] = loop.create_future()
-        self._place: asyncio.Future[Place] = loop.create_future()
+        self._place: asyncio.Future[TreePosition] = loop.create_future()
 
     def run(self, exchange: parallel_launchers.Exchange | None) -> int:
         launch, attrs, loop, cleanup = self._launch, self._attrs, self._loop, self._cleanup
@@ -129,7 +129,7 @@ class _Process:
             file = open(path, "a", encoding="utf-8", errors="backslashreplace")  # noqa: SIM115
             self._log_files.append(self._cleanup.enter_context(file))
 
-    def _bootstrap(self, exchange: parallel_launchers.Exchange | None) -> Place:
+    def _bootstrap(self, exchange: parallel_launchers.Exchange | None) -> TreePosition:
         attrs, table = self._attrs, self._launch.table
         attrs["broker.boot-method"] = (
             "config" if table else exchange.method if exchange else "single"
@@ -137,7 +137,7 @@ class _Process:
         if not exchange:
             self._prepare(table.rank_of(attrs["hostname"]) if table and table.hosts else 0)
         if not exchange and not (table and len(table.hosts) > 1):
-            return Place(0, Topology.parse(attrs["tbon.topo"], 1), [], [attrs["hostname"]])
+            return TreePosition(0, Topology.parse(attrs["tbon.topo"], 1), [], [attrs["hostname"]])
         from flux_broker.boot import bootstrap  # A lone broker is spared the import of ZeroMQ.
         from flux_broker.overlay.zmq_transport import ZmqTransport
 
@@ -150,7 +150,9 @@ class _Process:
         meet = partial(bootstrap.from_launcher, exchange, attrs, transport, prepare)
         return self._wait_for(meet, exchange)
 
-    def _wait_for(self, meet: Callable[[], Place], exchange: parallel_launchers.Exchange) -> Place:
+    def _wait_for(
+        self, meet: Callable[[], TreePosition], exchange: parallel_launchers.Exchange
+    ) -> TreePosition:
         """A barrier blocks, so it runs on a thread while we watch the clock and the signals."""
         limit = self._attrs["broker.quorum-timeout"]
         problem = (
@@ -166,10 +168,10 @@ class _Process:
         timer.cancel()
         return self._place.result()
 
-    def _settle(self, outcome: Place | Exception) -> None:
+    def _settle(self, outcome: TreePosition | Exception) -> None:
         if self._place.done():
             return
-        if isinstance(outcome, Place):
+        if isinstance(outcome, TreePosition):
             self._place.set_result(outcome)
         else:
             self._place.set_exception(outcome)
@@ -216,7 +218,7 @@ class _Process:
         self._broker.log(source, level, text)
 
 
-def _describe(place: Place, attrs: dict[str, str]) -> None:
+def _describe(place: TreePosition, attrs: dict[str, str]) -> None:
     words = [f"rank {place.rank} of {place.topology.size} on {attrs['hostname']}"]
     words += [f"boot method {attrs['broker.boot-method']}"]
     words += [f"parent at {parent.endpoint}" for parent in place.ancestors[:1]]

@@ -3,7 +3,7 @@
 from flux_common.module.base import Module
 from flux_common.module.handlers import LATER, Request, event, request, stream
 from flux_common.module.seams import Helper, Host, Machine, Worker
-from flux_common.module.subscription import Peer
+from flux_common.module.subscription import Subscription
 from flux_common.module.turn import Stage, Turn
 
 __all__ = [
@@ -12,9 +12,9 @@ __all__ = [
     "Host",
     "Machine",
     "Module",
-    "Peer",
     "Request",
     "Stage",
+    "Subscription",
     "Turn",
     "Worker",
     "event",

@@ -6,7 +6,7 @@ from typing import Any
 from flux_common.module.base import LOADED, Module
 
 
-class Peer:
+class Subscription:
     """A standing stream from another module of this broker, which may come and go.
 
     The stream is opened now, and again whenever a module has been loaded since it broke.

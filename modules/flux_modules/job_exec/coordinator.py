@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from flux_common.formats.config.settings import kill_timeouts
-from flux_common.module import LATER, Module, Peer, Request, event, request
+from flux_common.module import LATER, Module, Request, Subscription, event, request
 from flux_common.module.base import ENDING, LOADED
 from flux_common.protocol.execution import Cause, Setback
 from flux_modules.job_exec.channel import Channel
@@ -43,8 +43,8 @@ class Coordinator:
         #: The ranks that have said that they are leaving, and those that wait to be told to.
         self._leaving: set[int] = set()
         self._vacating: dict[int, Request] = {}
-        Peer(module, "overlay.members", self._on_membership)
-        Peer(module, "job-manager.exec", self._on_orders, greeting=self._greeting)
+        Subscription(module, "overlay.members", self._on_membership)
+        Subscription(module, "job-manager.exec", self._on_orders, greeting=self._greeting)
         module.listen(LOADED, lambda _: self._recorder.flush_soon())
 
     async def drain(self) -> None:

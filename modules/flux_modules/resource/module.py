@@ -27,7 +27,7 @@ from flux_common.formats.hostlist import Hostlist
 from flux_common.formats.idset import IDset
 from flux_common.formats.units import parse_fsd
 from flux_common.host.reading import MAX_R, read_document
-from flux_common.module import Module, Peer, Request, event, request, stream
+from flux_common.module import Module, Request, Subscription, event, request, stream
 from flux_common.protocol.kvs import Change
 from flux_modules.resource.drains import Drains
 from flux_modules.resource.inventory import Inventory, Report, by_host_name, discrepancy
@@ -66,7 +66,7 @@ class Resource(Module):
         self._define(method, defined)
         if missing := self._layout.excluded_but_absent:
             self.log(syslog.LOG_WARNING, f"resource.exclude: there is no {','.join(missing[:8])}")
-        Peer(self, "overlay.members", self._on_membership)
+        Subscription(self, "overlay.members", self._on_membership)
         if self._is_launched:
             # Brokers that have not joined by then have given up.
             limit = parse_fsd(self.host.attrs["broker.quorum-timeout"]) + _GONE_AFTER_SECONDS

@@ -7,7 +7,7 @@ sched.why {id}          what a pending job waits for; None if it is not pending 
 from typing import Any
 
 from flux_common.formats.jobspec.spec import Demand
-from flux_common.module import Module, Peer, Request, request
+from flux_common.module import Module, Request, Subscription, request
 from flux_modules.sched.explain import why_never, why_waiting
 from flux_modules.sched.policy import Policy
 
@@ -23,9 +23,9 @@ class Sched(Module):
         await super().start([arg for arg in args if arg != "mode=unlimited"])
         self._policy = policy = Policy()
         self._backfills = True
-        Peer(self, "resource.acquire", self._on_resources, self._on_resources_gone)
-        Peer(self, "job-manager.queues", self._on_queues)
-        Peer(self, "job-manager.sched", self._on_updates, policy.forget_jobs)
+        Subscription(self, "resource.acquire", self._on_resources, self._on_resources_gone)
+        Subscription(self, "job-manager.queues", self._on_queues)
+        Subscription(self, "job-manager.sched", self._on_updates, policy.forget_jobs)
 
     def stats(self) -> dict[str, Any]:
         policy = self._policy

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from flux_broker.broker import Broker
-from flux_broker.overlay.topology import Card, Place, Topology
+from flux_broker.overlay.topology import BrokerAddress, Topology, TreePosition
 from flux_broker.services import attributes
 from flux_common.module import Turn
 from simulator.machine import Machine
@@ -48,9 +48,11 @@ class Process:
         self.transport = Transport(allocation.network, loop, rank)
         self._allocation = allocation
         self._program_ended = asyncio.Event()
-        ancestors = [Card(r, f"node{r}", f"sim://{r}") for r in allocation.topology.ancestors(rank)]
+        ancestors = [
+            BrokerAddress(r, f"node{r}", f"sim://{r}") for r in allocation.topology.ancestors(rank)
+        ]
         hosts = [] if rank else [f"node{r}" for r in range(shape.size)]
-        place = Place(rank, allocation.topology, ancestors, hosts)
+        place = TreePosition(rank, allocation.topology, ancestors, hosts)
         attrs = allocation.attrs | {"hostname": f"node{rank}", "tbon.endpoint": f"sim://{rank}"}
         self.broker = _TalkingBroker(
             loop, Turn(loop), self.machine, self.transport, place, attrs, {}, lambda line: None
