@@ -15,7 +15,7 @@ _PART = r"[!-+\--Z\\^-~]*"  # printable ASCII, less brackets and commas
 _IDS = r"[0-9]+(?:-[0-9]+)?"
 _EXPRESSION = re.compile(rf"({_PART})(?:\[({_IDS}(?:,{_IDS})*)\]({_PART}))?(?:,|\Z)")
 
-_Hosts = Union["Hostlist", str, Iterable[str]]
+Hosts = Union["Hostlist", str, Iterable[str]]
 
 
 def _check_size(count: int) -> None:
@@ -77,11 +77,13 @@ def _natural_order(host: str) -> tuple[str, int, str]:
 class Hostlist:
     """A list of hosts, made from its text or from any iterable of hostlist texts."""
 
-    def __init__(self, arg: _Hosts = "") -> None:
+    __module__ = "flux.hostlist"  # Pickles and help() give the name that users import.
+
+    def __init__(self, arg: Hosts = "") -> None:
         self._hosts: list[str] = []
         self.append(arg)
 
-    def append(self, *args: _Hosts) -> int:
+    def append(self, *args: Hosts) -> int:
         """Add hosts at the end, and return how many were added."""
         added: list[str] = []
         for hosts in args:
@@ -91,7 +93,7 @@ class Hostlist:
         self._hosts += added
         return len(added)
 
-    def delete(self, hosts: _Hosts) -> int:
+    def delete(self, hosts: Hosts) -> int:
         """Remove one occurrence of each of ``hosts``, and return how many were removed."""
         unwanted, kept = Counter(Hostlist(hosts)), []
         for host in self._hosts:
@@ -132,7 +134,7 @@ class Hostlist:
     def find(self, host: str) -> int:
         return self.index([host])[0]
 
-    def index(self, hosts: _Hosts, ignore_nomatch: bool = False) -> list[int]:
+    def index(self, hosts: Hosts, ignore_nomatch: bool = False) -> list[int]:
         """The first position of each of ``hosts``."""
         positions = {host: at for at, host in reversed(list(enumerate(self._hosts)))}
         wanted = Hostlist(hosts)
@@ -158,7 +160,3 @@ class Hostlist:
 
     __len__ = count
     __str__ = encode
-
-
-def decode(arg: _Hosts) -> Hostlist:
-    return Hostlist(arg)

@@ -67,6 +67,8 @@ class IDset:
     It is held as ranges, so its cost does not depend on how many ids a range spans.
     """
 
+    __module__ = "flux.idset"  # Pickles and help() give the name that users import.
+
     def __init__(self, arg: _Ids = "", flags: int = IDSET_FLAG_RANGE) -> None:
         self._ranges: _Ranges = _ranges(arg)
         self._flags = flags
@@ -161,7 +163,3 @@ class IDset:
     __and__ = intersect
     __iadd__ = __ior__ = add
     __isub__ = subtract
-
-
-def decode(string: str) -> IDset:
-    return IDset(string)

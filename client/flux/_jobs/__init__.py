@@ -1,1 +1,0 @@
-"""The formats that describe a job, shared by clients and modules. Private."""
