@@ -11,13 +11,38 @@ import signal
 import socket
 import time
 import traceback
-from collections.abc import Callable
 from functools import partial
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from flux_common.errors import describe
 from flux_common.host.leftovers import kill_descendants
-from flux_common.protocol.launcher import Launch
+from flux_common.protocol.launcher import (
+    ORDERS,
+    Abandon,
+    Credit,
+    Failed,
+    Finished,
+    HostfileRead,
+    Inspect,
+    KeepEnvironment,
+    Launch,
+    LaunchOrder,
+    LeaveBarrier,
+    Mute,
+    Order,
+    OthersDone,
+    Ping,
+    ReadHostfile,
+    Report,
+    Resize,
+    SendInput,
+    Signal,
+    Start,
+    Started,
+    Terminate,
+    Write,
+)
+from flux_common.protocol.messages import unreachable
 from flux_common.protocol.wire import FrameReader, loads
 from flux_launcher.launch.local_launch import Shell
 from flux_launcher.reporter import Reporter, fault_note
@@ -81,56 +106,66 @@ class Launcher:
             if self._node is None:
                 self._node = Node(loads(body), self._children, self._loop)
                 continue
-            for name, serial, *details in loads(body):
-                _obey(self._node, name, serial, details)
+            for order in map(ORDERS.unpack, loads(body)):
+                _obey(self._node, order)
 
 
-def _obey(node: Node, name: str, serial: int, details: list[Any]) -> None:
-    if name == "start":
+def _obey(node: Node, order: Order) -> None:
+    if isinstance(order, Start):
         try:
-            node.launches[serial] = Shell(node, serial, Launch.from_wire(details[0]))
+            node.launches[order.serial] = Shell(node, order.serial, Launch.of(order))
         except Exception as error:
-            node.reports += [
-                ("started", serial, []),
-                ("exception", serial, fault_note(error), 1),
-                ("finished", serial, 1, 0.0, 0),
-            ]
-    elif name == "environment":
-        node.keep_environment(serial, details[0])
-    elif name == "read":
-        node.loop.blocking(partial(_read_hostfile, node, serial, *details))
-    elif shell := node.launches.get(serial):
-        shell.loop.call(_pass_on, shell, name, details)
+            serial = order.serial
+            node.reports += [Started(serial, []), Failed(serial, fault_note(error), 1)]
+            node.reports.append(Finished(serial, 1))
+    elif isinstance(order, KeepEnvironment):
+        node.keep_environment(order.slot, order.text)
+    elif isinstance(order, ReadHostfile):
+        node.loop.blocking(partial(_read_hostfile, node, order.serial, order.path))
+    elif shell := node.launches.get(order.serial):
+        shell.loop.call(_pass_on, shell, order)
 
 
-def _pass_on(shell: Shell, name: str, details: list[Any]) -> None:
-    orders: dict[str, Callable[..., None]] = {
-        "signal": shell.signal,
-        "terminate": shell.terminate,
-        "input": shell.streams.input.send,
-        "credit": shell.streams.output.credit,
-        "mute": shell.streams.output.mute,
-        "resize": shell.streams.output.resize,
-        "ping": shell.ping,
-        "inspect": shell.inspect,
-        "abandon": shell.abandon,
-        "write": shell.write,
-        "others-done": shell.others_done,
-        "barrier": shell.streams.pmi.leave_barrier,
-    }
-    orders[name](*details)
+def _pass_on(shell: Shell, order: LaunchOrder) -> None:
+    match order:
+        case Credit():
+            shell.streams.output.credit(order.size)
+        case SendInput():
+            shell.streams.input.send(order.data, order.end, order.task_ranks)
+        case Write():
+            shell.write(order.source_rank, order.stream, order.data)
+        case Signal():
+            shell.signal(order.number)
+        case Terminate():
+            shell.terminate(order.number)
+        case Abandon():
+            shell.abandon()
+        case Mute():
+            shell.streams.output.mute(order.stream)
+        case Resize():
+            shell.streams.output.resize(order.rows, order.columns)
+        case OthersDone():
+            shell.others_done()
+        case LeaveBarrier():
+            shell.streams.pmi.leave_barrier(order.values)
+        case Ping():
+            shell.ping()
+        case Inspect():
+            shell.inspect()
+        case _:
+            unreachable(order)
 
 
 def _read_hostfile(node: Node, serial: int, path: str) -> None:
-    report: tuple[Any, ...]
+    report: Report
     try:
         with open(path, encoding="utf-8-sig", errors="replace") as file:
             if len(text := file.read(_MAX_HOSTFILE + 1)) > _MAX_HOSTFILE:
                 raise OSError(errno.EFBIG, f"it is over the limit of {_MAX_HOSTFILE >> 20} MiB")
-        report = ("read", serial, text)
+        report = HostfileRead(serial, text)
     except Exception as error:
         cause = error.strerror if isinstance(error, OSError) else describe(error)
-        report = ("exception", serial, f"cannot read the hostfile {path!r}: {cause}", 1)
+        report = Failed(serial, f"cannot read the hostfile {path!r}: {cause}", 1)
     node.loop.post(lambda: node.reports.append(report))
 
 

@@ -7,9 +7,16 @@ a stream of short jobs reports wait a little for others. A node that is not so b
 import os
 import socket
 import traceback
-from typing import Any
 
 from flux_common.errors import describe
+from flux_common.protocol.launcher import (
+    REPORTS,
+    Exited,
+    Failed,
+    Finished,
+    Report,
+    Started,
+)
 from flux_common.protocol.wire import frame
 from flux_launcher.state import Node
 
@@ -20,7 +27,7 @@ _PATIENCE_SECONDS = 0.02
 # And that waits this long for another job that has only just begun.
 _COMPANY_SECONDS = 0.004
 _MAX_CAUSE = 1000
-_CAN_WAIT = {"started", "exited", "finished"}
+_CAN_WAIT = {Started, Exited, Finished}
 
 
 def fault_note(error: Exception) -> str:
@@ -40,15 +47,15 @@ class Reporter:
 
     def send_due(self, node: Node, now: float) -> float | None:
         """Returns how long the reports may yet wait, if they do."""
-        names = {report[0] for report in node.reports}
-        if now < self._patient_until and names <= _CAN_WAIT:
-            if "finished" not in names:
+        kinds = set(map(type, node.reports))
+        if now < self._patient_until and kinds <= _CAN_WAIT:
+            if Finished not in kinds:
                 return self._patient_until - now
             self._finish_due = self._finish_due or now + _COMPANY_SECONDS
             newest = next(reversed(node.launches.values()), None)
             if now < self._finish_due and newest and now - newest.began < _PATIENCE_SECONDS:
                 return self._finish_due - now
-        if "finished" in names:
+        if Finished in kinds:
             self._patient_until, self._finish_due = now + _PATIENCE_SECONDS, 0.0
         while node.reports:
             reports, node.reports = node.reports, []
@@ -60,17 +67,17 @@ class Reporter:
         return None
 
 
-def _frames(node: Node, reports: list[tuple[Any, ...]]) -> bytes:
+def _frames(node: Node, reports: list[Report]) -> bytes:
     """A report that cannot be sent ends its launch, and an exception takes its place."""
     try:
-        return frame(reports)
+        return frame(list(map(REPORTS.pack, reports)))
     except Exception as error:
         if len(reports) > 1:
             return b"".join([_frames(node, [report]) for report in reports])
-        name, serial, *_ = reports[0]
-        instead: list[tuple[Any, ...]] = [("exception", serial, fault_note(error), 1)]
-        if name == "finished":
-            instead.append((name, serial, 1))
+        serial = reports[0].serial
+        instead: list[Report] = [Failed(serial, fault_note(error), 1)]
+        if isinstance(reports[0], Finished):
+            instead.append(Finished(serial, 1))
         if shell := node.launches.get(serial):
             shell.abort()
-        return frame(instead)
+        return frame(list(map(REPORTS.pack, instead)))

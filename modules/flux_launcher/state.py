@@ -2,11 +2,14 @@
 
 import json
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from flux_common.formats import bitset
 from flux_common.host import hardware
-from flux_common.protocol.launcher import CREDIT_STEP
+from flux_common.protocol.launcher import (
+    CREDIT_STEP,
+    Report,
+)
 from flux_launcher.deferred import Rush
 from flux_launcher.launch.environment import BaseEnvironment
 from flux_launcher.system.children import Children
@@ -39,7 +42,7 @@ class Node:
         self.gpus = hardware.gpus()
         self.rush = Rush()
         self.tripwires = Tripwires()
-        self.reports: list[tuple[Any, ...]] = []
+        self.reports: list[Report] = []
         self.launches: dict[int, Shell] = {}
         self._environments: dict[int | None, BaseEnvironment | str] = {None: BaseEnvironment({})}
 

@@ -3,8 +3,7 @@ import json
 from hypothesis import given
 from hypothesis import strategies as st
 
-from flux_common.formats.data_event import data_event
-from flux_common.formats.eventlog import data_of
+from flux_common.formats.eventlog import data_event, data_of
 
 PIECES = st.binary() | st.text('ab \n\r\t"\\\x7f\0é').map(str.encode)
 

@@ -11,7 +11,7 @@ from instance import TIMEOUT
 from waiting import is_gone
 
 from flux_common.formats.jobspec.program import Destination, Program
-from flux_common.protocol.launcher import Launch
+from flux_common.protocol.launcher import Start
 from flux_common.protocol.wire import FrameReader, frame, loads
 
 # A planted method fails for as long as a file exists.
@@ -33,9 +33,7 @@ BYSTANDER, VICTIM, LATER = 1, 2, 3
 
 def launch(script, **fields):
     program = Program(["/bin/sh", "-c", script], pmi=True, **fields)
-    return Launch(program, None, {}, jobid=int.from_bytes(os.urandom(4), "big")).to_wire(
-        program.encode()
-    )
+    return Start(0, program.encode(), None, {}, jobid=int.from_bytes(os.urandom(4), "big"))[1:]
 
 
 class Launcher:
@@ -49,8 +47,8 @@ class Launcher:
         self.reader, self.reports = FrameReader(), []
         attrs = {"rundir": str(directory), "rank": "0", "hostname": "here", "jobid-path": "/"}
         self.socket.sendall(frame({**attrs, "local-uri": "local:///nowhere"}))
-        self.order("start", BYSTANDER, launch("read line; exit $line"))
-        self.wait("started", BYSTANDER)
+        self.order("Start", BYSTANDER, *launch("read line; exit $line"))
+        self.wait("Started", BYSTANDER)
         self.switch.touch()
 
     def order(self, *order):
@@ -64,17 +62,17 @@ class Launcher:
         return found[0]
 
     def assert_only_the_victim_fails(self, cause):
-        assert cause in self.wait("exception", VICTIM)[0]
-        assert self.wait("finished", VICTIM)[0] > 0
+        assert cause in self.wait("Failed", VICTIM)[0]
+        assert self.wait("Finished", VICTIM)[0] > 0
         self.switch.unlink()
         for process in psutil.Process(self.process.pid).children():
-            assert is_gone(process) or process.pid in self.wait("started", BYSTANDER)[0]
-        self.order("input", BYSTANDER, b"7\n", True, None)
-        assert self.wait("finished", BYSTANDER)[0] == 7
-        self.order("start", LATER, launch("exit 3"))
-        assert self.wait("finished", LATER)[0] == 3
+            assert is_gone(process) or process.pid in self.wait("Started", BYSTANDER)[0]
+        self.order("SendInput", BYSTANDER, b"7\n", True, None)
+        assert self.wait("Finished", BYSTANDER)[0] == 7
+        self.order("Start", LATER, *launch("exit 3"))
+        assert self.wait("Finished", LATER)[0] == 3
         names = [report[0] for report in self.reports if report[1] == VICTIM]
-        assert names.index("finished") == len(names) - 1
+        assert names.index("Finished") == len(names) - 1
 
     def __enter__(self):
         return self
@@ -87,23 +85,23 @@ class Launcher:
 @pytest.mark.parametrize(
     ("place", "script"),
     [
-        ("setting.Setting.__init__", ":"),
-        ("setting.Setting.environment", ":"),
-        ("limits.ResourceLimits.follow", ":"),
-        ("shell.Shell._open_streams", "exec sleep 600"),
-        ("streams.Streams.connect", "exec sleep 600"),
-        ("streams.Streams.log_redirects", "exec sleep 600"),
-        ("streams.Streams.task_exited", ":"),
-        ("output.Output._pass_on", "exec yes"),
-        ("output.Output._write_whole", "exec yes"),
-        ("pmi.Pmi._read", "exec bash -c 'echo cmd=init >&17; exec sleep 600'"),
-        ("shell.Shell._tidy", ":"),
-        ("tmpdirs.Tmpdirs.remove", ":"),
+        ("launch.task_context.Setting.__init__", ":"),
+        ("launch.task_context.Setting.environment", ":"),
+        ("system.limits.ResourceLimits.follow", ":"),
+        ("launch.local_launch.Shell._open_streams", "exec sleep 600"),
+        ("streams.streams.Streams.connect", "exec sleep 600"),
+        ("streams.streams.Streams.log_redirects", "exec sleep 600"),
+        ("streams.streams.Streams.task_exited", ":"),
+        ("streams.output.Output._pass_on", "exec yes"),
+        ("streams.output.Output._write_whole", "exec yes"),
+        ("streams.pmi.Pmi._read", "exec bash -c 'echo cmd=init >&17; exec sleep 600'"),
+        ("launch.local_launch.Shell._tidy", ":"),
+        ("system.tmpdirs.Tmpdirs.remove", ":"),
     ],
 )
 def test_a_planted_fault(tmp_path, place, script):
     with Launcher(tmp_path, place) as launcher:
-        launcher.order("start", VICTIM, launch(script, stdout=Destination(path=os.devnull)))
+        launcher.order("Start", VICTIM, *launch(script, stdout=Destination(path=os.devnull)))
         launcher.assert_only_the_victim_fails("division by zero")
 
 
@@ -111,25 +109,25 @@ def test_a_planted_fault(tmp_path, place, script):
     ("line", "cause"), [("[object()]", "cannot put that"), ("bytes(33 << 20)", "over the limit")]
 )
 def test_a_report_that_cannot_be_sent(tmp_path, line, cause):
-    with Launcher(tmp_path, "output.data_event", line) as launcher:
-        launcher.order("start", VICTIM, launch("echo x; exec sleep 600"))
+    with Launcher(tmp_path, "streams.output.data_event", line) as launcher:
+        launcher.order("Start", VICTIM, *launch("echo x; exec sleep 600"))
         launcher.assert_only_the_victim_fails(cause)
 
 
 @pytest.mark.parametrize(
     "order",
     [
-        ("input", b"x", False, "no idset"),
-        ("signal", 1.5),
-        ("credit",),
-        ("write", 1, "no stream", b""),
-        ("unheard-of",),
+        ("SendInput", b"x", False, "no idset"),
+        ("Signal", 1.5),
+        ("Credit",),
+        ("Write", 1, "no stream", b""),
+        ("LeaveBarrier",),
     ],
 )
 def test_an_order_that_makes_no_sense(tmp_path, order):
     with Launcher(tmp_path) as launcher:
-        launcher.order("start", VICTIM, launch("exec sleep 600"))
-        launcher.wait("started", VICTIM)
+        launcher.order("Start", VICTIM, *launch("exec sleep 600"))
+        launcher.wait("Started", VICTIM)
         launcher.order(order[0], VICTIM, *order[1:])
         launcher.assert_only_the_victim_fails("cannot go on")
 
@@ -146,12 +144,12 @@ def test_an_order_that_makes_no_sense(tmp_path, order):
 )
 def test_a_launch_that_makes_no_sense(tmp_path, wire):
     with Launcher(tmp_path) as launcher:
-        launcher.order("environment", 5, "{not JSON")
-        launcher.order("start", VICTIM, wire)
+        launcher.order("KeepEnvironment", 5, "{not JSON")
+        launcher.order("Start", VICTIM, *wire)
         launcher.assert_only_the_victim_fails("cannot go on")
 
 
 def test_a_hostfile_with_an_impossible_name(tmp_path):
     with Launcher(tmp_path) as launcher:
-        launcher.order("read", VICTIM, "a\0b")
-        assert "null byte" in launcher.wait("exception", VICTIM)[0]
+        launcher.order("ReadHostfile", VICTIM, "a\0b")
+        assert "null byte" in launcher.wait("Failed", VICTIM)[0]

@@ -12,6 +12,14 @@ from simulator.world import Violation
 from flux_broker.overlay import routes
 from flux_broker.overlay.events import Events
 from flux_broker.router import Router
+from flux_common.protocol.launcher import (
+    CutShort,
+    Finished,
+    Terminate,
+)
+from flux_common.protocol.sched import (
+    Free,
+)
 from flux_common.protocol.sequence import Sequence
 from flux_modules.job_exec.channel import Channel
 from flux_modules.job_exec.runs.real_run import RealRun
@@ -112,21 +120,21 @@ def test_a_restart_runs_the_running_jobs_again(plant):
 
 def test_the_cores_of_the_last_job_to_end_are_not_freed(plant):
     @plant(Outbox)
-    def put(real, outbox, *item):
-        if item[0] != "free" or outbox._module.stats()["active_jobs"] > 1:
-            real(outbox, *item)
+    def put(real, outbox, item):
+        if not isinstance(item, Free) or outbox._module.stats()["active_jobs"] > 1:
+            real(outbox, item)
 
     assert_caught("every core is free", "stall")
 
 
 def test_cores_are_freed_while_their_tasks_are_still_being_ended(plant):
     @plant(Channel)
-    def order(real, channel, *words):
-        if words[0] == "terminate":
-            report = ["finished", words[1], 143]
+    def order(real, channel, message):
+        if isinstance(message, Terminate):
+            report = Finished(message.serial, 143)
             channel._module.later(partial(channel._on_reports, channel._rank, [report]))
         else:
-            real(channel, *words)
+            real(channel, message)
 
     assert_caught("a core runs one job at a time", "stall")
 
@@ -141,8 +149,9 @@ def test_a_task_that_dies_before_its_broker_has_heard_counts_as_failed(plant):
 
 def test_a_task_that_saves_its_work_and_exits_well_counts_as_done(plant):
     @plant(RealRun)
-    def _on_cut_short(real, run, part):
-        pass
+    def _dispatch(real, run, launch, report):
+        if not isinstance(report, CutShort):
+            real(run, launch, report)
 
     assert_caught("a job that was cut short does not count as done", "restart")
 

@@ -32,8 +32,8 @@ class Description(NamedTuple):
     #: What a listing shows of the shares (RFC 43).
     listed: dict[str, Any]
     summary: str
-    #: The members of R's ``execution`` that do not depend on time, as JSON without braces.
-    execution: str
+    #: The members of R's ``execution`` that do not depend on time.
+    execution: dict[str, Any]
 
 
 def _bracketed(ids: str) -> str:
@@ -48,23 +48,23 @@ def describe(shares: Shares) -> Description:
 
 
 @lru_cache(maxsize=1024)
-def _content(cores: int, gpus: int) -> tuple[dict[str, str], str, str]:
-    """What a rank has: as R's children, as their JSON, and in the short form."""
+def _content(cores: int, gpus: int) -> tuple[dict[str, str], str]:
+    """What a rank has: as R's children, and in the short form."""
     children = {"core": bitset.to_idset(cores)} | ({"gpu": bitset.to_idset(gpus)} if gpus else {})
     short = ",".join(f"{kind}{_bracketed(ids)}" for kind, ids in children.items())
-    return children, compact_json(children), short
+    return children, short
 
 
 @lru_cache(maxsize=1024)
 def _describe_one(share: Share) -> Description:
     """The same as ``_describe`` gives, several times faster: most jobs are on one node."""
-    rank, (_, children, short) = share.rank, _content(share.cores, share.gpus)
-    execution = f'"R_lite":[{{"rank":"{rank}","children":{children}}}]'
-    execution += f',"nodelist":[{compact_json(share.host)}]'
+    rank, (children, short) = share.rank, _content(share.cores, share.gpus)
+    lite = [{"rank": str(rank), "children": children}]
+    execution: dict[str, Any] = {"R_lite": lite, "nodelist": [share.host]}
     if share.slots:
-        execution += f',"nslots":{share.slots}'
+        execution["nslots"] = share.slots
     if share.properties:
-        execution += f',"properties":{compact_json(dict.fromkeys(share.properties, str(rank)))}'
+        execution["properties"] = dict.fromkeys(share.properties, str(rank))
     cores = share.cores.bit_count()
     listed = {"nnodes": 1, "ncores": cores, "ranks": str(rank), "nodelist": share.host}
     return Description(listed, f"rank{rank}/{short}", execution)
@@ -77,7 +77,7 @@ def _describe(shares: Shares) -> Description:
     lite, summary = [], []
     for (cores, gpus), ranks in ranks_by_content.items():
         rank = str(IDset(ranks))
-        children, _, short = _content(cores, gpus)
+        children, short = _content(cores, gpus)
         lite.append({"rank": rank, "children": children})
         summary.append(f"rank{_bracketed(rank)}/{short}")
     nodelist = Hostlist(share.host for share in shares).encode()
@@ -96,7 +96,7 @@ def _describe(shares: Shares) -> Description:
         "ranks": _bracketed(str(IDset(share.rank for share in shares))),
         "nodelist": nodelist,
     }
-    return Description(listed, " ".join(summary), compact_json(execution)[1:-1])
+    return Description(listed, " ".join(summary), execution)
 
 
 _describe_narrow = lru_cache(maxsize=256)(_describe)
@@ -104,8 +104,8 @@ _describe_wide = lru_cache(maxsize=4)(_describe)
 
 
 def encode_r(shares: Shares, starttime: float = 0.0, expiration: float = 0.0) -> str:
-    times = f'"starttime":{starttime:.6f},"expiration":{expiration:.6f}'
-    return f'{{"version":1,"execution":{{{describe(shares).execution},{times}}}}}'
+    times = {"starttime": starttime, "expiration": round(expiration, 6)}
+    return compact_json({"version": 1, "execution": describe(shares).execution | times})
 
 
 def decode_r(text: str | bytes) -> Shares:

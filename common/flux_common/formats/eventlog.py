@@ -1,10 +1,26 @@
-"""Lines of an eventlog (RFC 18), and the data events of job output (RFC 24)."""
+"""Lines of an eventlog (RFC 18), and the data events of job output (RFC 24).
+
+This is the one place where JSON is put together by hand. Each job has about twenty events, and
+``bench/bench_json.py`` shows what each of these functions saves over the standard encoder. A
+context that many events share needs no such function: encode it once, as an ``Encoded``.
+"""
 
 import binascii
 import json
+from functools import lru_cache
 from typing import Any
 
+from flux_common.formats.exit_status import exit_code
+
 compact_json = json.JSONEncoder(separators=(",", ":")).encode
+
+_PLAIN = bytes(range(32, 127)).translate(None, b'"\\')
+_NOT_CONTROL = bytes(range(32, 256)) + b"\t\n\r"
+# How much of a piece of output is looked at to tell quickly that it is not text.
+_SAMPLE = 1024
+# The backslash is first, since the others bring more of them.
+_ESCAPES = ((b"\\", b"\\\\"), (b"\n", b"\\n"), (b'"', b'\\"'), (b"\t", b"\\t"), (b"\r", b"\\r"))
+_ESCAPED = b"".join(plain for plain, _ in _ESCAPES)
 
 
 class Encoded(dict[str, Any]):
@@ -23,6 +39,63 @@ def line(timestamp: float, name: str, context: dict[str, Any] | None = None) -> 
         return f'{{"timestamp":{timestamp:.6f},"name":"{name}"}}\n'
     text = context.json if type(context) is Encoded else compact_json(context)
     return f'{{"timestamp":{timestamp:.6f},"name":"{name}","context":{text}}}\n'
+
+
+def finish_context(status: int, usage: tuple[float, int] | None) -> dict[str, Any]:
+    """``usage`` is the CPU seconds and the peak bytes of the job's tasks."""
+    if not usage:
+        return status_context(status)
+    cputime, maxrss = usage
+    text = f'{{"status":{status},"cputime":{cputime},"maxrss":{maxrss}}}'
+    return Encoded({"status": status, "cputime": cputime, "maxrss": maxrss}, text)
+
+
+@lru_cache(maxsize=64)
+def status_context(status: int) -> Encoded:
+    return Encoded({"status": status})
+
+
+def task_exit_line(timestamp: float, task_rank: int, local_id: int, pid: int, status: int) -> str:
+    return (
+        f'{{"timestamp":{timestamp:.6f},"name":"shell.task-exit","context":{{"localid":{local_id},'
+        f'"rank":{task_rank},"state":"Exited","pid":{pid},"wait_status":{status},'
+        f'"signaled":{status & 0x7F},"exitcode":{exit_code(status)}}}}}\n'
+    )
+
+
+def _would_swell(data: bytes) -> bool:
+    """JSON spends six bytes on a control character."""
+    return len(data.translate(None, _NOT_CONTROL)) > max(len(data) // 8, 64)
+
+
+def _as_json_text(data: bytes) -> bytes | None:
+    """Without its quotes. None for what is not text."""
+    if _would_swell(data[:_SAMPLE]):
+        return None
+    try:
+        text = None if data.isascii() else data.decode()
+    except UnicodeDecodeError:
+        return None
+    if text is None:
+        special = data.translate(None, _PLAIN)
+        if not special.translate(None, _ESCAPED):
+            # The usual case, at several times the speed of the JSON encoder.
+            for plain, escaped in _ESCAPES:
+                if plain in special:
+                    data = data.replace(plain, escaped)
+            return data
+    if _would_swell(data):
+        return None
+    return compact_json(text or data.decode())[1:-1].encode()
+
+
+def data_event(timestamp: float, stream: str, rank: int, data: bytes) -> bytes:
+    """A piece of output as an event, which is never much longer than the piece."""
+    field, text = '"data"', _as_json_text(data)
+    if text is None:
+        field, text = '"encoding":"base64","data"', binascii.b2a_base64(data, newline=False)
+    start = f'{{"timestamp":{timestamp:.6f},"name":"data","context":{{"stream":"{stream}"'
+    return b"".join((f'{start},"rank":"{rank}",{field}:"'.encode(), text, b'"}}\n'))
 
 
 def data_of(context: dict[str, Any]) -> bytes:

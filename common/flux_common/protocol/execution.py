@@ -1,7 +1,76 @@
-"""What ends an attempt at a job early, as job-exec tells it to the job manager."""
+"""The conversation between the job manager and job-exec, which are both on rank 0.
+
+A *run* is one attempt at a job. job-exec opens the stream ``job-manager.exec`` with ``KnownRuns``,
+and each item of it is a list of ``RunOrder``. It tells what happens in ``RunReports``, which it
+sends to ``job-manager.report``. The reply to those means that they are committed, and job-exec
+repeats them if it gets an error.
+
+    StartRun      ->
+                  <-  RunStarted
+                  <-  Setback       only if something ends the run early
+    TerminateRun  ->                after a setback, or a cancel
+                  <-  RunFinished
+
+The job manager alone decides whether a job runs again, so that a cancel cannot cross a retry.
+"""
 
 from enum import Enum
 from typing import NamedTuple
+
+from flux_common.formats.allocation import Shares
+from flux_common.formats.jobspec.spec import Spec
+
+#: Each is a key in a job's directory, and the data to append to it.
+Appends = list[tuple[str, bytes]]
+
+
+class KnownRuns(NamedTuple):
+    """A job that may have been started, and is not among these, is lost and not started again."""
+
+    #: Each is a job's id and its attempt.
+    runs: list[tuple[int, int]]
+
+
+# Orders
+
+
+class StartRun(NamedTuple):
+    jobid: int
+    attempt: int
+    spec: Spec
+    #: The base environment as JSON, and what this job changes in it.
+    environment: str | None
+    overrides: dict[str, str | None]
+    shares: Shares
+    #: When its time runs out, or zero.
+    expiration: float
+
+
+class SignalRun(NamedTuple):
+    jobid: int
+    number: int
+
+
+class TerminateRun(NamedTuple):
+    """Send this signal, and SIGKILL if that does not end the tasks in time."""
+
+    jobid: int
+    number: int
+
+
+class MoveExpiration(NamedTuple):
+    jobid: int
+    expiration: float
+
+
+RunOrder = StartRun | SignalRun | TerminateRun | MoveExpiration
+
+
+# Reports
+
+
+class RunStarted(NamedTuple):
+    """The tasks have been started on every node."""
 
 
 class Cause(Enum):
@@ -16,7 +85,35 @@ class Cause(Enum):
 
 
 class Setback(NamedTuple):
+    """What ends a run early."""
+
     #: The type and note of the exception that the job gets, unless it runs again.
     kind: str
     note: str
     cause: Cause = Cause.OWN
+
+
+class RunFinished(NamedTuple):
+    wait_status: int
+    #: The CPU seconds and peak bytes of its tasks. A simulated job has none.
+    usage: tuple[float, int] | None
+    #: If the job may run again, what would close its logs. It is written only if it does not.
+    closing: Appends | None
+    #: Told once more, for a job manager that has been loaded since.
+    setback: Setback | None
+
+
+RunEvent = RunStarted | Setback | RunFinished
+
+
+class RunReport(NamedTuple):
+    """What has happened to one run. Its appends and events go into one commit."""
+
+    jobid: int
+    attempt: int
+    appends: Appends
+    events: list[RunEvent]
+
+
+class RunReports(NamedTuple):
+    reports: list[RunReport]

@@ -1,47 +1,20 @@
-"""What a launcher is told, and what it tells. A frame is a list of these, in order.
+"""The conversation between a module and a launcher, the process that starts tasks on one node.
 
-Each names a launch by a serial number. Orders:
+The module sends the broker's attributes first, and then *orders*. The launcher sends *reports*. A
+frame is a list of either. Most name a *launch*, which is the tasks of one job on this node, by a
+serial number that the module chooses. The least that is said about a launch is:
 
-    ("environment", slot, text)   keep this base environment; the sender chooses the slots
-    ("start", serial, Launch)
-    ("signal", serial, number)
-    ("terminate", serial, number) signal, and give up a launch that is not done; SIGKILL also
-                                  gives up on output that something else still holds open
-    ("input", serial, data, end, ranks or None)
-    ("credit", serial, size)      that much reported output has been stored or passed on
-    ("write", serial, rank, stream, data)   another node's output, for a file on this one
-    ("others-done", serial)       no more writes will come
-    ("barrier", serial, values)   every task is in the PMI barrier; None fails it
-    ("mute", serial, stream)      the KVS takes no more of it
-    ("resize", serial, rows, columns)
-    ("ping", serial)              answered by "pong" if any task has yet to exit
-    ("inspect", serial)
-    ("abandon", serial)           forget tasks that will not die
-    ("read", serial, path)        before "start": answered by "read", or by "exception"
-
-Reports:
-
-    ("started", serial, pids)     also when the launch failed, with the pids so far
-    ("output", serial, lines)     RFC 24 events; or one data event, its stream and its data's size
-    ("relay", serial, stream, data)
-    ("written", serial, rank, size)
-    ("took", serial)              there is room for more input; one for each "input"
-    ("barrier", serial, values)
-    ("exited", serial, task rank, local id, pid, wait status)   the first task, and first failure
-    ("deserted", serial, task rank, wait status)   the first to exit with PMI unfinalized
-    ("signalled", serial)         the launcher got SIGTERM, and so the running tasks probably did
-    ("cut_short", serial)         "terminate" came before all the tasks had exited
-    ("pong", serial)
-    ("inspected", serial, state)  see ``inspection``
-    ("read", serial, text)
-    ("exception", serial, note, exit code)
-    ("finished", serial, exit code)   always the last; a job adds its CPU seconds and peak bytes
+    Start  ->
+           <-  Started
+           <-  Exited
+           <-  Finished
 """
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from flux_common.formats.jobspec.program import Program, decode_program
+from flux_common.protocol.messages import Codec
 
 ENTRY = "flux_launcher.main"
 
@@ -57,6 +30,275 @@ PMI_TOO_MUCH = (
 
 def pmi_size(values: dict[str, str]) -> int:
     return sum(len(f"{key} {value} ".encode()) for key, value in values.items())
+
+
+# Orders
+
+
+class KeepEnvironment(NamedTuple):
+    """Keep a base environment for later launches. The sender chooses the slots."""
+
+    slot: int
+    text: str
+
+
+class ReadHostfile(NamedTuple):
+    """Comes before ``Start``, and is answered by ``HostfileRead`` or ``Failed``."""
+
+    serial: int
+    path: str
+
+
+class Start(NamedTuple):
+    serial: int
+    #: An encoded ``Program``.
+    program: bytes
+    #: The slot of the base environment, if there is one.
+    environment: int | None
+    overrides: dict[str, str | None]
+    #: None for a bare command, which gets none of a job's variables and has its output relayed.
+    jobid: int | None = None
+    #: Which of the job's nodes this is.
+    node: int = 0
+    nnodes: int = 1
+    ntasks: int = 1
+    task_ranks: Sequence[int] = (0,)
+    #: Bit sets.
+    cores: int = 0
+    gpus: int = 0
+    #: The blocks of RFC 34.
+    taskmap: Sequence[list[int]] = ()
+    #: None for a job that never runs again.
+    attempt: int | None = None
+
+
+class Signal(NamedTuple):
+    serial: int
+    number: int
+
+
+class Terminate(NamedTuple):
+    """Signal the tasks, and start no more. SIGKILL also gives up on output that is held open."""
+
+    serial: int
+    number: int
+
+
+class Abandon(NamedTuple):
+    """Forget tasks that will not die."""
+
+    serial: int
+
+
+class SendInput(NamedTuple):
+    """Is answered by ``InputTaken`` when there is room for more."""
+
+    serial: int
+    data: bytes
+    end: bool
+    #: An idset of the tasks that get it, or None for all.
+    task_ranks: str | None
+
+
+class Resize(NamedTuple):
+    """Change the size of the tasks' terminals."""
+
+    serial: int
+    rows: int
+    columns: int
+
+
+class Credit(NamedTuple):
+    """That many bytes of reported output have been stored or passed on."""
+
+    serial: int
+    size: int
+
+
+class Mute(NamedTuple):
+    """Drop the rest of a stream, since the KVS takes no more of it."""
+
+    serial: int
+    stream: str
+
+
+class Write(NamedTuple):
+    """Another node's output, for a file on this one. Is answered by ``Written``."""
+
+    serial: int
+    source_rank: int
+    stream: str
+    data: bytes
+
+
+class OthersDone(NamedTuple):
+    """The job's other nodes have finished, so no more ``Write`` will come."""
+
+    serial: int
+
+
+class LeaveBarrier(NamedTuple):
+    """Every task of the job has reached the PMI barrier."""
+
+    serial: int
+    #: What all of them have put. None fails the barrier.
+    values: dict[str, str] | None
+
+
+class Ping(NamedTuple):
+    """Is answered by ``StillRunning`` if any task has yet to exit."""
+
+    serial: int
+
+
+class Inspect(NamedTuple):
+    """Is answered by ``Inspected``."""
+
+    serial: int
+
+
+# Reports
+
+
+class HostfileRead(NamedTuple):
+    serial: int
+    text: str
+
+
+class Started(NamedTuple):
+    """Comes also when the launch has failed, with the tasks that were started by then."""
+
+    serial: int
+    pids: list[int]
+
+
+class OutputEvents(NamedTuple):
+    """Lines for the job's output log (RFC 24)."""
+
+    serial: int
+    lines: bytes
+    #: When the lines are one data event: its stream, and the size of its data.
+    stream: str = ""
+    size: int = 0
+
+
+class Relay(NamedTuple):
+    """Output for a file on the job's first node, or that of a bare command."""
+
+    serial: int
+    stream: str
+    data: bytes
+
+
+class Written(NamedTuple):
+    serial: int
+    source_rank: int
+    size: int
+
+
+class InputTaken(NamedTuple):
+    serial: int
+
+
+class EnteredBarrier(NamedTuple):
+    """All the tasks here have reached a PMI barrier, and have put these values."""
+
+    serial: int
+    values: dict[str, str]
+
+
+class Exited(NamedTuple):
+    """Comes for the first task to exit, and for the first to fail."""
+
+    serial: int
+    task_rank: int
+    local_id: int
+    pid: int
+    wait_status: int
+
+
+class Deserted(NamedTuple):
+    """Comes for the first task that began to use PMI, and exited without finalizing it."""
+
+    serial: int
+    task_rank: int
+    wait_status: int
+
+
+class Signalled(NamedTuple):
+    """The launcher got SIGTERM, and so the running tasks most likely did too."""
+
+    serial: int
+
+
+class CutShort(NamedTuple):
+    """``Terminate`` came before all the tasks had exited."""
+
+    serial: int
+
+
+class StillRunning(NamedTuple):
+    serial: int
+
+
+class Inspected(NamedTuple):
+    serial: int
+    #: As ``flux_launcher.launch.inspection`` describes it.
+    state: dict[str, Any]
+
+
+class Failed(NamedTuple):
+    """Something has gone wrong that ends the job. ``Finished`` still follows a ``Start``."""
+
+    serial: int
+    note: str
+    exit_code: int
+
+
+class Finished(NamedTuple):
+    """The last report of a launch."""
+
+    serial: int
+    exit_code: int
+    cputime: float = 0.0
+    maxrss: int = 0
+
+
+#: The orders for a launch that has had its ``Start``.
+LaunchOrder = (
+    Signal
+    | Terminate
+    | Abandon
+    | SendInput
+    | Resize
+    | Credit
+    | Mute
+    | Write
+    | OthersDone
+    | LeaveBarrier
+    | Ping
+    | Inspect
+)
+Order = KeepEnvironment | ReadHostfile | Start | LaunchOrder
+Report = (
+    HostfileRead
+    | Started
+    | OutputEvents
+    | Relay
+    | Written
+    | InputTaken
+    | EnteredBarrier
+    | Exited
+    | Deserted
+    | Signalled
+    | CutShort
+    | StillRunning
+    | Inspected
+    | Failed
+    | Finished
+)
+ORDERS: Codec[Order] = Codec(Order)
+REPORTS: Codec[Report] = Codec(Report)
 
 
 class Launch(NamedTuple):
@@ -79,8 +321,5 @@ class Launch(NamedTuple):
     attempt: int | None = None
 
     @classmethod
-    def from_wire(cls, values: list[Any]) -> "Launch":
-        return cls(decode_program(values[0]), *values[1:])
-
-    def to_wire(self, program_data: bytes) -> tuple[Any, ...]:
-        return (program_data, *self[1:])
+    def of(cls, start: Start) -> "Launch":
+        return cls(decode_program(start.program), *start[2:])

@@ -18,7 +18,20 @@ from typing import Any
 from flux_common.errors import describe
 from flux_common.formats.exit_status import SIGNAL_BASE, exit_code
 from flux_common.formats.idset import IDset
-from flux_common.protocol.launcher import Launch
+from flux_common.protocol.launcher import (
+    CutShort,
+    Deserted,
+    Exited,
+    Failed,
+    Finished,
+    Inspected,
+    Launch,
+    Report,
+    Signalled,
+    Started,
+    StillRunning,
+    Written,
+)
 from flux_launcher.launch.starter import Starter, StartError, Task
 from flux_launcher.launch.task_context import Setting
 from flux_launcher.reporter import fault_note
@@ -99,7 +112,7 @@ class Shell:
     def terminate(self, number: int) -> None:
         self._starter.given_up = True
         if self._running or self._starting:
-            self._report("cut_short")
+            self._report(CutShort(self._serial))
         self._killed |= number == signal.SIGKILL
         self.signal(number)
         if self._starting:
@@ -112,7 +125,7 @@ class Shell:
 
     def write(self, rank: int, stream: str, data: bytes) -> None:
         def written(size: int) -> None:
-            self._report("written", rank, size)
+            self._report(Written(self._serial, rank, size))
 
         if self._starting:
             self._early_writes.append(partial(self.write, rank, stream, data))
@@ -129,11 +142,11 @@ class Shell:
 
     def ping(self) -> None:
         if self._running or self._starting:
-            self._report("pong")
+            self._report(StillRunning(self._serial))
 
     def note_sigterm(self) -> None:
         if self._running:
-            self._report("signalled")
+            self._report(Signalled(self._serial))
 
     def abandon(self) -> None:
         self.streams.output.abandon()
@@ -162,7 +175,7 @@ class Shell:
         for described in state["tasks"]:
             heard = self.streams.output.last_heard.get(described["rank"])
             described["silent"] = heard and time.time() - heard
-        self._report("inspected", state)
+        self._report(Inspected(self._serial, state))
 
     def _step(self) -> tuple[str, str] | None:
         """What holds the launch up, other than its tasks, and on which path."""
@@ -227,7 +240,7 @@ class Shell:
             self._log(level, message)
         if self._starter.files and not failure:
             self.streams.log_redirects(self._launch, self.setting)
-        self._report("started", [task.pid for task in self.tasks])
+        self._report(Started(self._serial, [task.pid for task in self.tasks]))
         if failure:
             self.fail(failure.note, failure.exit_code)
         while self._early_writes:
@@ -236,9 +249,9 @@ class Shell:
 
     # Running
 
-    def _report(self, name: str, *details: object) -> None:
+    def _report(self, report: Report) -> None:
         if not self._finished:
-            self._node.reports.append((name, self._serial, *details))
+            self._node.reports.append(report)
 
     def _log(self, level: int, message: str) -> None:
         self.streams.output.log(
@@ -247,7 +260,7 @@ class Shell:
 
     def fail(self, note: str, code: int = 1) -> None:
         self._exit_code = max(self._exit_code, code)
-        self._report("exception", note, code)
+        self._report(Failed(self._serial, note, code))
 
     def _write_failed(self, file: int, error: OSError) -> None:
         path = next(path for path, each in list(self._starter.files.items()) if each == file)
@@ -265,13 +278,13 @@ class Shell:
         deserts = self._streams and self._streams.task_exited(task)
         if deserts and self._launch.ntasks > 1 and not self._deserted:
             self._deserted = True
-            self._report("deserted", task.rank, status)
+            self._report(Deserted(self._serial, task.rank, status))
         if self._launch.program.verbose:
             self._log(syslog.LOG_DEBUG, f"task {task.rank} has exited with status {status}")
         self._exit_code = max(self._exit_code, exit_code(status))
         if bool(status) > self._worst_reported:
             self._worst_reported = bool(status)
-            self._report("exited", task.rank, task.local_id, task.pid, status)
+            self._report(Exited(self._serial, task.rank, task.local_id, task.pid, status))
         self._node.limits.endings += 1
         self._finish_if_done()
 
@@ -352,8 +365,7 @@ class Shell:
 
     def _finish(self) -> None:
         if not self._finished:
-            usage = () if self._launch.jobid is None else (self._cputime, self._maxrss)
-            self._report("finished", self._exit_code, *usage)
+            self._report(Finished(self._serial, self._exit_code, self._cputime, self._maxrss))
             self._finished = True
             self._awaits_others = False
             self._signals.append(signal.SIGKILL)

@@ -11,6 +11,9 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from flux_common.formats.idset import IDset
+from flux_common.protocol.launcher import (
+    InputTaken,
+)
 from flux_launcher.state import Node
 from flux_launcher.system.loop import GuardedLoop
 
@@ -100,5 +103,5 @@ class Input:
 
     def _answer(self) -> None:
         if self._unanswered and not self.laggards():
-            self._node.reports += [("took", self._serial)] * self._unanswered
+            self._node.reports += [InputTaken(self._serial)] * self._unanswered
             self._unanswered = 0

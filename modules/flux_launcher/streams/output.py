@@ -13,9 +13,13 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 
 from flux_common.formats import eventlog
-from flux_common.formats.data_event import data_event
+from flux_common.formats.eventlog import data_event
 from flux_common.formats.jobspec.program import Destination
 from flux_common.formats.labels import Labeller
+from flux_common.protocol.launcher import (
+    OutputEvents,
+    Relay,
+)
 from flux_launcher.state import Node
 from flux_launcher.system import terminal
 from flux_launcher.system.loop import GuardedLoop
@@ -190,13 +194,13 @@ class Output:
             data = self._labeller.labelled(pipe, b"%d: " % pipe.task_rank, data)
         self._in_flight += len(data)
         if pipe.file is None:
-            self._node.reports.append(("relay", self._serial, pipe.stream, data))
+            self._node.reports.append(Relay(self._serial, pipe.stream, data))
         else:
             self.write(pipe.file, data, self.credit)
 
-    def _report(self, lines: bytes, *of_data: object) -> None:
+    def _report(self, lines: bytes, stream: str = "", size: int = 0) -> None:
         self._in_flight += len(lines)
-        self._node.reports.append(("output", self._serial, lines, *of_data))
+        self._node.reports.append(OutputEvents(self._serial, lines, stream, size))
 
     def _write_waiting(self) -> None:
         writes, self._writes = self._writes, deque()

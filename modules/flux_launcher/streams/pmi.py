@@ -8,7 +8,13 @@ from flux_common.errors import describe
 from flux_common.formats import taskmap
 from flux_common.formats.eventlog import compact_json
 from flux_common.host import pmi_wire
-from flux_common.protocol.launcher import MAX_PMI_EXCHANGE, PMI_TOO_MUCH, Launch, pmi_size
+from flux_common.protocol.launcher import (
+    MAX_PMI_EXCHANGE,
+    PMI_TOO_MUCH,
+    EnteredBarrier,
+    Launch,
+    pmi_size,
+)
 from flux_launcher.state import Node
 from flux_launcher.system.loop import GuardedLoop
 
@@ -90,7 +96,7 @@ class Pmi:
         elif pmi_size(values) > MAX_PMI_EXCHANGE:
             self._fail(PMI_TOO_MUCH, 1)
         else:
-            self._node.reports.append(("barrier", self._serial, values))
+            self._node.reports.append(EnteredBarrier(self._serial, values))
 
     def _read(self, task_rank: int) -> bool:
         try:

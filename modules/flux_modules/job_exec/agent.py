@@ -1,14 +1,15 @@
 """job-exec on each node: the far end of rank 0's channel, in front of the launcher.
 
-It numbers and keeps the launcher's reports, and passes orders on, without reading either. See
-``channel`` for the protocol. The event ``job-exec.broadcast {sessions, orders}`` carries orders
-that are too large to copy for each node; events too come once, whatever happens to the path.
+It numbers and keeps the launcher's reports, and passes orders on, without reading either.
+``flux_common.protocol.channel`` describes the conversation.
 """
 
 import errno
 from typing import Any
 
 from flux_common.module import Module, Request, event, request, stream
+from flux_common.protocol.channel import AbandonSessions, Attach, Broadcast, OrderBatch, ReportBatch
+from flux_common.protocol.messages import decoded
 from flux_common.protocol.sequence import Sequence
 from flux_modules.launcher_process import LauncherProcess
 
@@ -28,44 +29,44 @@ class Agent:
 
     @stream("job-exec.attach")
     def _attach(self, request: Request) -> None:
-        session, count = request.get("session", int), request.get("count", int, 0)
-        if session != self._session:
-            # Orders that come again may have been obeyed by an earlier life of this module.
-            if request.get("again", bool):
+        attach = decoded(Attach, request.payload)
+        if attach.session != self._session:
+            if attach.again:
                 raise OSError(errno.ESTALE, "its launcher has ended")
             self._dismiss()
-            self._session, self._sequence = session, Sequence()
+            self._session, self._sequence = attach.session, Sequence()
             self._launcher = LauncherProcess(self._module, self._on_reports, self._on_death)
         elif not self._launcher:
             raise OSError(errno.ESTALE, "its launcher has ended")
-        elif count < self._attaches:
+        elif attach.attempt < self._attaches:
             raise OSError(errno.EALREADY, "rank 0 has attached again since")
-        self._stream, self._attaches = request, count
-        self._sequence.release(request.get("received", int))
+        self._stream, self._attaches = request, attach.attempt
+        self._sequence.release(attach.received)
         self._send(0, b"")
         for number, reports in self._sequence.held():
             self._send(number, reports)
 
     @request("job-exec.orders")
     def _on_orders(self, request: Request) -> None:
-        session, number, ack, orders = request.payload
-        if session != self._session or not self._launcher:
+        batch = decoded(OrderBatch, request.payload)
+        if batch.session != self._session or not self._launcher:
             return
-        self._sequence.release(ack)
-        if self._sequence.accept(number, len(orders)):
-            self._launcher.send(orders)
+        self._sequence.release(batch.acknowledged)
+        if self._sequence.accept(batch.number, len(batch.orders)):
+            self._launcher.send(batch.orders)
             if self._sequence.ack_due:
                 self._send(0, b"")
 
     @event("job-exec.abandon")
-    def _on_abandon(self, payload: dict[str, list[int]]) -> None:
-        if self._session in payload["sessions"]:
+    def _on_abandon(self, payload: Any) -> None:
+        if self._session in decoded(AbandonSessions, payload).sessions:
             self._dismiss()
 
     @event("job-exec.broadcast")
-    def _on_broadcast(self, payload: dict[str, Any]) -> None:
-        if self._launcher and self._session in payload["sessions"]:
-            self._launcher.send(payload["orders"])
+    def _on_broadcast(self, payload: Any) -> None:
+        broadcast = decoded(Broadcast, payload)
+        if self._launcher and self._session in broadcast.sessions:
+            self._launcher.send(broadcast.orders)
 
     def _dismiss(self) -> None:
         if self._launcher:
@@ -77,7 +78,7 @@ class Agent:
 
     def _send(self, number: int, reports: bytes) -> None:
         if self._stream:
-            self._stream.reply((number, self._sequence.acknowledge(), reports))
+            self._stream.reply(ReportBatch(number, self._sequence.acknowledge(), reports))
 
     def _on_death(self) -> None:
         self._launcher = None

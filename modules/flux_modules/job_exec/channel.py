@@ -1,32 +1,27 @@
-"""Rank 0's channel to one node's launcher: once and in order, end to end, across broken paths.
-
-Rank 0 opens the stream ``job-exec.attach {session, count, received, again}`` to the node, and
-sends it ``job-exec.orders [session, number, ack, orders]``. The stream's items are ``[number, ack,
-reports]``. Number zero carries only the ack, and is the first item. Each side keeps what it sent
-until it is acknowledged. When the path to the node changes, rank 0 attaches again and both sides
-repeat what they hold; ``count`` tells the latest attach from one that came late by an old path.
-It does so too after a crowded link has ended the stream. Any other end of it means that the
-launcher and its tasks are gone.
+"""Rank 0's end of the channel to one node's launcher. See ``flux_common.protocol.channel``.
 
 Only ``_WINDOW`` bytes of orders are sent ahead of the acknowledgements. A large batch asks for an
 answer, so that a crowded link can refuse it, and not grow until its broker is lost. It is then
 repeated a little later, with all that followed it.
-
-No order leaves before the node has answered once, which is what ``again`` says. So a node that
-does not know the session can tell whether an earlier life of its own may have obeyed some.
-
-The event ``job-exec.abandon {sessions}`` ends launchers that rank 0 will not wait for. Unlike an
-order, it reaches a node that is out of touch now and comes back after the channel has gone.
 """
 
 import asyncio
 import errno
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 from flux_common.errors import describe
 from flux_common.module import Module
+from flux_common.protocol.channel import Attach, OrderBatch, ReportBatch
+from flux_common.protocol.launcher import (
+    ORDERS,
+    REPORTS,
+    KeepEnvironment,
+    Order,
+    Report,
+)
 from flux_common.protocol.sequence import Sequence
 from flux_common.protocol.wire import dumps, loads
 
@@ -44,7 +39,7 @@ class Channel:
         self,
         module: Module,
         rank: int,
-        on_reports: Callable[[int, list[list[Any]]], None],
+        on_reports: Callable[[int, Iterable[Report]], None],
         on_failure: Callable[[int, str], None],
     ) -> None:
         self._module = module
@@ -66,12 +61,7 @@ class Channel:
     def attach(self) -> None:
         self.close()
         self._attaches += 1
-        greeting = {
-            "session": self.session,
-            "count": self._attaches,
-            "received": self._sequence.received,
-            "again": self._answered,
-        }
+        greeting = Attach(self.session, self._attaches, self._sequence.received, self._answered)
         self._tag = self._module.call(
             "job-exec.attach", greeting, self._on_item, self._on_end, self._rank, streaming=True
         )
@@ -83,8 +73,8 @@ class Channel:
         self._module.cancel(self._tag)
         self._tag = 0
 
-    def order(self, *order: Any) -> None:
-        self._orders.append(dumps(order))
+    def order(self, order: Order) -> None:
+        self._orders.append(dumps(ORDERS.pack(order)))
         self._module.later(self._flush)
 
     def environment_slot(self, text: str) -> int:
@@ -93,7 +83,7 @@ class Channel:
         if slot is None:
             full = len(self._slots) == _ENVIRONMENT_SLOTS
             slot = self._slots.pop(next(iter(self._slots))) if full else len(self._slots)
-            self.order("environment", slot, text)
+            self.order(KeepEnvironment(slot, text))
         self._slots[text] = slot
         return slot
 
@@ -116,7 +106,7 @@ class Channel:
     def _send(self, number: int, orders: bytes) -> None:
         if not (self._tag and self._answered) or (number and self._repeat):
             return
-        payload = (self.session, number, self._sequence.acknowledge(), orders)
+        payload = OrderBatch(self.session, number, self._sequence.acknowledge(), orders)
         if len(orders) < _LARGE_BATCH:
             self._module.send("job-exec.orders", payload, self._rank)
         else:
@@ -131,18 +121,18 @@ class Channel:
         self._repeat = None
         self._send_held()
 
-    def _on_item(self, item: tuple[int, int, bytes]) -> None:
-        number, ack, reports = item
-        self._sequence.release(ack)
+    def _on_item(self, item: Any) -> None:
+        batch = ReportBatch._make(item)
+        self._sequence.release(batch.acknowledged)
         if self._orders:
             self._module.later(self._flush)
         if not self._answered:
             self._answered = True
             self._send_held()
-        if self._sequence.accept(number, len(reports)):
+        if self._sequence.accept(batch.number, len(batch.reports)):
             if self._sequence.ack_due:
                 self._module.later(self._flush)
-            self._on_reports(self._rank, loads(reports))
+            self._on_reports(self._rank, map(REPORTS.unpack, loads(batch.reports)))
 
     def _on_end(self, error: OSError) -> None:
         self._tag = 0
@@ -153,3 +143,17 @@ class Channel:
             self._retry = self._module.after(_CROWDED_SECONDS, self.attach)
         else:
             self._on_failure(self._rank, describe(error))
+
+
+@dataclass(slots=True)
+class RemoteLaunch:
+    """A run's tasks on one node, as rank 0 knows them."""
+
+    rank: int
+    host: str
+    channel: Channel
+    #: Empty until the launch has been ordered.
+    task_ranks: list[int]
+    pids: list[int] | None = None
+    #: Whether its launcher got SIGTERM, which then most likely came to its tasks too.
+    signalled: bool = False

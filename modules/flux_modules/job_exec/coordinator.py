@@ -6,17 +6,30 @@ then it is told whether the whole instance is ``ending``.
 
 import asyncio
 import signal
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
 from flux_common.formats.config.settings import kill_timeouts
 from flux_common.module import LATER, Module, Request, Subscription, event, request
 from flux_common.module.base import ENDING, LOADED
-from flux_common.protocol.execution import Cause, Setback
+from flux_common.protocol.channel import AbandonSessions
+from flux_common.protocol.execution import (
+    Cause,
+    KnownRuns,
+    MoveExpiration,
+    RunOrder,
+    Setback,
+    SignalRun,
+    StartRun,
+    TerminateRun,
+)
+from flux_common.protocol.launcher import Report
+from flux_common.protocol.messages import unreachable
 from flux_modules.job_exec.channel import Channel
 from flux_modules.job_exec.recorder import Recorder
 from flux_modules.job_exec.runs.real_run import RealRun
-from flux_modules.job_exec.runs.run import Order, Run, SimulatedRun, Surroundings
+from flux_modules.job_exec.runs.run import Run, RunServices, SimulatedRun
 
 # When a broker gets SIGTERM, the same may be on its way to every task. It has this long to come.
 _SIGTERM_SPREAD_SECONDS = 0.5
@@ -32,7 +45,7 @@ class Coordinator:
         self.runs: dict[int, Run] = {}
         self._module = module
         self._recorder = Recorder(module)
-        self._around = Surroundings(
+        self._services = RunServices(
             module, self._recorder, self._channel, kill_seconds, self._forget
         )
         self._by_serial: dict[int, RealRun] = {}
@@ -58,7 +71,7 @@ class Coordinator:
         timer.cancel()
         if self.runs:
             sessions = [channel.session for channel in self._channels.values()]
-            self._module.publish("job-exec.abandon", {"sessions": sessions})
+            self._module.publish("job-exec.abandon", AbandonSessions(sessions))
 
     def _interrupt(self, run: Run, number: int = signal.SIGTERM, delay: float = 0.0) -> None:
         setback = _INSTANCE_ENDING if self._module.host.ending else _UNLOADING
@@ -96,10 +109,10 @@ class Coordinator:
             request.reply({"ending": self._module.host.ending})
 
     def _runs_on(self, rank: int) -> list[RealRun]:
-        return [run for run in self._by_serial.values() if rank in run.parts]
+        return [run for run in self._by_serial.values() if rank in run.launches]
 
-    def _greeting(self) -> dict[str, Any]:
-        return {"jobs": [run.key for run in self.runs.values()]}
+    def _greeting(self) -> KnownRuns:
+        return KnownRuns([run.key for run in self.runs.values()])
 
     def _forget(self, run: Run) -> None:
         if self.runs.get(run.order.jobid) is run:
@@ -111,25 +124,33 @@ class Coordinator:
 
     # The job manager
 
-    def _on_orders(self, orders: list[tuple[Any, ...]]) -> None:
-        for name, jobid, *details in orders:
-            if name == "start":
-                self._start(Order(jobid, *details))
-            elif run := self.runs.get(jobid):
-                run.guarded(getattr(run, name), *details)
+    def _on_orders(self, orders: list[RunOrder]) -> None:
+        for order in orders:
+            if isinstance(order, StartRun):
+                self._start(order)
+            elif run := self.runs.get(order.jobid):
+                match order:
+                    case SignalRun():
+                        run.guarded(run.signal, order.number)
+                    case TerminateRun():
+                        run.guarded(run.terminate, order.number)
+                    case MoveExpiration():
+                        run.guarded(run.expire_at, order.expiration)
+                    case _:
+                        unreachable(order)
 
-    def _start(self, order: Order) -> None:
+    def _start(self, order: StartRun) -> None:
         run: Run
         if order.spec.exec_options.simulation:
-            run = SimulatedRun(order, self._around)
+            run = SimulatedRun(order, self._services)
         else:
             self._last_serial += 1
             run = self._by_serial[self._last_serial] = RealRun(
-                order, self._around, self._last_serial
+                order, self._services, self._last_serial
             )
         self.runs[order.jobid] = run
         run.guarded(run.begin)
-        if self._drained or self._module.host.ending:
+        if self._drained:
             self._interrupt(run)
         for share in order.shares if self._lost or self._leaving else ():
             if share.rank in self._lost:
@@ -144,10 +165,10 @@ class Coordinator:
             self._channels[rank] = Channel(self._module, rank, self._on_reports, self._node_failed)
         return self._channels[rank]
 
-    def _on_reports(self, rank: int, reports: list[list[Any]]) -> None:
-        for name, serial, *details in reports:
-            if run := self._by_serial.get(serial):
-                run.on_report(rank, name, details)
+    def _on_reports(self, rank: int, reports: Iterable[Report]) -> None:
+        for report in reports:
+            if run := self._by_serial.get(report.serial):
+                run.on_report(rank, report)
 
     def _on_membership(self, change: dict[str, Any]) -> None:
         for rank in change["lost"]:

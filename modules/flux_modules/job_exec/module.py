@@ -5,7 +5,7 @@ from typing import Any
 from flux_common.module import Module
 from flux_modules.job_exec.agent import Agent
 from flux_modules.job_exec.coordinator import Coordinator
-from flux_modules.job_exec.service import Users
+from flux_modules.job_exec.service import RunningJobService
 
 
 class JobExec(Module):
@@ -17,7 +17,7 @@ class JobExec(Module):
         self.serve(self._agent)
         if self.host.rank == 0:
             self._coordinator = Coordinator(self)
-            self.serve(Users(self._coordinator.runs))
+            self.serve(RunningJobService(self._coordinator.runs))
             self.serve(self._coordinator)
 
     async def drain(self) -> None:

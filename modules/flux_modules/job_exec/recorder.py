@@ -2,9 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 from flux_common.module import Module
+from flux_common.protocol.execution import (
+    Appends,
+    RunEvent,
+    RunReport,
+    RunReports,
+)
 
 # The first lines of the exec eventlog ride with the next real news, if that comes in this time.
 _PATIENCE_SECONDS = 0.1
@@ -16,10 +21,10 @@ class Record:
 
     exec_lines: list[str] = field(default_factory=list)
     output: list[bytes] = field(default_factory=list)
-    events: list[tuple[str, dict[str, Any] | None]] = field(default_factory=list)
+    events: list[RunEvent] = field(default_factory=list)
     on_stored: list[Callable[[], None]] = field(default_factory=list)
 
-    def appends(self) -> list[tuple[str, bytes]]:
+    def appends(self) -> Appends:
         appends = []
         if self.exec_lines:
             appends.append(("guest.exec.eventlog", "".join(self.exec_lines).encode()))
@@ -66,9 +71,9 @@ class Recorder:
             self._sent, self._waiting, self._urgent = self._waiting, {}, False
         if self._sent:
             self._in_flight = True
-            reports = [(*key, r.appends(), r.events) for key, r in self._sent.items()]
+            reports = [RunReport(*key, r.appends(), r.events) for key, r in self._sent.items()]
             self._module.call(
-                "job-manager.report", {"reports": reports}, self._stored, self._refused
+                "job-manager.report", RunReports(reports), self._stored, self._refused
             )
 
     def _stored(self, _: None) -> None:

@@ -14,19 +14,22 @@ from typing import Any
 from flux_common.errors import invalid
 from flux_common.formats.idset import IDset
 from flux_common.module import LATER, Request, request
+from flux_common.protocol.launcher import (
+    Resize,
+)
 from flux_modules.job_exec.runs.real_run import RealRun
 from flux_modules.job_exec.runs.run import Run
 
 _MAX_INPUT_CHUNK = 1 << 20
 
 
-class Users:
+class RunningJobService:
     def __init__(self, runs: Mapping[int, Run]) -> None:
         self._runs = runs
 
     def _run(self, request: Request) -> RealRun:
         run = self._runs.get(request.get("id", int))
-        if not isinstance(run, RealRun) or not run.parts:
+        if not isinstance(run, RealRun) or not run.launches:
             raise OSError(errno.ENOENT, "the job has no processes")
         return run
 
@@ -64,7 +67,8 @@ class Users:
         size = request.get("rows", int), request.get("columns", int)
         if not all(0 <= count <= 0xFFFF for count in size):
             raise invalid("that is not the size of a terminal")
-        self._run(request).order_all("resize", *size)
+        run = self._run(request)
+        run.order_all(Resize(run.serial, *size))
 
     @request("job-exec.inspect")
     def _inspect(self, request: Request) -> Any:

@@ -1,31 +1,25 @@
-"""The job manager's side of its protocol with job-exec.
+"""The job manager's side of its conversation with job-exec (``flux_common.protocol.execution``).
 
-job-exec opens the stream ``job-manager.exec``, naming the ``(id, attempt)`` that it has. A job
-that may have been started and is not among them is failed, never started again. Each item of the
-stream is a list of orders:
-
-    ("start", id, attempt, spec, environment, overrides, shares, expiration)
-    ("signal", id, number)
-    ("terminate", id, number)
-    ("expire_at", id, expiration)
-
-It answers with ``job-manager.report``, a list of ``(id, attempt, appends, events)``. The appends
-go to the job's guest keys, in the same commit as the events. The reply means that they are
-committed; job-exec repeats a report that gets an error.
-
-Whether a job is tried again is decided here alone, so that a cancel cannot cross a retry. An
-``exception`` has the ``setback`` that ends an attempt early. An attempt that might not be the last
-leaves its logs open, and hands over the appends that would close them as ``closing`` in its
-``finish``, with its ``setback`` once more.
+Here it is decided whether a job whose attempt has gone wrong runs again.
 """
 
 import errno
 import signal
 from typing import Any
 
+from flux_common.formats.eventlog import finish_context
 from flux_common.module import LATER, Request, request, stream
-from flux_common.protocol.execution import Cause, Setback
+from flux_common.protocol.execution import (
+    Cause,
+    KnownRuns,
+    RunFinished,
+    RunReports,
+    RunStarted,
+    Setback,
+    TerminateRun,
+)
 from flux_common.protocol.kvs import Change
+from flux_common.protocol.messages import expect, unreachable
 from flux_modules.job_manager.job import RUN, Context, Execution, Job
 from flux_modules.job_manager.lifecycle import Lifecycle
 
@@ -49,7 +43,7 @@ class Executing:
         jobs = self._jobs
         if jobs.to_exec.connected:
             raise OSError(errno.EEXIST, "job-exec is loaded already")
-        known = set(request.get("jobs", list))
+        known = set(expect(KnownRuns, request.payload).runs)
         jobs.to_exec.connect(request)
         request.on_cancel = self._disconnect
         for job in jobs.active.values():
@@ -80,21 +74,24 @@ class Executing:
     @request("job-manager.report")
     def _report(self, request: Request) -> Any:
         jobs = self._jobs
-        for jobid, attempt, appends, events in request.get("reports", list):
+        for jobid, attempt, appends, events in expect(RunReports, request.payload).reports:
             job = jobs.active.get(jobid)
             if not job or job.attempt != attempt or job.execution == Execution.NONE:
                 continue
             for key, data in appends:
                 jobs.ledger.write(job, key, _APPEND, data)
-            for name, context in events:
+            for event in events:
                 try:
-                    if name == "finish":
-                        job.execution = Execution.NONE
-                        self._finished(job, context)
-                    elif name == "exception":
-                        self._troubled(job, context["setback"])
-                    else:
-                        jobs.post(job, name, context)
+                    match event:
+                        case RunStarted():
+                            jobs.post(job, "start")
+                        case RunFinished():
+                            job.execution = Execution.NONE
+                            self._finished(job, event)
+                        case Setback():
+                            self._troubled(job, event)
+                        case _:
+                            unreachable(event)
                 except Exception as error:
                     jobs.fail_alone(job, error)
                     jobs.advance(job)
@@ -106,22 +103,21 @@ class Executing:
             self._jobs.raise_exception(job, setback.kind, setback.note)
         else:
             job.execution = Execution.TERMINATING
-            self._jobs.to_exec.put("terminate", job.id, signal.SIGTERM)
+            self._jobs.to_exec.put(TerminateRun(job.id, signal.SIGTERM))
 
-    def _finished(self, job: Job, context: Context) -> None:
-        if "closing" in context:
-            context = dict(context)
-            setback, status = context.pop("setback"), context["status"]
+    def _finished(self, job: Job, finished: RunFinished) -> None:
+        status, usage, closing, setback = finished
+        if closing is not None:
             if (status or setback) and (more := self._next_attempt(job, setback)) is not None:
                 self._jobs.run_again(job, {"status": status, **more})
                 return
-            for key, data in context.pop("closing"):
+            for key, data in closing:
                 self._jobs.ledger.write(job, key, _APPEND, data)
             if setback and job.state == RUN:
                 # It was to run again, but the instance has begun to end since, and keeps nothing.
                 exception = {"type": setback.kind, "severity": 0, "note": setback.note}
                 self._jobs.ledger.post(job, "exception", exception | {"userid": job.userid})
-        self._jobs.post(job, "finish", context)
+        self._jobs.post(job, "finish", finish_context(status, usage))
 
     def _next_attempt(self, job: Job, setback: Setback | None) -> Context | None:
         """If a job whose attempt has gone wrong is to run again, the context of its ``retry``."""

@@ -12,7 +12,18 @@ from functools import cache, partial
 from flux_common import constants
 from flux_common.formats import eventlog
 from flux_common.module import Module
+from flux_common.protocol.execution import (
+    RunOrder,
+    StartRun,
+    TerminateRun,
+)
 from flux_common.protocol.kvs import Change
+from flux_common.protocol.sched import (
+    Dequeue,
+    Enqueue,
+    Free,
+    JobUpdate,
+)
 from flux_modules.job_manager.job import (
     CLEANUP,
     DEPEND,
@@ -53,8 +64,8 @@ class Lifecycle:
         self.ledger = ledger
         self._module = module
         ledger.on_job_fault = self.fail_alone
-        self.to_scheduler = Outbox(module)
-        self.to_exec = Outbox(module)
+        self.to_scheduler: Outbox[JobUpdate] = Outbox(module)
+        self.to_exec: Outbox[RunOrder] = Outbox(module)
         ledger.listeners.append(self._on_commit)
 
     @property
@@ -94,7 +105,7 @@ class Lifecycle:
 
     def run_again(self, job: Job, context: Context) -> None:
         """Take a job's resources back, and queue it for another attempt."""
-        self.to_scheduler.put("free", job.id)
+        self.to_scheduler.put(Free(job.id))
         self.requeue(job, "retry", context)
 
     def _settle(self, job: Job) -> None:
@@ -129,9 +140,9 @@ class Lifecycle:
         if wanted != job.queued_priority and self.to_scheduler.connected:
             job.queued_priority = wanted
             if wanted:
-                self.to_scheduler.put("enqueue", job.id, wanted, job.spec.demand)
+                self.to_scheduler.put(Enqueue(job.id, wanted, job.spec.demand))
             else:
-                self.to_scheduler.put("dequeue", job.id)
+                self.to_scheduler.put(Dequeue(job.id))
 
     def _start(self, job: Job) -> None:
         if job.stored_state != RUN or job.execution != Execution.NONE:
@@ -141,9 +152,15 @@ class Lifecycle:
         elif self.to_exec.connected:
             environment = job.environment.text if job.environment else None
             self.to_exec.put(
-                "start",
-                *(job.id, job.attempt, job.spec, environment, job.overrides),
-                *(job.shares, job.expiration),
+                StartRun(
+                    job.id,
+                    job.attempt,
+                    job.spec,
+                    environment,
+                    job.overrides,
+                    job.shares,
+                    job.expiration,
+                )
             )
             job.execution = Execution.ORDERED
 
@@ -151,7 +168,7 @@ class Lifecycle:
         if job.execution == Execution.ORDERED and self.to_exec.connected:
             job.execution = Execution.TERMINATING
             timed_out = job.exception and job.exception["type"] == "timeout"
-            self.to_exec.put("terminate", job.id, signal.SIGALRM if timed_out else signal.SIGTERM)
+            self.to_exec.put(TerminateRun(job.id, signal.SIGALRM if timed_out else signal.SIGTERM))
         if job.execution != Execution.NONE:
             return
         if job.status is None and job.started and not job.faulty:
@@ -160,7 +177,7 @@ class Lifecycle:
             self.ledger.post(job, "release", _RELEASE_ALL)
             self.ledger.post(job, "free")
             # Not after the commit: whoever gets the resources starts only after a later one.
-            self.to_scheduler.put("free", job.id)
+            self.to_scheduler.put(Free(job.id))
         self.ledger.post(job, "clean")
 
     def _on_commit(self, batch: Batch) -> None:

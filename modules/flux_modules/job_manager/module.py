@@ -48,7 +48,7 @@ class JobManager(Module):
         ingest = Ingest(self, jobs, ids, queues, Dependencies(self, jobs))
         self._ending = Ending(self, jobs)
         for part in (
-            *(ingest, Scheduling(self.host, jobs), executing, Control(self, jobs), self._ending),
+            *(ingest, Scheduling(jobs), executing, Control(self, jobs), self._ending),
             *(Reaping(jobs), queues, Listing(self, jobs)),
             *(Update(self, jobs, queues), Journal(self, jobs), Purge(self, jobs)),
         ):

@@ -1,17 +1,19 @@
 """A stream to another module, which may or may not be loaded."""
 
-from typing import Any
+from typing import Generic, TypeVar
 
 from flux_common.module import Module, Request
 
+M = TypeVar("M")
 
-class Outbox:
+
+class Outbox(Generic[M]):
     """Sends all that one turn puts in as one item. It ignores credit: the jobs bound it."""
 
     def __init__(self, module: Module) -> None:
         self._module = module
         self._stream: Request | None = None
-        self._items: list[Any] = []
+        self._items: list[M] = []
 
     @property
     def connected(self) -> bool:
@@ -20,7 +22,7 @@ class Outbox:
     def connect(self, stream: Request | None) -> None:
         self._stream, self._items = stream, []
 
-    def put(self, *item: Any) -> None:
+    def put(self, item: M) -> None:
         if self._stream:
             self._items.append(item)
             self._module.later(self._flush)

@@ -1,16 +1,4 @@
-"""The job manager's side of its protocol with the scheduler.
-
-The scheduler opens the stream ``job-manager.sched``. Each item is a list of updates, in order:
-
-    ("held", id, demand, shares, expiration)   only at first: what running jobs have
-    ("enqueue", id, priority, demand)          also for a change of priority
-    ("dequeue", id)
-    ("free", id)
-    ("expires", id, expiration)                a running job's time limit has changed
-
-It answers with ``job-manager.alloc {granted: [(id, shares)], denied: [(id, reason)]}``. A grant
-may cross a dequeue; it is then handed straight back. The scheduler keeps nothing that a new one
-cannot learn from the stream, so it can be replaced under running jobs.
+"""The job manager's side of its conversation with the scheduler (``flux_common.protocol.sched``).
 
 ``job-manager.allocated`` gives the cores and GPUs that jobs hold, by rank, scheduler or not.
 """
@@ -20,8 +8,14 @@ from functools import lru_cache
 
 from flux_common.formats.allocation import Shares, describe, encode_r
 from flux_common.formats.eventlog import Encoded
-from flux_common.module import Host, Request, request, stream
+from flux_common.module import Request, request, stream
 from flux_common.protocol.kvs import Change
+from flux_common.protocol.messages import expect
+from flux_common.protocol.sched import (
+    Decisions,
+    Free,
+    Hold,
+)
 from flux_modules.job_manager.job import Job
 from flux_modules.job_manager.lifecycle import Lifecycle
 
@@ -34,8 +28,7 @@ def _annotated(summary: str) -> Encoded:
 
 
 class Scheduling:
-    def __init__(self, host: Host, jobs: Lifecycle) -> None:
-        self._host = host
+    def __init__(self, jobs: Lifecycle) -> None:
         self._jobs = jobs
 
     @stream("job-manager.sched")
@@ -47,7 +40,7 @@ class Scheduling:
         request.on_cancel = self._disconnect
         for job in jobs.active.values():
             if job.holds_resources:
-                jobs.to_scheduler.put("held", job.id, job.spec.demand, job.shares, job.expiration)
+                jobs.to_scheduler.put(Hold(job.id, job.spec.demand, job.shares, job.expiration))
         for job in jobs.active.values():
             jobs.advance(job)
 
@@ -68,21 +61,19 @@ class Scheduling:
 
     @request("job-manager.alloc")
     def _decided(self, request: Request) -> None:
-        jobs = self._jobs
-        if self._host.ending:
-            return  # Were the grants handed back, the scheduler would go through the whole queue.
-        for jobid, shares in request.get("granted", list):
+        jobs, decisions = self._jobs, expect(Decisions, request.payload)
+        for jobid, shares in decisions.granted.items():
             job = jobs.active.get(jobid)
             if not job or not job.queued_priority:
-                jobs.to_scheduler.put("free", jobid)
+                jobs.to_scheduler.put(Free(jobid))
                 continue
             try:
                 self._grant(job, shares)
             except Exception as error:
                 if not job.holds_resources:
-                    jobs.to_scheduler.put("free", jobid)
+                    jobs.to_scheduler.put(Free(jobid))
                 jobs.fail_alone(job, error)
-        for jobid, reason in request.get("denied", list):
+        for jobid, reason in decisions.denied.items():
             if (job := jobs.active.get(jobid)) and job.queued_priority:
                 jobs.raise_exception(job, "alloc", reason)
 

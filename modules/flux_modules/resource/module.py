@@ -4,10 +4,7 @@
     resource.reload    {R, force}
     resource.leaving   {rank}    its broker is about to leave, so it counts as offline already
 
-``resource.acquire`` is the scheduler's stream, which starts once a quorum of brokers has joined.
-Each item has the ``nodes`` that are new or have changed, as ``(share, memory)``; whether to
-``forget`` all others; whether the inventory is ``whole``; and bit sets of the ranks that are
-``online``, ``drained`` and ``gone`` for good. Excluded nodes are left out.
+``resource.acquire`` is the scheduler's stream, which ``flux_common.protocol.sched`` describes.
 
 The module takes the arguments ``noverify``, and ``monitor-force-up``, which counts every node as
 online whether or not it has a broker.
@@ -29,6 +26,9 @@ from flux_common.formats.units import parse_fsd
 from flux_common.host.reading import MAX_R, read_document
 from flux_common.module import Module, Request, Subscription, event, request, stream
 from flux_common.protocol.kvs import Change
+from flux_common.protocol.sched import (
+    Resources,
+)
 from flux_modules.resource.drains import Drains
 from flux_modules.resource.inventory import Inventory, Report, by_host_name, discrepancy
 from flux_modules.resource.journal import Journal
@@ -215,14 +215,14 @@ class Resource(Module):
             (inventory.nodes if self._untold is None else self._untold).keys() - excluded
         )
         no_more_will_join = (self._ever_online | self._gone).bit_count() == self.host.size
-        update = {
-            "nodes": [(inventory.nodes[rank], inventory.memory(rank)) for rank in ranks],
-            "forget": self._untold is None,
-            "whole": inventory.is_whole or no_more_will_join,
-            "gone": self._gone,
-            "online": self._up() & ~self._layout.excluded,
-            "drained": self._drains.ranks,
-        }
+        update = Resources(
+            nodes=[(inventory.nodes[rank], inventory.memory(rank)) for rank in ranks],
+            forget=self._untold is None,
+            whole=inventory.is_whole or no_more_will_join,
+            online=self._up() & ~self._layout.excluded,
+            drained=self._drains.ranks,
+            gone=self._gone,
+        )
         self._untold = {}
         for subscriber in self._subscribers:
             subscriber.reply(update)

@@ -29,7 +29,25 @@ from flux_common.formats.fields import os_text
 from flux_common.formats.jobspec.program import Destination, Program
 from flux_common.formats.jobspec.spec import check_environment
 from flux_common.module import LATER, Module, Request, request, stream
-from flux_common.protocol.launcher import CREDIT_STEP, Launch
+from flux_common.protocol.launcher import (
+    CREDIT_STEP,
+    ORDERS,
+    REPORTS,
+    Credit,
+    Exited,
+    Failed,
+    Finished,
+    InputTaken,
+    Order,
+    OutputEvents,
+    Relay,
+    Report,
+    SendInput,
+    Signal,
+    Start,
+    Started,
+    Terminate,
+)
 from flux_common.protocol.wire import dumps, loads
 from flux_modules.launcher_process import LauncherProcess
 
@@ -75,12 +93,12 @@ class Rexec(Module):
 
     # The launcher
 
-    def _order(self, *order: Any) -> None:
+    def _order(self, order: Order) -> None:
         if self._launcher:
-            self._launcher.send(dumps([order]))
+            self._launcher.send(dumps([ORDERS.pack(order)]))
 
     def _launch(self, request: Request, background: bool) -> _Command:
-        launch = _parse_launch(request, self.host.attrs["local-uri"])
+        program, environment = _parse_launch(request, self.host.attrs["local-uri"])
         label = request.get("label", str, None)
         waitable, has_input = (
             request.get("waitable", bool, False),
@@ -90,45 +108,45 @@ class Rexec(Module):
             raise OSError(errno.EEXIST, f"the label {label} is in use")
         self._launcher = self._launcher or LauncherProcess(self, self._on_reports, self._on_death)
         self._last_serial = serial = self._last_serial + 1
-        command = _Command(serial, launch.program.command[0], label, background, waitable)
-        self._order("start", serial, launch.to_wire(launch.program.encode()))
+        command = _Command(serial, program.command[0], label, background, waitable)
+        self._order(Start(serial, program.encode(), None, environment))
         self._by_serial[serial] = command
         if not has_input:
             command.early_input.append((b"", True))
         return command
 
     def _on_reports(self, reports: bytes) -> None:
-        for name, serial, *details in loads(reports):
-            command = self._by_serial.get(serial)
+        for report in map(REPORTS.unpack, loads(reports)):
+            command = self._by_serial.get(report.serial)
             if command and not command.outcome:
                 try:
-                    self._on_report(command, name, details)
+                    self._on_report(command, report)
                 except Exception as error:
                     self._fail(command, f"rexec cannot go on with this: {describe(error)}", 1)
 
-    def _on_report(self, command: _Command, name: str, details: list[Any]) -> None:
-        match name, details:
-            case "started", [[pid], *_]:
+    def _on_report(self, command: _Command, report: Report) -> None:
+        match report:
+            case Started(pids=[pid]):
                 command.pid = pid
                 while command.early_input:
-                    self._order("input", command.serial, *command.early_input.pop(0), None)
+                    self._order(SendInput(command.serial, *command.early_input.pop(0), None))
                 if command.starter:
                     command.starter.reply({"pid": pid})
-            case "took", _ if command.inputs:
+            case InputTaken() if command.inputs:
                 command.inputs.popleft().reply()
-            case "relay", [which, data]:
+            case Relay(stream=which, data=data):
                 self._on_output(command, which, data)
-            case "output", [lines]:
+            case OutputEvents(lines=lines, stream=""):
                 self._on_remarks(command, lines)
-            case "exited", [_, _, _, status, *_]:
+            case Exited(wait_status=status):
                 command.status = status
-            case "exception", [note, exit_code, *_]:
+            case Failed(note=note, exit_code=exit_code):
                 self._fail(command, note, exit_code)
-            case "finished", [exit_code, *_]:
+            case Finished(exit_code=exit_code):
                 self._end(command, {"status": command.status or exit_code << 8})
 
     def _fail(self, command: _Command, note: str, exit_code: int) -> None:
-        self._order("terminate", command.serial, int(signal.SIGKILL))
+        self._order(Terminate(command.serial, int(signal.SIGKILL)))
         if not command.outcome:
             self._end(command, {"error": note[:_MAX_NOTE], "exit_code": exit_code})
 
@@ -156,7 +174,7 @@ class Rexec(Module):
     def _give_credit(self, command: _Command, size: int) -> None:
         command.owed += size
         if command.owed >= CREDIT_STEP:
-            self._order("credit", command.serial, command.owed)
+            self._order(Credit(command.serial, command.owed))
             command.owed = 0
 
     def _end(self, command: _Command, outcome: dict[str, Any]) -> None:
@@ -220,7 +238,7 @@ class Rexec(Module):
             while not unsent.empty():
                 self._give_credit(command, len(unsent.get_nowait().get("data", b"")))
             if not (command.background or command.outcome):
-                self._order("terminate", command.serial, int(signal.SIGKILL))
+                self._order(Terminate(command.serial, int(signal.SIGKILL)))
 
         async def send_or_fail() -> None:
             try:
@@ -237,7 +255,7 @@ class Rexec(Module):
         command, end = self._command(request), request.get("end", bool, False)
         data = request.get("data", bytes, b"")
         if command.pid:
-            self._order("input", command.serial, data, end, None)
+            self._order(SendInput(command.serial, data, end, None))
         else:
             command.early_input.append((data, end))
         command.inputs.append(request)
@@ -248,7 +266,7 @@ class Rexec(Module):
         if not 0 < (number := request.get("signum", int)) < signal.NSIG:
             raise invalid(f"{number} is not a signal")
         command = self._command(request)
-        self._order("signal" if command.pid else "terminate", command.serial, number)
+        self._order((Signal if command.pid else Terminate)(command.serial, number))
 
     def _command(self, request: Request) -> _Command:
         command = self._by_token.get(request.get("token", int))
@@ -257,7 +275,7 @@ class Rexec(Module):
         return command
 
 
-def _parse_launch(request: Request, uri: str) -> Launch:
+def _parse_launch(request: Request, uri: str) -> tuple[Program, dict[str, str | None]]:
     words = [os_text(word, "each word of the command") for word in request.get("command", list)]
     if not words:
         raise invalid("the command is empty")
@@ -265,4 +283,4 @@ def _parse_launch(request: Request, uri: str) -> Launch:
     check_environment(environment)
     cwd = os_text(request.get("cwd", str, ""), "the directory")
     to = Destination(by_line=request.get("by_line", bool, False))
-    return Launch(Program(words, cwd=cwd, stdout=to, stderr=to), None, environment)
+    return Program(words, cwd=cwd, stdout=to, stderr=to), environment

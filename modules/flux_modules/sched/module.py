@@ -1,13 +1,25 @@
-"""The scheduler's protocol. The job manager and ``resource`` describe the streams that it reads.
+"""The scheduler's side of its conversations, which ``flux_common.protocol.sched`` describes.
 
-sched.check {demands}   for each, the reason why it can never run, or None
-sched.why {id}          what a pending job waits for; None if it is not pending here
+It also answers ``sched.why {id}`` with what a pending job waits for, or None for any other job.
 """
 
 from typing import Any
 
 from flux_common.formats.jobspec.spec import Demand
 from flux_common.module import Module, Request, Subscription, request
+from flux_common.protocol.messages import expect, unreachable
+from flux_common.protocol.sched import (
+    CheckDemands,
+    Decisions,
+    Dequeue,
+    Enqueue,
+    Free,
+    Hold,
+    JobUpdate,
+    QueueStates,
+    Resources,
+    SetExpiration,
+)
 from flux_modules.sched.explain import why_never, why_waiting
 from flux_modules.sched.policy import Policy
 
@@ -31,47 +43,49 @@ class Sched(Module):
         policy = self._policy
         return {"pending_jobs": len(policy.pending), "allocated_jobs": len(policy.pool.grants)}
 
-    def _on_resources(self, update: dict[str, Any]) -> None:
+    def _on_resources(self, update: Resources) -> None:
         policy = self._policy
-        if update["nodes"] or update["forget"] or update["whole"] != policy.inventory_is_whole:
-            policy.define_nodes(update["nodes"], update["forget"], update["whole"])
-        policy.set_states(update["online"], update["drained"])
-        policy.set_gone(update["gone"])
+        if update.nodes or update.forget or update.whole != policy.inventory_is_whole:
+            policy.define_nodes(update.nodes, update.forget, update.whole)
+        policy.set_states(update.online, update.drained)
+        policy.set_gone(update.gone)
         self.later(self._schedule)
 
     def _on_resources_gone(self) -> None:
         self._policy.define_nodes((), forget=True, whole=False)
 
-    def _on_queues(self, update: dict[str, Any]) -> None:
-        self._policy.define_queues(update["queues"], update["started"])
+    def _on_queues(self, update: QueueStates) -> None:
+        self._policy.define_queues(update.queues, update.started)
         self.later(self._schedule)
 
-    def _on_updates(self, updates: list[tuple[Any, ...]]) -> None:
+    def _on_updates(self, updates: list[JobUpdate]) -> None:
         policy = self._policy
         for update in updates:
-            kind = update[0]
-            if kind == "free":
-                policy.free(update[1])
-            elif kind == "enqueue":
-                if update[1] not in policy.pool.grants:
-                    self._enqueue(update[1], update[2], update[3])
-            elif kind == "dequeue":
-                policy.dequeue(update[1])
-            elif kind == "held":
-                policy.hold(*update[1:])
-            elif kind == "expires":
-                policy.set_expiration(*update[1:])
+            match update:
+                case Free():
+                    policy.free(update.jobid)
+                case Enqueue():
+                    self._enqueue(update)
+                case Dequeue():
+                    policy.dequeue(update.jobid)
+                case Hold():
+                    policy.hold(update.jobid, update.demand, update.shares, update.expiration)
+                case SetExpiration():
+                    policy.set_expiration(update.jobid, update.expiration)
+                case _:
+                    unreachable(update)
         self.later(self._schedule)
 
-    def _enqueue(self, jobid: int, priority: int, demand: Demand) -> None:
+    def _enqueue(self, job: Enqueue) -> None:
         try:
-            self._policy.enqueue(jobid, priority, demand)
+            if job.jobid not in self._policy.pool.grants:
+                self._policy.enqueue(job.jobid, job.priority, job.demand)
         except Exception as error:
-            self._blame(jobid, error)
+            self._blame(job.jobid, error)
 
     def _blame(self, jobid: int, error: Exception) -> None:
         """Deny the job that caused a fault. It may have left the policy half changed."""
-        self.send("job-manager.alloc", {"granted": [], "denied": [(jobid, self.log_fault(error))]})
+        self.send("job-manager.alloc", Decisions({}, {jobid: self.log_fault(error)}))
         self.start_again(blamed=True)
 
     def _why_never(self, demand: Demand) -> str | None:
@@ -95,8 +109,8 @@ class Sched(Module):
         if decisions.granted or decisions.denied:
             demands = {demand: None for _, demand in decisions.denied}
             reasons = {demand: self._why_never(demand) for demand in demands}
-            denied = [(jobid, reasons[demand]) for jobid, demand in decisions.denied]
-            self.send("job-manager.alloc", {"granted": decisions.granted, "denied": denied})
+            denied = {jobid: reasons[demand] or "" for jobid, demand in decisions.denied}
+            self.send("job-manager.alloc", Decisions(dict(decisions.granted), denied))
         if decisions.waste >= _WASTE_BEFORE_REST and self._backfills:
             self._backfills = False
             self.after(decisions.waste * _REST_PER_TRY, self._resume_backfill)
@@ -109,7 +123,7 @@ class Sched(Module):
 
     @request("sched.check")
     def _check(self, request: Request) -> list[str | None]:
-        return [self._why_never(demand) for demand in request.get("demands", list)]
+        return list(map(self._why_never, expect(CheckDemands, request.payload).demands))
 
     @request("sched.why")
     def _why(self, request: Request) -> dict[str, Any] | None:

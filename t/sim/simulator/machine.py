@@ -5,7 +5,29 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from flux_common.formats import eventlog
-from flux_common.protocol.launcher import Launch
+from flux_common.protocol.launcher import (
+    ORDERS,
+    REPORTS,
+    CutShort,
+    EnteredBarrier,
+    Exited,
+    Finished,
+    InputTaken,
+    Inspect,
+    Inspected,
+    KeepEnvironment,
+    Launch,
+    LeaveBarrier,
+    OutputEvents,
+    Ping,
+    SendInput,
+    Signal,
+    Signalled,
+    Start,
+    Started,
+    StillRunning,
+    Terminate,
+)
 from flux_common.protocol.wire import dumps, loads
 from simulator.world import EPOCH
 
@@ -92,7 +114,7 @@ class Launcher:
 
     def get_sigterm(self):
         for serial in self.running:
-            self._report(("signalled", serial))
+            self._report(Signalled(serial))
 
     def signal_task(self, serial, number):
         if serial not in self.running:
@@ -106,30 +128,34 @@ class Launcher:
 
     def _report(self, *reports):
         self._world.step()
-        self._machine.loop.post(self._deliver, dumps(reports))
+        self._machine.loop.post(self._deliver, dumps(list(map(REPORTS.pack, reports))))
 
     def _deliver(self, frame):
         if self._listening:
             self._on_frame(frame)
 
     def _obey(self, orders):
-        for name, serial, *details in orders if self.alive else ():
-            if name == "start":
-                self._start(serial, Launch.from_wire(details[0]))
-            elif serial not in self.running:
-                continue
-            elif name in ("signal", "terminate"):
-                if name == "terminate":
-                    self._report(("cut_short", serial))
-                self.signal_task(serial, details[0])
-            elif name == "input":
-                self._report(("took", serial))
-            elif name == "barrier":
-                self._script(serial).barriers[self.running[serial].node].append(len(details[0]))
-            elif name == "inspect":
-                self._report(("inspected", serial, {"tasks": [], "step": None}))
-            elif name == "ping":
-                self._report(("pong", serial))
+        for order in map(ORDERS.unpack, orders if self.alive else ()):
+            match order:
+                case Start(serial):
+                    self._start(serial, Launch.of(order))
+                case KeepEnvironment():
+                    pass
+                case _ if order.serial not in self.running:
+                    pass
+                case Terminate(serial, number):
+                    self._report(CutShort(serial))
+                    self.signal_task(serial, number)
+                case Signal(serial, number):
+                    self.signal_task(serial, number)
+                case SendInput(serial):
+                    self._report(InputTaken(serial))
+                case LeaveBarrier(serial, values):
+                    self._script(serial).barriers[self.running[serial].node].append(len(values))
+                case Inspect(serial):
+                    self._report(Inspected(serial, {"tasks": [], "step": None}))
+                case Ping(serial):
+                    self._report(StillRunning(serial))
 
     def _script(self, serial):
         return self._machine.scripts[self.running[serial].program.command[0]]
@@ -145,9 +171,9 @@ class Launcher:
         script.starts.update(launch.task_ranks)
         behind = world.now - script.first_starts.setdefault(launch.attempt, world.now)
         script.latest_start = max(script.latest_start, behind)
-        self._report(("started", serial, [100 + rank for rank in launch.task_ranks]))
+        self._report(Started(serial, [100 + rank for rank in launch.task_ranks]))
         if script.puts:
-            self._report(("barrier", serial, {str(launch.node): "x" * script.puts}))
+            self._report(EnteredBarrier(serial, {str(launch.node): "x" * script.puts}))
         seconds = script.seconds + min(script.seconds, 5) * world.random.random()
         for line in range(script.lines):
             world.after(seconds * line / script.lines, self._print, serial, line)
@@ -169,14 +195,12 @@ class Launcher:
                 )
                 for rank in launch.task_ranks
             )
-            self._report(("output", serial, text.encode()))
+            self._report(OutputEvents(serial, text.encode()))
 
     def _end(self, serial, status):
         if launch := self.running.pop(serial, None):
             rank, code = launch.task_ranks[0], status >> 8 or (status and 128 + status)
-            self._report(
-                ("exited", serial, rank, 0, 100 + rank, status), ("finished", serial, code)
-            )
+            self._report(Exited(serial, rank, 0, 100 + rank, status), Finished(serial, code))
 
 
 class Machine:

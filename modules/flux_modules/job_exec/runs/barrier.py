@@ -3,7 +3,13 @@
 from collections.abc import Collection
 
 from flux_common.module import Module
-from flux_common.protocol.launcher import MAX_PMI_EXCHANGE, pmi_size
+from flux_common.protocol.channel import Broadcast
+from flux_common.protocol.launcher import (
+    MAX_PMI_EXCHANGE,
+    ORDERS,
+    LeaveBarrier,
+    pmi_size,
+)
 from flux_common.protocol.wire import dumps
 from flux_modules.job_exec.channel import Channel
 
@@ -27,10 +33,10 @@ class Barrier:
         return True
 
     def release(self, module: Module, channels: Collection[Channel], serial: int) -> None:
-        order = "barrier", serial, self._values
+        order = LeaveBarrier(serial, self._values)
         if self._size * len(channels) > _MAX_COPIED:
             sessions = [channel.session for channel in channels]
-            module.publish("job-exec.broadcast", {"sessions": sessions, "orders": dumps([order])})
+            module.publish("job-exec.broadcast", Broadcast(sessions, dumps([ORDERS.pack(order)])))
         else:
             for channel in channels:
-                channel.order(*order)
+                channel.order(order)

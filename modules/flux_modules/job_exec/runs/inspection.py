@@ -7,7 +7,7 @@ from flux_common.module import Module, Request
 _PATIENCE_SECONDS = 5.0
 
 
-class Survey:
+class PendingInspection:
     """A node that does not answer in time is shown with no ``tasks``."""
 
     def __init__(self, module: Module, hosts: dict[int, str]) -> None:

@@ -6,18 +6,25 @@ Either way, the node that it came from gets credit for more only once it is stor
 from collections.abc import Mapping
 from functools import partial
 
-from flux_common.protocol.launcher import CREDIT_STEP
+from flux_common.protocol.launcher import (
+    CREDIT_STEP,
+    Credit,
+    Mute,
+    Write,
+)
+from flux_modules.job_exec.channel import RemoteLaunch
 from flux_modules.job_exec.recorder import Record
-from flux_modules.job_exec.runs import output_log
-from flux_modules.job_exec.runs.remote_launch import Part
+from flux_modules.job_exec.runs import logs
 
 
 class OutputFlow:
-    """``parts`` are the run's launches that have not finished, by broker rank."""
+    """``launches`` are the run's launches that have not finished, by broker rank."""
 
-    def __init__(self, serial: int, parts: Mapping[int, Part], leader: int, limit: int) -> None:
+    def __init__(
+        self, serial: int, launches: Mapping[int, RemoteLaunch], leader: int, limit: int
+    ) -> None:
         self._serial = serial
-        self._parts = parts
+        self._launches = launches
         self._leader = leader
         self._limit = limit
         self._sizes: dict[str, int] = {}
@@ -30,20 +37,20 @@ class OutputFlow:
         if before + size <= limit:
             record.output.append(lines)
         elif before <= limit:
-            record.output.append(output_log.truncated(lines, limit - before, limit))
-            for part in self._parts.values():
-                part.channel.order("mute", self._serial, stream)
+            record.output.append(logs.truncated(lines, limit - before, limit))
+            for launch in self._launches.values():
+                launch.channel.order(Mute(self._serial, stream))
 
     def relay(self, rank: int, stream: str, data: bytes) -> None:
-        if leader := self._parts.get(self._leader):
-            leader.channel.order("write", self._serial, rank, stream, data)
+        if leader := self._launches.get(self._leader):
+            leader.channel.order(Write(self._serial, rank, stream, data))
         else:
             self.credit(rank, len(data))
 
     def credit(self, rank: int, size: int) -> None:
-        if part := self._parts.get(rank):
+        if launch := self._launches.get(rank):
             owed = self._owed.pop(rank, 0) + size
             if owed >= CREDIT_STEP:
-                part.channel.order("credit", self._serial, owed)
+                launch.channel.order(Credit(self._serial, owed))
             else:
                 self._owed[rank] = owed

@@ -4,33 +4,25 @@ import asyncio
 import signal
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 from flux_common.formats import eventlog
-from flux_common.formats.allocation import Shares
-from flux_common.formats.eventlog import Encoded
-from flux_common.formats.jobspec.spec import Spec
 from flux_common.module import Module
-from flux_common.protocol.execution import Cause, Setback
+from flux_common.protocol.execution import (
+    Cause,
+    RunEvent,
+    RunFinished,
+    RunStarted,
+    Setback,
+    StartRun,
+)
 from flux_modules.job_exec.channel import Channel
 from flux_modules.job_exec.recorder import Record, Recorder
 
 
-class Order(NamedTuple):
-    """The job manager's order to start."""
-
-    jobid: int
-    attempt: int
-    spec: Spec
-    environment: str | None
-    overrides: dict[str, str | None]
-    shares: Shares
-    expiration: float
-
-
 @dataclass(frozen=True, slots=True)
-class Surroundings:
+class RunServices:
     module: Module
     recorder: Recorder
     channel_to: Callable[[int], Channel]
@@ -39,23 +31,18 @@ class Surroundings:
     on_stored: Callable[["Run"], None]
 
 
-@lru_cache(maxsize=64)
-def _status(status: int) -> Encoded:
-    return Encoded({"status": status})
-
-
 class Run:
-    def __init__(self, order: Order, around: Surroundings) -> None:
+    def __init__(self, order: StartRun, services: RunServices) -> None:
         self.order = order
         self.key = (order.jobid, order.attempt)
         self.finished = False
-        self._around = around
-        self._recorder = around.recorder
+        self._services = services
+        self._recorder = services.recorder
         self._timers: list[asyncio.TimerHandle] = []
         self._limit_timers: list[asyncio.TimerHandle] = []
         self._doomed = False
         self._setback: Setback | None = None
-        self._began = now = around.module.now()
+        self._began = now = services.module.now()
         lines = eventlog.line(now, "init"), eventlog.line(now, "starting")
         self._recorder.record(self.key, urgent=False).exec_lines.extend(lines)
 
@@ -71,7 +58,7 @@ class Run:
             self.abort(error)
 
     def abort(self, error: Exception) -> None:
-        note = self._around.module.log_fault(error)
+        note = self._services.module.log_fault(error)
         if not self.finished:
             self._doomed = True
             self._report_setback(Setback("internal", note))
@@ -85,7 +72,7 @@ class Run:
         while self._limit_timers:
             self._limit_timers.pop().cancel()
         if expiration and not self.finished:
-            left, after = expiration - self._around.module.now(), self._around.module.after
+            left, after = expiration - self._services.module.now(), self._services.module.after
             self._limit_timers.append(after(left, partial(self.guarded, self._expire)))
             if warning := self.order.spec.exec_options.warning:
                 warn = partial(self.guarded, self.signal, warning[0])
@@ -115,37 +102,29 @@ class Run:
 
     def _report_setback(self, setback: Setback) -> None:
         self._setback = setback
-        self._post("exception", {"setback": setback})
+        self._report(setback)
 
     def _after(self, seconds: float, callback: Callable[[], None]) -> None:
-        self._timers.append(self._around.module.after(seconds, partial(self.guarded, callback)))
+        self._timers.append(self._services.module.after(seconds, partial(self.guarded, callback)))
 
-    def _post(self, name: str, context: dict[str, Any] | None = None) -> None:
-        self._recorder.record(self.key).events.append((name, context))
+    def _report(self, event: RunEvent) -> None:
+        self._recorder.record(self.key).events.append(event)
 
     def _finish(
         self, status: int, last_output: bytes = b"", usage: tuple[float, int] | None = None
     ) -> None:
         for timer in self._timers + self._limit_timers:
             timer.cancel()
-        record, now = self._recorder.record(self.key), self._around.module.now()
-        context: dict[str, Any] = _status(status)
-        record.exec_lines.append(eventlog.line(now, "complete", context))
-        if usage:
-            cputime, maxrss = usage
-            text = f'{{"status":{status},"cputime":{cputime},"maxrss":{maxrss}}}'
-            context = Encoded({"status": status, "cputime": cputime, "maxrss": maxrss}, text)
-        closing = record
-        if self.order.spec.exec_options.may_run_again:
-            closing = Record()
+        record, now = self._recorder.record(self.key), self._services.module.now()
+        record.exec_lines.append(eventlog.line(now, "complete", eventlog.status_context(status)))
+        # The job manager closes the logs of a job that may run again, if it does not.
+        closing = Record() if self.order.spec.exec_options.may_run_again else record
         closing.exec_lines.append(eventlog.line(now, "done"))
         closing.output.append(last_output)
-        if closing is not record:
-            # The job manager writes these only if it makes no further attempt.
-            context = {**context, "closing": closing.appends(), "setback": self._setback}
         self.finished = True
-        record.events.append(("finish", context))
-        record.on_stored.append(partial(self._around.on_stored, self))
+        left_open = None if closing is record else closing.appends()
+        record.events.append(RunFinished(status, usage, left_open, self._setback))
+        record.on_stored.append(partial(self._services.on_stored, self))
 
 
 class SimulatedRun(Run):
@@ -157,7 +136,7 @@ class SimulatedRun(Run):
         super().begin()
         assert self.order.spec.exec_options.simulation
         seconds, status = self.order.spec.exec_options.simulation
-        self._post("start")
+        self._report(RunStarted())
         if seconds != float("inf"):
             self._after(seconds, partial(self._finish, status))
 

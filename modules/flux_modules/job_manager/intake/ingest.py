@@ -16,7 +16,6 @@ for a caller that has no credit, so one that is slow is never dropped for its ba
 import errno
 import hashlib
 from collections import deque
-from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import cache, lru_cache, partial
 from typing import Any
@@ -24,11 +23,12 @@ from typing import Any
 from flux_common import constants
 from flux_common.errors import describe, invalid
 from flux_common.formats.eventlog import Encoded
-from flux_common.formats.jobspec.spec import Spec, check_environment, load_json
+from flux_common.formats.jobspec.spec import Demand, Spec, check_environment, load_json
 from flux_common.formats.jobspec.spec_cache import cached_spec
 from flux_common.formats.jobspec.stored import StoredJobspec
 from flux_common.module import LATER, Module, Request, request, stream
 from flux_common.protocol.kvs import Change
+from flux_common.protocol.sched import CheckDemands
 from flux_modules.job_manager.intake.dependencies import Dependencies
 from flux_modules.job_manager.intake.ids import Ids
 from flux_modules.job_manager.intake.queues import Queues
@@ -69,7 +69,7 @@ class _Candidate:
     #: What its queue adds to the jobspec.
     defaults: dict[str, Any] | None = None
     #: What it asks of the scheduler, once its queue has accepted it.
-    demand: Hashable = None
+    demand: Demand | None = None
     refusal: OSError | None = None
 
     @property
@@ -152,14 +152,14 @@ class Ingest:
             count += len(submission.candidates)
         self._module.note_backlog(self._waiting_bytes)
         parsed = [c for some in taken for c in some.candidates if isinstance(c, _Candidate)]
-        demands: dict[Hashable, None] = {}
+        demands: dict[Demand, None] = {}
         parsed = [candidate for candidate in parsed if self._suits_queue(candidate, demands)]
 
         def checked(reasons: list[str | None]) -> None:
             if any(reasons):
                 reason_for = dict(zip(demands, reasons, strict=True))
                 for candidate in parsed:
-                    if reason := reason_for[candidate.demand]:
+                    if candidate.demand and (reason := reason_for[candidate.demand]):
                         candidate.refusal = invalid(reason)
             if dependent := [c for c in parsed if c.spec.dependencies and not c.refusal]:
                 self._module.spawn(check_parents(dependent))
@@ -180,15 +180,15 @@ class Ingest:
 
         # With no scheduler to ask, jobs are taken on trust, and it denies them when it comes.
         self._checking = True
-        self._module.call("sched.check", {"demands": [*demands]}, checked, lambda _: checked([]))
+        self._module.call("sched.check", CheckDemands([*demands]), checked, lambda _: checked([]))
 
-    def _suits_queue(self, candidate: _Candidate, demands: dict[Hashable, None]) -> bool:
+    def _suits_queue(self, candidate: _Candidate, demands: dict[Demand, None]) -> bool:
         """If it does, its demand is added to ``demands``."""
         try:
             candidate.defaults = self._queues.defaults(candidate.spec)
             self._queues.check(spec := candidate.whole_spec)
             candidate.demand = spec.demand
-            demands[candidate.demand] = None
+            demands[spec.demand] = None
         except Exception as error:
             candidate.refusal = _refusal(error)
         return not candidate.refusal

@@ -5,8 +5,7 @@ job-manager.queue-set     {names, switch: "submission" | "scheduling", on, reaso
 job-manager.drain         answers when no job is active
 job-manager.idle          answers when no job runs or could be started -> {pending}
 
-``job-manager.queues`` is the scheduler's stream. Each item is ``{queues: {name: QueueConfig},
-started: [name]}``.
+``job-manager.queues`` is the scheduler's stream, which ``flux_common.protocol.sched`` describes.
 
 The jobs of a stopped queue stay with the scheduler, which is told to pass them over. So starting
 and stopping cost the same however many jobs wait.
@@ -25,6 +24,9 @@ from flux_common.formats.units import fsd
 from flux_common.module import LATER, Module, Request, event, request, stream
 from flux_common.module.stored import read_stored
 from flux_common.protocol.kvs import Change
+from flux_common.protocol.sched import (
+    QueueStates,
+)
 from flux_modules.job_manager.job import RUN, Job
 from flux_modules.job_manager.ledger import Batch
 from flux_modules.job_manager.lifecycle import Lifecycle
@@ -115,7 +117,7 @@ class Queues:
     def _changed(self) -> None:
         queues = {ANONYMOUS: QueueConfig(), **self._config.by_name}
         for scheduler in self._schedulers:
-            scheduler.reply({"queues": queues, "started": list(filter(self._is_started, queues))})
+            scheduler.reply(QueueStates(queues, list(filter(self._is_started, queues))))
         self._on_commit({})
 
     @event("config.changed")

@@ -15,6 +15,9 @@ from typing import Any, NoReturn
 
 from flux_common.errors import invalid
 from flux_common.module import LATER, Module, Request, request
+from flux_common.protocol.execution import (
+    SignalRun,
+)
 from flux_modules.job_manager.intake.ingest import check_urgency
 from flux_modules.job_manager.job import CLEANUP, INACTIVE, RUN, SCHED, Execution, Job
 from flux_modules.job_manager.lifecycle import Lifecycle, priority_context
@@ -90,7 +93,7 @@ class Control:
             return explain_absence(self._module, self._jobs, request)
         if job.execution == Execution.NONE:
             raise invalid("job is not running")
-        self._jobs.to_exec.put("signal", job.id, number)
+        self._jobs.to_exec.put(SignalRun(job.id, number))
         return None
 
     @request("job-manager.killall")
@@ -98,7 +101,7 @@ class Control:
         number = _signal_number(request)
         running = [job for job in self._jobs.active.values() if job.execution != Execution.NONE]
         for job in () if request.get("dry_run", bool, False) else running:
-            self._jobs.to_exec.put("signal", job.id, number)
+            self._jobs.to_exec.put(SignalRun(job.id, number))
         return {"count": len(running)}
 
     @request("job-manager.urgency")

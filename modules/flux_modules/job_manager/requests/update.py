@@ -16,7 +16,14 @@ from flux_common.formats.allocation import encode_r
 from flux_common.formats.jobspec.spec import Spec, load_json
 from flux_common.formats.units import parse_fsd
 from flux_common.module import Module, Request, event, request
+from flux_common.protocol.execution import (
+    MoveExpiration,
+)
 from flux_common.protocol.kvs import Change
+from flux_common.protocol.sched import (
+    CheckDemands,
+    SetExpiration,
+)
 from flux_modules.job_manager.intake.queues import Queues
 from flux_modules.job_manager.job import RUN, SCHED, Context, Job, merged, updated
 from flux_modules.job_manager.lifecycle import Lifecycle, priority_context
@@ -70,7 +77,7 @@ class Update:
     async def _check(self, spec: Spec, entering: bool) -> None:
         self._queues.check(spec, entering)
         try:
-            (reason,) = await self._module.rpc("sched.check", {"demands": [spec.demand]})
+            (reason,) = await self._module.rpc("sched.check", CheckDemands([spec.demand]))
         except OSError:
             return  # With no scheduler to ask, it is taken on trust.
         if reason:
@@ -100,8 +107,8 @@ class Update:
         jobs.post(job, "resource-update", {"expiration": job.expiration})
         resources = encode_r(job.shares, began, job.expiration)
         jobs.ledger.write(job, "R", Change.PUT.value, resources.encode())
-        jobs.to_exec.put("expire_at", job.id, job.expiration)
-        jobs.to_scheduler.put("expires", job.id, job.expiration)
+        jobs.to_exec.put(MoveExpiration(job.id, job.expiration))
+        jobs.to_scheduler.put(SetExpiration(job.id, job.expiration))
 
 
 def _memo_text(memo: Context) -> str:

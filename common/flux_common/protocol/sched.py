@@ -1,0 +1,90 @@
+"""The scheduler's conversations with the job manager and with ``resource``, all on rank 0.
+
+The scheduler opens three streams:
+
+    job-manager.sched    each item is a list of ``JobUpdate``
+    job-manager.queues   each item is ``QueueStates``
+    resource.acquire     each item is ``Resources``, from when a quorum of brokers has joined
+
+It sends ``Decisions`` to ``job-manager.alloc``, and answers ``CheckDemands`` at ``sched.check``.
+It keeps nothing that a new scheduler could not learn from the streams, so it can be replaced
+while jobs run.
+"""
+
+from typing import NamedTuple
+
+from flux_common.formats.allocation import Share, Shares
+from flux_common.formats.config.queues import QueueConfig
+from flux_common.formats.jobspec.spec import Demand
+
+
+class Hold(NamedTuple):
+    """Comes at the start of the stream, for each job that has resources already."""
+
+    jobid: int
+    demand: Demand
+    shares: Shares
+    expiration: float
+
+
+class Enqueue(NamedTuple):
+    """A job is ready to run, or its priority has changed."""
+
+    jobid: int
+    priority: int
+    demand: Demand
+
+
+class Dequeue(NamedTuple):
+    """This may cross a grant. The job manager then answers the grant with ``Free``."""
+
+    jobid: int
+
+
+class Free(NamedTuple):
+    jobid: int
+
+
+class SetExpiration(NamedTuple):
+    """The time limit of a running job has changed."""
+
+    jobid: int
+    expiration: float
+
+
+JobUpdate = Hold | Enqueue | Dequeue | Free | SetExpiration
+
+
+class QueueStates(NamedTuple):
+    """The jobs of a queue that is not started stay with the scheduler, which passes them over."""
+
+    queues: dict[str, QueueConfig]
+    started: list[str]
+
+
+class Resources(NamedTuple):
+    """Nodes that the configuration excludes are left out."""
+
+    #: The nodes that are new or have changed, each with its bytes of memory.
+    nodes: list[tuple[Share, int]]
+    #: Whether to forget all other nodes.
+    forget: bool
+    #: Whether every node is known now. Until then no job is denied.
+    whole: bool
+    #: Bit sets of ranks. Those that are gone can never return.
+    online: int
+    drained: int
+    gone: int
+
+
+class Decisions(NamedTuple):
+    #: The shares that each job gets, by its id.
+    granted: dict[int, Shares]
+    #: Why each of these can never run.
+    denied: dict[int, str]
+
+
+class CheckDemands(NamedTuple):
+    """The answer has, for each demand, the reason why it can never run, or None."""
+
+    demands: list[Demand]
