@@ -13,6 +13,6 @@ if TYPE_CHECKING:
 
 def parse_datetime(string: str, now: "datetime | None" = None) -> "datetime":
     """A moment such as ``-6h``, ``+30m``, ``yesterday``, ``2030-06-21 6am`` or ``last Monday``."""
-    from flux_common.formats.dates import parse
+    from flux._dates import parse
 
     return parse(string, now)

@@ -30,7 +30,7 @@ pmi_lines = st.builds(
     lambda command, words: b" ".join([b"cmd=" + command, *words]) + b"\n",
     st.sampled_from(COMMANDS),
     st.lists(
-        st.sampled_from([*WORDS, b"x" * pmi_wire.MAX_LINE]) | st.binary(max_size=4), max_size=3
+        st.sampled_from([*WORDS, b"x" * pmi_wire.MAX_PMI_LINE]) | st.binary(max_size=4), max_size=3
     ),
 )
 

@@ -14,8 +14,7 @@ from flux_common.formats.jobspec.constraints import (
     parse_constraint,
 )
 from flux_common.formats.jobspec.program import decode_program
-from flux_common.formats.jobspec.spec import check_environment, parse_spec
-from flux_common.formats.jobspec.spec_cache import cached_spec
+from flux_common.formats.jobspec.spec import cached_spec, check_environment, parse_spec
 from flux_common.formats.jobspec.stored import StoredJobspec
 from flux_common.protocol.wire import dumps, loads
 from flux_modules.job_manager.requests import filters

@@ -5,8 +5,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from flux_common.formats.jobspec.binding import Binding
-from flux_common.formats.jobspec.program import Program
+from flux_common.formats.jobspec.program import Binding, Program
 from flux_common.host import hardware
 from flux_common.host.hardware import Gpus
 from flux_common.protocol.launcher import Launch

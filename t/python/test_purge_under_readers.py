@@ -11,7 +11,7 @@ from waiting import until
 
 import flux.job
 from flux.job import JobspecV1, JournalConsumer
-from flux.job._hold import Hold
+from flux.job._control import Hold
 from flux.job._submission import prepare, requests
 from flux_modules.job_manager.requests.journal import MAX_BUFFERED_EVENTS
 

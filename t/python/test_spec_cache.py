@@ -7,8 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from flux.job import JobspecV1
-from flux_common.formats.jobspec.spec import parse_spec
-from flux_common.formats.jobspec.spec_cache import cached_spec
+from flux_common.formats.jobspec.spec import cached_spec, parse_spec
 
 words = st.text() | st.sampled_from(['"]', '"tasks":[{"command":', "\0", "\udcff", 7, None, ["a"]])
 

@@ -6,7 +6,7 @@ Slurm reads once for each request, so every request is one whole line in one wri
 import errno
 import socket
 
-from flux_common.host.pmi_wire import MAX_LINE, format_line, parse_line
+from flux_common.host.pmi_wire import MAX_PMI_LINE, format_line, parse_line
 
 
 class PmiClient:
@@ -62,11 +62,13 @@ class PmiClient:
 
     def _reply(self, command: str) -> dict[str, str]:
         try:
-            line = self._lines.readline(MAX_LINE + 1)
+            line = self._lines.readline(MAX_PMI_LINE + 1)
         except ConnectionError:
             line = b""
-        if len(line) > MAX_LINE:
-            raise OSError(errno.EPROTO, f"PMI {command} failed: the reply is over {MAX_LINE} bytes")
+        if len(line) > MAX_PMI_LINE:
+            raise OSError(
+                errno.EPROTO, f"PMI {command} failed: the reply is over {MAX_PMI_LINE} bytes"
+            )
         if not line.endswith(b"\n") or not (reply := parse_line(line)):
             raise OSError(errno.ECONNRESET, f"PMI {command} failed: the launcher hung up")
         if reply.get("rc", "0") != "0":

@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     from flux.job._submit import submit as submit
     from flux.job._submit import submit_async as submit_async
     from flux.job._submit import submit_get_id as submit_get_id
-    from flux.job._timeleft import timeleft as timeleft
     from flux.job._wait import JobResultFuture as JobResultFuture
     from flux.job._wait import JobWaitFuture as JobWaitFuture
     from flux.job._wait import JobWaitResult as JobWaitResult
@@ -47,6 +46,7 @@ if TYPE_CHECKING:
     from flux.job.kvslookup import JobKVSLookup as JobKVSLookup
     from flux.job.kvslookup import job_info_lookup as job_info_lookup
     from flux.job.kvslookup import job_kvs_lookup as job_kvs_lookup
+    from flux.job.kvslookup import timeleft as timeleft
     from flux.job.list import JobList as JobList
     from flux.job.list import get_job as get_job
     from flux.job.list import job_list as job_list
@@ -69,7 +69,6 @@ else:
             "_jobspec": "JobspecV1 validate_jobspec",
             "_jobspec_base": "Jobspec",
             "_submit": "SubmitFuture submit submit_async submit_get_id",
-            "_timeleft": "timeleft",
             "_wait": "JobResultFuture JobWaitFuture JobWaitResult result result_async wait "
             "wait_async wait_get_status",
             "event": "MAIN_EVENTS EventLogEvent JobEventWatchFuture JobException "
@@ -78,7 +77,7 @@ else:
             "info": "JobInfo",
             "journal": "JournalConsumer",
             "kvs": "job_kvs job_kvs_guest",
-            "kvslookup": "JobKVSLookup job_info_lookup job_kvs_lookup",
+            "kvslookup": "JobKVSLookup job_info_lookup job_kvs_lookup timeleft",
             "list": "JobList get_job job_list job_list_id job_list_inactive",
             "output": "job_output output_event_watch output_event_watch_async output_watch "
             "output_watch_async output_watch_lines output_watch_lines_async",
@@ -88,5 +87,6 @@ else:
 
 # In flux-core these are modules too, as in `from flux.job.JobID import JobID`. Real modules of
 # these names would replace the classes and functions here, so the package stands in for them.
-for _name in ("JobID", "Jobspec", "kill", "submit", "timeleft", "wait"):
+# It also stands in for `_timeleft`, which pickles of release 0.1 name.
+for _name in ("JobID", "Jobspec", "kill", "submit", "timeleft", "wait", "_timeleft"):
     sys.modules[f"{__name__}.{_name}"] = sys.modules[__name__]

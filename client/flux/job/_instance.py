@@ -7,7 +7,7 @@ from flux.job.stats import JobStats
 from flux.resource.list import resource_list
 
 #: How far listings descend. A memo can name any URI, so there could be a cycle.
-MAX_DEPTH = 32
+MAX_INSTANCE_DEPTH = 32
 _PATIENCE_SECONDS = 15.0
 
 

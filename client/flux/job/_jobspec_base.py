@@ -16,7 +16,7 @@ Path = str | os.PathLike[str]
 Table = dict[str, Any]
 
 _MISSING = object()
-_MAX_DEPTH = 64
+_MAX_RESOURCE_DEPTH = 64
 
 
 def _require(table: Any, what: str, *keys: str) -> None:
@@ -40,8 +40,8 @@ def check_command(command: Any) -> None:
 
 def _check_resources(resources: Any, depth: int = 0) -> None:
     _check_list(resources, "resources")
-    if depth > _MAX_DEPTH:
-        raise ValueError(f"resources may be nested at most {_MAX_DEPTH} deep")
+    if depth > _MAX_RESOURCE_DEPTH:
+        raise ValueError(f"resources may be nested at most {_MAX_RESOURCE_DEPTH} deep")
     for resource in resources:
         _require(resource, "a resource", "type", "count")
         if isinstance(resource["count"], int) and resource["count"] < 0:

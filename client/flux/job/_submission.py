@@ -15,7 +15,7 @@ from flux_common.errors import invalid
 from flux_common.formats.eventlog import compact_json
 from flux_common.formats.fields import get_treedict
 
-MAX_JOBSPEC = 24 << 20
+MAX_SUBMISSION = 24 << 20
 # Few enough that the jobs which run already are not held up while these are taken in.
 _JOBS_PER_REQUEST = 32
 _BYTES_PER_REQUEST = 1 << 20
@@ -82,8 +82,8 @@ def prepare(
     if not isinstance(urgency, int) or urgency.bit_length() > 32:
         raise invalid("urgency must be an integer from 0 to 31")
     spec, environment = split(jobspec)
-    if (size := len(spec) + len(environment or "")) > MAX_JOBSPEC:
-        sentence = f"a jobspec of {size} bytes is over the limit of {MAX_JOBSPEC >> 20} MiB"
+    if (size := len(spec) + len(environment or "")) > MAX_SUBMISSION:
+        sentence = f"a jobspec of {size} bytes is over the limit of {MAX_SUBMISSION >> 20} MiB"
         raise OSError(errno.EMSGSIZE, sentence)
     flags = (
         (FLUX_JOB_WAITABLE if waitable else 0)

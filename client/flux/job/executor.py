@@ -1,28 +1,36 @@
 """Run jobs in the manner of ``concurrent.futures``."""
 
 import atexit
+import errno
 import itertools
+import os
 import sys
 import threading
 import weakref
+from collections import deque
 from collections.abc import Mapping, Sequence
+from concurrent.futures import BrokenExecutor
 from typing import Any
 
 from flux.core.handle import Flux
 from flux.job._executor_future import FluxExecutorFuture
-from flux.job._executor_thread import ExecutorThread
 from flux.job._id import JobID
-from flux.job._submission import prepare
-from flux.job.event import MAIN_EVENTS
-from flux_common.constants import FLUX_JOB_URGENCY_DEFAULT
+from flux.job._submission import Submission, prepare, requests
+from flux.job.event import MAIN_EVENTS, JobEventWatchFuture, event_watch_async
+from flux.rpc import RPC
+from flux_common.constants import FLUX_JOB_URGENCY_DEFAULT, FLUX_RPC_STREAMING
+from flux_common.errors import describe
 
 __all__ = ["FluxExecutor", "FluxExecutorFuture"]
 
 _numbers = itertools.count()
-_unfinished: "weakref.WeakSet[ExecutorThread]" = weakref.WeakSet()
+_unfinished: "weakref.WeakSet[_ExecutorThread]" = weakref.WeakSet()
+_BATCHES_UNANSWERED = 2
+_JOBS_PER_BATCH = 256
+_EVENT_NAMES = sorted(MAIN_EVENTS)
 
 
-def _close(threads: list[ExecutorThread], cancel_futures: bool = False) -> None:
+def _close(threads: list["_ExecutorThread"], cancel_futures: bool = False) -> None:
     for thread in threads:
         thread.close(cancel_futures)
 
@@ -63,7 +71,7 @@ class FluxExecutor:
             raise ValueError("an executor needs at least one thread")
         prefix = thread_name_prefix or f"FluxExecutor-{next(_numbers)}"
         handles = [Flux(*handle_args, **(handle_kwargs or {})) for _ in range(threads)]
-        self._threads = [ExecutorThread(one, f"{prefix}-{n}") for n, one in enumerate(handles)]
+        self._threads = [_ExecutorThread(one, f"{prefix}-{n}") for n, one in enumerate(handles)]
         self._turns = itertools.cycle(self._threads)
         for thread in self._threads:
             thread.start()
@@ -121,3 +129,163 @@ class FluxExecutor:
         """One Ctrl-C is enough: nothing more is sent, and nothing waits for what was."""
         _close(self._threads, cancel_futures=True)
         _unfinished.difference_update(self._threads)
+
+
+class _ExecutorThread(threading.Thread):
+    def __init__(self, handle: Flux, name: str) -> None:
+        # The executor joins it at exit. As a daemon it cannot keep an interrupted program alive.
+        super().__init__(name=name, daemon=True)
+        self._flux = handle
+        self._session = handle._connection.session
+        self._lock = threading.RLock()
+        self._bell = os.eventfd(0, os.EFD_CLOEXEC)
+        self._rung = self._closing = False
+        self._broken: BaseException | None = None
+        self._queue: deque[tuple[FluxExecutorFuture, Submission | JobID]] = deque()
+        self._taken: set[FluxExecutorFuture] = set()
+        self._unanswered = 0
+
+    # For any thread
+
+    def add(self, work: Submission | JobID | Exception) -> FluxExecutorFuture:
+        future = FluxExecutorFuture(self.ident)
+        with self._lock:
+            if self._broken:
+                raise BrokenExecutor(f"the executor has failed: {self._broken}") from self._broken
+            if self._closing:
+                raise RuntimeError("cannot schedule new futures after shutdown")
+            if not self.is_alive():
+                raise BrokenExecutor("an executor does not survive fork: make one in this process")
+            if isinstance(work, Exception):
+                future.set_exception(work)
+            else:
+                self._ring()
+                self._queue.append((future, work))
+        return future
+
+    def close(self, cancel_futures: bool = False) -> None:
+        """End once all jobs have."""
+        with self._lock:
+            unsent = [future for future, _ in self._queue] if cancel_futures else []
+            self._ring()
+            self._closing = True
+        for future in unsent:
+            future.cancel()
+
+    def _ring(self) -> None:
+        if not self._rung and self._bell >= 0:
+            os.eventfd_write(self._bell, 1)
+            self._rung = True
+
+    # In the thread
+
+    def run(self) -> None:
+        reactor = self._flux._reactor
+        reactor.active.add(self)
+        reactor.watch(self._bell, self._on_bell)
+        reactor.before_wait[self] = self._send
+        try:
+            reactor.run()
+        except BaseException as error:
+            self._fail_all(error)
+        finally:
+            with self._lock:
+                os.close(self._bell)
+                self._bell = -1
+            self._flux.close()
+
+    def _on_bell(self) -> None:
+        with self._lock:
+            os.eventfd_read(self._bell)
+            self._rung = False
+
+    def _fail_all(self, error: BaseException) -> None:
+        with self._lock:
+            self._broken = error
+            queued, self._queue = self._queue, deque()
+        self._taken.update(future for future, _ in queued if future.set_running_or_notify_cancel())
+        for future in list(self._taken):
+            self._drop(future, error)
+
+    def _drop(self, future: FluxExecutorFuture, error: BaseException) -> None:
+        self._taken.discard(future)
+        future._settle(error)
+
+    def _send(self) -> None:
+        while self._queue and self._unanswered < _BATCHES_UNANSWERED and not self._session.error:
+            self._send_batch()
+        with self._lock:
+            if self._closing and not self._queue and not self._taken:
+                self._flux.reactor_stop()
+
+    def _send_batch(self) -> None:
+        with self._lock:
+            some = [self._queue.popleft() for _ in range(min(len(self._queue), _JOBS_PER_BATCH))]
+        some = [item for item in some if item[0].set_running_or_notify_cancel()]
+        self._taken.update(future for future, _ in some)
+        futures = deque(future for future, work in some if isinstance(work, Submission))
+        for payload in requests(work for _, work in some if isinstance(work, Submission)):
+            batch = [futures.popleft() for _ in payload["jobs"]]
+            payload["events"] = _EVENT_NAMES
+            stream = self._flux.rpc("job-manager.submit-follow", payload, flags=FLUX_RPC_STREAMING)
+            stream.then(self._on_news, batch, {})
+            self._unanswered += 1
+        for future, work in some:
+            if isinstance(work, JobID):
+                future._set_jobid(work)
+                self._watch_eventlog(future, work)
+
+    def _on_news(
+        self, stream: RPC, batch: list[FluxExecutorFuture], jobs: dict[int, FluxExecutorFuture]
+    ) -> None:
+        try:
+            news = stream.get()
+        except OSError as error:
+            self._unanswered -= bool(batch)
+            for future in batch:
+                self._drop(future, error)
+            for jobid, future in jobs.items():
+                self._watch_eventlog(future, jobid)
+            return
+        stream.reset()
+        if "ids" in news:
+            self._on_ids(batch, news["ids"], jobs)
+        for jobid, timestamp, name, context in news.get("events", ()):
+            future = jobs[jobid]
+            future._add_event(timestamp, name, context)
+            if name == "clean":
+                self._taken.discard(jobs.pop(jobid))
+
+    def _on_ids(
+        self, batch: list[FluxExecutorFuture], ids: list[Any], jobs: dict[int, FluxExecutorFuture]
+    ) -> None:
+        self._unanswered -= 1
+        for future, answer in zip(batch, ids, strict=True):
+            if isinstance(answer, int):
+                jobs[answer] = future
+                future._set_jobid(JobID(answer))
+            else:
+                self._drop(future, OSError(*answer))
+        batch.clear()
+
+    def _watch_eventlog(self, future: FluxExecutorFuture, jobid: int) -> None:
+        if self._session.error:
+            self._drop(future, self._session.error)
+        else:
+            event_watch_async(self._flux, jobid).then(self._on_logged, future, [])
+
+    def _on_logged(
+        self, watch: JobEventWatchFuture, future: FluxExecutorFuture, logged: list[str]
+    ) -> None:
+        try:
+            event = watch.get_event()
+        except OSError as error:
+            unknown = ValueError(f"job ID does not match any job: {describe(error)}")
+            self._drop(future, unknown if error.errno == errno.ENOENT else error)
+            return
+        if event is None:
+            self._drop(future, OSError(errno.EPROTO, "the job's eventlog ended with no result"))
+        elif event.name in MAIN_EVENTS:
+            logged.append(event.name)
+            if len(logged) > future._events_seen():
+                future._add_event(event.timestamp, event.name, event.context)

@@ -4,9 +4,11 @@ Where no namespace is given, it is that of ``FLUX_KVS_NAMESPACE``, which a job's
 the job's own, and otherwise the primary one.
 """
 
+import sys
+
 from flux.kvs._changes import KVSChange
 from flux.kvs._directory import KVSDir, exists, get, get_dir, get_key_direct, isdir, join, walk
-from flux.kvs._namespace import namespace_create, namespace_list, namespace_remove
+from flux.kvs._requests import namespace_create, namespace_list, namespace_remove
 from flux.kvs._transaction import (
     KVSTxn,
     commit,
@@ -44,3 +46,6 @@ __all__ = [
     "walk",
     "watch",
 ]
+
+# Pickles of release 0.1 look for the namespace functions in this module.
+sys.modules[f"{__name__}._namespace"] = sys.modules[__name__]

@@ -1,6 +1,7 @@
 """The KVS's requests, in bytes. ``flux.kvs`` and the ``flux kvs`` command both stand on these."""
 
 import errno
+import os
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -97,3 +98,20 @@ def list_directory(handle: Flux, key: str, namespace: str | None) -> dict[str, C
 
 def key_in(directory: str, name: str) -> str:
     return f"{directory.rstrip('.')}.{name}".lstrip(".")
+
+
+def namespace_create(
+    flux_handle: Flux, namespace: str, owner: int | None = None, flags: int = 0
+) -> None:
+    if owner not in (None, os.getuid()):
+        raise OSError(errno.ENOTSUP, "another owner is not supported: an instance has one user")
+    flux_handle.rpc("kvs.namespace-create", {"name": namespace}).get()
+
+
+def namespace_remove(flux_handle: Flux, namespace: str) -> None:
+    """Delete a namespace with its keys and their history. Its watches end with an error."""
+    flux_handle.rpc("kvs.namespace-remove", {"name": namespace}).get()
+
+
+def namespace_list(flux_handle: Flux) -> list[str]:
+    return list(flux_handle.rpc("kvs.namespace-list").get()["names"])

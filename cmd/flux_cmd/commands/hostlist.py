@@ -10,8 +10,7 @@ from typer import Argument, Option
 
 import flux
 from flux.job import JobID
-from flux_common.formats.hostfile import hosts_by_line
-from flux_common.formats.hostlist import MAX_HOSTS, Hostlist
+from flux_common.formats.hostlist import MAX_HOSTS, Hostlist, hosts_by_line
 from flux_common.formats.idset import IDset
 from flux_common.host.reading import read_document
 

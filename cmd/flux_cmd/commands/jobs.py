@@ -138,9 +138,9 @@ def main(
     gc.disable()  # A long listing is many objects and no garbage.
     top = fetch(flux.Flux(), jobids)
     if recursive:
-        from flux.job._instance import MAX_DEPTH
+        from flux.job._instance import MAX_INSTANCE_DEPTH
 
-        top.descend(fetch, MAX_DEPTH if level is None else level, threads)
+        top.descend(fetch, MAX_INSTANCE_DEPTH if level is None else level, threads)
     if timeline is not None:
         from flux_cmd.jobs.timeline import write_timeline
 

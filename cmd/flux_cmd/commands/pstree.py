@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 import flux
 from flux.core.handle import Flux
-from flux.job._instance import MAX_DEPTH, InstanceInfo, connect
+from flux.job._instance import MAX_INSTANCE_DEPTH, InstanceInfo, connect
 from flux.job.info import JobInfo
 from flux.job.list import JobList
 from flux_cmd.display import terminal
@@ -59,7 +59,7 @@ def main(
     ] = False,
     level: Annotated[
         int, Option("-L", "--level", metavar="N", min=0, help="Go only N levels deep.")
-    ] = MAX_DEPTH,
+    ] = MAX_INSTANCE_DEPTH,
     extended: Annotated[bool, Option("-x", "--extended", help="Show the default details.")] = False,
     details: Annotated[
         str | None,

@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 import flux
 from flux.job import JobID
-from flux.job._hold import Hold
+from flux.job._control import Hold
 from flux.job.event import JobEventWatchFuture, event_watch_async
 from flux.job.list import JobList
 from flux.util import parse_datetime

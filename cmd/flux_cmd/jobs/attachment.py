@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from flux.core.handle import Flux
 from flux.future import Future
 from flux.job import JobID
-from flux.job._control import cancel_async, kill_async
-from flux.job._hold import Hold
+from flux.job._control import Hold, cancel_async, kill_async
 from flux.job.event import EventLogEvent, JobEventWatchFuture, event_watch_async
 from flux_cmd.display.terminal import printable
 from flux_cmd.jobs import status_line

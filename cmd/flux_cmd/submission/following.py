@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from flux.core.handle import Flux
 from flux.job import JobID
-from flux.job._hold import Hold
+from flux.job._control import Hold
 from flux_cmd.display.terminal import printable
 from flux_cmd.submission.outlets import Pair
 from flux_common.errors import describe

@@ -118,7 +118,7 @@ class CommandOptions(JobOptions, TaskOptions):
 
 def submit_one(handle: Flux, submission: Submission, hold: bool = False) -> JobID:
     """With ``hold``, the job is not purged while the handle is open."""
-    from flux.job._hold import Hold
+    from flux.job._control import Hold
     from flux.job._submit import SubmitFuture
 
     payload = next(requests([submission])) | {"hold": Hold(handle).name if hold else None}

@@ -9,13 +9,17 @@ from typing import Union
 #: A hostlist is held expanded, so its size is limited.
 MAX_HOSTS = 1 << 20
 MAX_NAME = 255
-_MAX_DIGITS = 18
+_MAX_HOST_DIGITS = 18
 
 _PART = r"[!-+\--Z\\^-~]*"  # printable ASCII, less brackets and commas
 _IDS = r"[0-9]+(?:-[0-9]+)?"
 _EXPRESSION = re.compile(rf"({_PART})(?:\[({_IDS}(?:,{_IDS})*)\]({_PART}))?(?:,|\Z)")
 
 Hosts = Union["Hostlist", str, Iterable[str]]
+# These two are compiled when first used, since few commands read a hostfile.
+_LINE_BEFORE_COMMENT = r"(?m)^[^\S\n]*([^#\s][^#\n]*)"
+# RFC 29 would take slots=4 (Open MPI), node1:4 (MPICH) and a spreadsheet's a;b for host names.
+_NOT_A_NAME = r"""[=;"'/]|^[^:]*:[0-9]+,?$"""
 
 
 def _check_size(count: int) -> None:
@@ -40,10 +44,9 @@ def _expand(text: str) -> list[str]:
             continue
         for span in ids.split(","):
             first, _, last = span.partition("-")
-            if max(len(first), len(last)) > _MAX_DIGITS:
-                raise ValueError(
-                    f"{span[:100]} is over a hostlist's limit of {_MAX_DIGITS} digits in a number"
-                )
+            if max(len(first), len(last)) > _MAX_HOST_DIGITS:
+                limit = f"a hostlist's limit of {_MAX_HOST_DIGITS} digits in a number"
+                raise ValueError(f"{span[:100]} is over {limit}")
             numbers = range(int(first), int(last or first) + 1)
             if not numbers:
                 raise ValueError(f"{text[:100]!r} is not a hostlist: {span} counts down")
@@ -107,7 +110,7 @@ class Hostlist:
     def encode(self) -> str:
         parts: list[str] = []
         pieces = map(_split, self._hosts)
-        groups = groupby(pieces, lambda piece: (piece[0], 0 < len(piece[1]) <= _MAX_DIGITS))
+        groups = groupby(pieces, lambda piece: (piece[0], 0 < len(piece[1]) <= _MAX_HOST_DIGITS))
         for (prefix, numbered), group in groups:
             numbers = [number for _, number in group]
             parts += [_compress(prefix, numbers)] if numbered else [prefix + n for n in numbers]
@@ -160,3 +163,28 @@ class Hostlist:
 
     __len__ = count
     __str__ = encode
+
+
+def hosts_by_line(text: str) -> Iterator[Hostlist]:
+    """The hosts on each line of a hostfile. Raises ``ValueError``, which names the line.
+
+    A hostfile has hostlists between spaces and line ends, and comments from ``#`` on.
+    """
+    if "\0" in text:
+        raise ValueError("it is not UTF-8 text: save it as UTF-8, not UTF-16")
+    for line in re.finditer(_LINE_BEFORE_COMMENT, text):
+        try:
+            yield _hosts_of_line(line[1].split())
+        except ValueError as error:
+            number = text.count("\n", 0, line.start()) + 1
+            raise ValueError(f"line {number}: {error}") from None
+
+
+def _hosts_of_line(words: list[str]) -> Hostlist:
+    for word in words:
+        is_count = word.isdecimal() and not words[0].isdecimal()
+        if is_count or re.search(_NOT_A_NAME, word):
+            raise ValueError(
+                f"{word[:100]!r} is not a host: write only names, once for each time they count"
+            )
+    return Hostlist(words)

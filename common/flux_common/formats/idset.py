@@ -12,7 +12,7 @@ IDSET_INVALID_ID = 0xFFFFFFFE
 MAX_EXPANDED = 1 << 20
 
 _RANGE = re.compile(r"(0|[1-9][0-9]*)(?:-(0|[1-9][0-9]*))?")
-_MAX_DIGITS = len(str(IDSET_INVALID_ID))
+_MAX_ID_DIGITS = len(str(IDSET_INVALID_ID))
 _LIMITS = f"ids in an idset go from 0 to {IDSET_INVALID_ID - 1}"
 
 _Ranges = list[tuple[int, int]]
@@ -24,7 +24,7 @@ def _parse(text: str) -> _Ranges:
     ranges = []
     for part in inner.split(",") if inner else ():
         match = _RANGE.fullmatch(part)
-        if match and max(map(len, match.groups(""))) > _MAX_DIGITS:
+        if match and max(map(len, match.groups(""))) > _MAX_ID_DIGITS:
             raise ValueError(f"{part[:100]} is over the limit: {_LIMITS}")
         if not match or int(match[2] or match[1]) < int(match[1]):
             raise ValueError(f"{text[:100]!r} is not an idset, such as 0-3,7")

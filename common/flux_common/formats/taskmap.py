@@ -8,7 +8,7 @@ from typing import Any
 
 from flux_common.formats.allocation import Shares
 from flux_common.formats.fields import MAX_COUNT
-from flux_common.formats.hostfile import hosts_by_line
+from flux_common.formats.hostlist import hosts_by_line
 from flux_common.formats.idset import IDset
 
 # The raw form is expanded task by task, on the broker's loop.

@@ -3,9 +3,9 @@
 import errno
 from collections.abc import Callable
 
-MAX_KEY = 64
-MAX_VALUE = 1024
-MAX_LINE = 16384
+MAX_PMI_KEY = 64
+MAX_PMI_VALUE = 1024
+MAX_PMI_LINE = 16384
 
 
 def parse_line(line: bytes) -> dict[str, str]:
@@ -22,8 +22,8 @@ def format_line(command: str, **fields: object) -> bytes:
 
 
 def _check_length(request: bytes) -> None:
-    if len(request) > MAX_LINE:
-        raise OSError(errno.EPROTO, f"a PMI request is over {MAX_LINE} bytes")
+    if len(request) > MAX_PMI_LINE:
+        raise OSError(errno.EPROTO, f"a PMI request is over {MAX_PMI_LINE} bytes")
 
 
 class Server:
@@ -57,7 +57,11 @@ class Server:
         self._fixed_replies = {
             "init": format_line("response_to_init", rc=0, pmi_version=1, pmi_subversion=1),
             "get_maxes": format_line(
-                "maxes", rc=0, kvsname_max=MAX_KEY, keylen_max=MAX_KEY, vallen_max=MAX_VALUE
+                "maxes",
+                rc=0,
+                kvsname_max=MAX_PMI_KEY,
+                keylen_max=MAX_PMI_KEY,
+                vallen_max=MAX_PMI_VALUE,
             ),
             "get_appnum": format_line("appnum", rc=0, appnum=0),
             "get_universe_size": format_line("universe_size", rc=0, size=size),
@@ -98,7 +102,7 @@ class Server:
                     (self.active.add if command == "init" else self.active.discard)(rank)
                 self._send(rank, self._fixed_replies[command])
             case {"cmd": "put", "key": key, "value": value}:
-                fits = len(key) <= MAX_KEY and len(value) <= MAX_VALUE
+                fits = len(key) <= MAX_PMI_KEY and len(value) <= MAX_PMI_VALUE
                 if fits:
                     self._values[key] = self._fresh[key] = value
                 self._send(rank, format_line("put_result", rc=0 if fits else -1))

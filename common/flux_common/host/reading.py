@@ -9,7 +9,7 @@ from io import BufferedReader
 #: For configurations, and the other small files that people write.
 MAX_SETTINGS = 4 << 20
 MAX_R = 16 << 20
-MAX_LINE = 1 << 20
+_MAX_INPUT_LINE = 1 << 20
 
 
 def read_bytes(path: str, limit: int) -> bytes:
@@ -37,9 +37,9 @@ def read_document(path: str, limit: int) -> str:
 def read_lines(path: str) -> Iterator[str]:
     """Lines without their ends, as they arrive. The stream may be endless, but no line may."""
     with _open(path) as file:
-        while line := file.readline(MAX_LINE + 1):
-            if len(line.removesuffix(b"\n")) > MAX_LINE:
-                limit = _size(MAX_LINE)
+        while line := file.readline(_MAX_INPUT_LINE + 1):
+            if len(line.removesuffix(b"\n")) > _MAX_INPUT_LINE:
+                limit = _size(_MAX_INPUT_LINE)
                 raise ValueError(f"a line of {in_words(path)} is over the limit of {limit}")
             yield _decode(line, path, "surrogateescape").rstrip("\r\n")
 

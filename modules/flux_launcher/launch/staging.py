@@ -4,8 +4,7 @@ import os
 import stat
 from collections.abc import Iterable
 
-from flux_common.formats.jobspec.files import File
-from flux_common.formats.jobspec.program import StageIn
+from flux_common.formats.jobspec.program import File, StageIn
 from flux_common.host.helper_python import python_command
 from flux_launcher.state import Node
 from flux_launcher.system.tools import run_tool

@@ -5,7 +5,7 @@ import re
 from functools import lru_cache
 
 from flux_common.formats import bitset, fluid
-from flux_common.formats.jobspec.binding import Binding
+from flux_common.formats.jobspec.program import Binding
 from flux_common.formats.jobspec.stored import job_key
 from flux_common.host.hardware import Gpus
 from flux_common.protocol.launcher import Launch

@@ -73,7 +73,7 @@ class Pmi:
             "flux.taskmap": compact_json(launch.taskmap),
         }
         # One that does not fit is left out, because MPICH breaks on an empty value.
-        values = {key: value for key, value in maps.items() if len(value) < pmi_wire.MAX_VALUE}
+        values = {key: value for key, value in maps.items() if len(value) < pmi_wire.MAX_PMI_VALUE}
         values = values if launch.program.pmi_maps else {}
         # For our own C library, which takes a value of any length.
         values["pureflux.clique"] = ",".join(map(str, launch.task_ranks))

@@ -13,8 +13,7 @@ from flux_common import constants
 from flux_common.formats.allocation import Shares, describe
 from flux_common.formats.eventlog import compact_json
 from flux_common.formats.fields import set_treedict
-from flux_common.formats.jobspec.spec import Spec
-from flux_common.formats.jobspec.spec_cache import cached_spec
+from flux_common.formats.jobspec.spec import Spec, cached_spec
 from flux_common.formats.jobspec.stored import Overrides, Phase, job_key
 from flux_common.formats.taskmap import task_counts
 

@@ -7,7 +7,7 @@ import json
 from contextlib import suppress
 
 from flux_common.formats.allocation import decode_r
-from flux_common.formats.jobspec.spec_cache import cached_spec
+from flux_common.formats.jobspec.spec import cached_spec
 from flux_common.formats.jobspec.stored import Phase, StoredJobspec
 from flux_common.module import Module
 from flux_common.protocol.wire import loads

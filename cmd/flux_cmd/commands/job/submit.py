@@ -3,7 +3,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 import flux
-from flux.job._submission import MAX_JOBSPEC
+from flux.job._submission import MAX_SUBMISSION
 from flux.job._submit import submit
 from flux_cmd.framework.values import parse_urgency, split_commas
 from flux_common.host.reading import read_document
@@ -25,5 +25,5 @@ def main(
     names, level = set(split_commas(flags)), parse_urgency(urgency)
     for name in sorted(names - {"waitable", "debug"}):
         raise ValueError(f"the flag {name} is not supported: use waitable or debug")
-    jobspec = read_document(path, MAX_JOBSPEC)
+    jobspec = read_document(path, MAX_SUBMISSION)
     print(submit(flux.Flux(), jobspec, level, "waitable" in names, "debug" in names))

@@ -13,7 +13,7 @@ from flux_common.formats.hostlist import MAX_HOSTS, Hostlist
 #: An operator, then its values: texts, or constraints for and, or and not. Empty matches all.
 Constraint = tuple[Any, ...]
 
-MAX_DEPTH = 32
+MAX_CONSTRAINT_DEPTH = 32
 _NOT_IN_PROPERTY = "!&'\"^`|()"
 _PREFIXES = {"properties": "", "hostlist": "host:", "ranks": "rank:"}
 
@@ -40,8 +40,8 @@ def parse_constraint(table: Any) -> Constraint:
 def _all_terms(table: Any, depth: int) -> Constraint:
     if not isinstance(table, dict):
         raise invalid("a constraint must be a mapping from an operator to a list")
-    if depth > MAX_DEPTH:
-        raise invalid(f"constraints may be nested at most {MAX_DEPTH} deep")
+    if depth > MAX_CONSTRAINT_DEPTH:
+        raise invalid(f"constraints may be nested at most {MAX_CONSTRAINT_DEPTH} deep")
     terms = [_term(operator, values, depth) for operator, values in table.items()]
     return ("and", *terms) if len(terms) > 1 else terms[0] if terms else ()
 

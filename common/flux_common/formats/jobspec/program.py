@@ -1,18 +1,23 @@
 """What a job runs and how: its command, and its shell options, checked once at submission."""
 
+import base64
+import re
 import resource
+import stat
 from functools import lru_cache
 from typing import NamedTuple
 
+from flux_common.formats.eventlog import compact_json
 from flux_common.formats.fields import Fields, os_text
 from flux_common.formats.idset import IDset
-from flux_common.formats.jobspec.binding import Binding, parse_binding
-from flux_common.formats.jobspec.files import File, parse_files
 from flux_common.protocol.wire import dumps, loads
 
 # Options of flux-core's own shell that we lack.
 _REFUSED = ("coprocess", "hwloc", "initrc", "nosetpgrp", "stop-tasks-in-exec", "sysmon", "userrc")
 _PMI_ON, _PMI_OFF = {"simple", "pmi1", "pmi2"}, ("off", "none")
+_MAX_MAP = 1 << 16
+_MASK = re.compile(r"0x[0-9a-f]+(,(0x[0-9a-f]{1,8})?)*", re.IGNORECASE)
+_RANGE = re.compile(r"([0-9]{1,4})(?:-([0-9]{1,4}))?")
 
 
 class Destination(NamedTuple):
@@ -27,6 +32,24 @@ class Destination(NamedTuple):
         """Whether every node means the same file, which only the first node then opens."""
         local_tags = ("{{node.", "{{task", "{{tmpdir")
         return bool(self.path) and not any(tag in self.path for tag in local_tags)
+
+
+class Binding(NamedTuple):
+    #: "on" gives each task all that the job has on the node. Else "off", "per-task" or "map".
+    mode: str = "off"
+    #: For "map": a bit set for each task of a node, used in turn.
+    sets: tuple[int, ...] = ()
+    verbose: bool = False
+    dry_run: bool = False
+
+
+class File(NamedTuple):
+    path: str
+    mode: int
+    #: The content, or the target of a link.
+    data: bytes
+    #: More than the length of ``data`` for a file that is one hole.
+    size: int
 
 
 class StageIn(NamedTuple):
@@ -100,14 +123,14 @@ def parse_program(command: list[str], name: str, system: Fields, options: Fields
         stdout=stdout,
         stderr=_destination(output.within("stderr"), stdout._replace(by_line=False)),
         append=output.choice("mode", "truncate", ("truncate", "append")) == "append",
-        cpus=parse_binding(options, "cpu-affinity"),
-        gpus=parse_binding(options, "gpu-affinity"),
+        cpus=_binding(options, "cpu-affinity"),
+        gpus=_binding(options, "gpu-affinity"),
         pmi=_pmi(options),
         pmi_maps=not options.within("pmi-simple").flag("nomap"),
         rlimits=_rlimits(options.within("rlimit")),
         oom_adjustment=_oom_adjustment(options.within("oom")),
         env_templates=tuple((os_text(n, "a name"), templates.text(n)) for n in templates.table),
-        files=parse_files(system),
+        files=_files(system),
         stage_in=_stage_in(_settings(options, "stage-in")) if options.flag("stage-in") else None,
         pty_ranks=pty_ranks,
         interactive=interactive,
@@ -180,3 +203,67 @@ def _terminals(options: Fields) -> tuple[str, bool]:
     except ValueError:
         raise pty.bad("ranks", "must be all, or a set of task ranks like 0-3") from None
     return ranks, interactive
+
+
+def _binding(options: Fields, key: str) -> Binding:
+    flags, has_map, listed = options.get(key, str, "on").partition("map:")
+    words = {word for word in flags.split(",") if word}
+    modes = [*(words - {"verbose", "dry-run"}), *(["map"] if has_map else [])] or ["on"]
+    if len(modes) > 1 or not (has_map or modes[0] in ("on", "off", "per-task")):
+        raise options.bad(key, "must be one of: on, off, per-task, map:LIST")
+    if len(listed) > _MAX_MAP:
+        raise options.bad(key, f"has a map of over {_MAX_MAP} characters")
+    sets = tuple(_bit_set(text) for text in listed.split(";")) if has_map else ()
+    if not all(sets):
+        raise options.bad(key, f"has the map {listed!r}, which is not like 0-1;2,3;0x30")
+    return Binding(modes[0], sets, bool(words & {"verbose", "dry-run"}), "dry-run" in words)
+
+
+def _bit_set(text: str) -> int:
+    """From a list of ranges, a mask, or hwloc's mask of 32-bit words. Zero if it is none."""
+    bits = 0
+    if _MASK.fullmatch(text):
+        for word in text.split(","):
+            bits = bits << 32 | int(word or "0", 16)
+        return bits
+    for word in text.split(","):
+        if not (match := _RANGE.fullmatch(word)) or int(match[2] or match[1]) < int(match[1]):
+            return 0
+        bits |= (2 << int(match[2] or match[1])) - (1 << int(match[1]))
+    return bits
+
+
+def _files(system: Fields) -> tuple[File, ...]:
+    if isinstance(listed := system.table.get("files"), list):
+        entries = [Fields(item, "a file of the jobspec") for item in listed]
+        return tuple(_file(entry.get("path", str), entry) for entry in entries)
+    files = system.within("files")
+    return tuple(_file(path, files.within(path)) for path in files.table)
+
+
+def _file(path: str, entry: Fields) -> File:
+    if {"", ".", ".."}.intersection(os_text(path, "a file's name").split("/")):
+        raise entry.bad("path", f"is {path!r}, but must be relative, with no . or .. in it")
+    mode = entry.get("mode", int)
+    if mode >> 16 or stat.S_IFMT(mode) not in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK):
+        raise entry.bad("mode", "must be that of a file, a directory or a symbolic link")
+    if "data" not in entry.table:
+        if not 0 <= (size := entry.get("size", int, 0)) < 1 << 63:
+            raise entry.bad("size", "is not the size of a file")
+        return File(path, mode, b"", size)
+    data = _content(entry, stat.S_ISLNK(mode))
+    if stat.S_ISLNK(mode) and b"\0" in data:
+        raise entry.bad("data", "is the target of a link, and cannot have a NUL in it")
+    return File(path, mode, data, len(data))
+
+
+def _content(entry: Fields, link: bool) -> bytes:
+    if not link and "encoding" not in entry.table:
+        return compact_json(entry.table["data"]).encode()
+    encoding, text = entry.choice("encoding", "utf-8", ("utf-8", "base64")), entry.get("data", str)
+    try:
+        if encoding == "base64":
+            return base64.b64decode(text, validate=True)
+        return text.encode(errors="surrogateescape")
+    except ValueError:
+        raise entry.bad("data", f"is not valid {encoding}") from None

@@ -2,9 +2,11 @@
 
 import json
 import os
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from flux_common.errors import invalid
+from flux_common.formats.eventlog import compact_json
 from flux_common.formats.fields import MAX_COUNT, Fields, os_text, refusal
 from flux_common.formats.jobspec.constraints import Constraint, parse_constraint
 from flux_common.formats.jobspec.dependencies import Dependency, parse_dependencies
@@ -15,6 +17,10 @@ MAX_JOBSPEC = 8 << 20
 MAX_NESTING = 100
 #: A program goes to its nodes in one message, with its environment.
 _MAX_PROGRAM = 3 * MAX_JOBSPEC
+_BEFORE_COMMAND = '"tasks":[{"command":'
+_MARK = "the-arguments-of-a-sweep"
+_MAX_SWEEP_TEXT = 1 << 16
+_decoder = json.JSONDecoder()
 
 
 class Demand(NamedTuple):
@@ -189,3 +195,36 @@ def _listed(
         "duration": demand.duration,
         **{key: value for key, value in optional.items() if value},
     }
+
+
+_cached_pattern = lru_cache(maxsize=8)(parse_spec)
+
+
+@lru_cache(maxsize=32)
+def cached_spec(text: str) -> Spec:
+    """The same as ``parse_spec``, but quick for a jobspec that was seen before.
+
+    It is also quick for one that differs only in its command's arguments, as the jobs of a sweep
+    do. Those share everything else, which is most of the time and memory that a jobspec takes.
+    """
+    try:
+        return _from_pattern(text) or parse_spec(text)
+    except (OSError, ValueError, RecursionError):
+        return parse_spec(text)  # This error quotes the real text, and not the pattern.
+
+
+def _from_pattern(text: str) -> Spec | None:
+    """A pattern is the jobspec with a mark in the place of the command's arguments."""
+    before, found, after = text.partition(_BEFORE_COMMAND)
+    if not found or len(text) > _MAX_SWEEP_TEXT or _MARK in text:
+        return None
+    words, end = _decoder.raw_decode(after)
+    if type(words) is not list or len(words) < 2:
+        return None
+    pattern = _cached_pattern(before + found + compact_json([words[0], _MARK]) + after[end:])
+    name, *arguments = pattern.program.command
+    if arguments != [_MARK]:
+        return None  # What was found is some attribute, and not the job's command.
+    command = [name, *(os_text(word, "an argument") for word in words[1:])]
+    program = pattern.program._replace(command=command)
+    return pattern._replace(text=text, program=program, program_data=program.encode())

@@ -23,8 +23,7 @@ from typing import Any
 from flux_common import constants
 from flux_common.errors import describe, invalid
 from flux_common.formats.eventlog import Encoded
-from flux_common.formats.jobspec.spec import Demand, Spec, check_environment, load_json
-from flux_common.formats.jobspec.spec_cache import cached_spec
+from flux_common.formats.jobspec.spec import Demand, Spec, cached_spec, check_environment, load_json
 from flux_common.formats.jobspec.stored import StoredJobspec
 from flux_common.module import LATER, Module, Request, request, stream
 from flux_common.protocol.kvs import Change
