@@ -87,7 +87,7 @@ def files_of(directory):
     return {path.name: path.read_bytes() for path in directory.iterdir()}
 
 
-@pytest.mark.parametrize("name", ["statedir", "rundir", "log-filename"])
+@pytest.mark.parametrize("name", ["statedir", "log-filename"])
 @pytest.mark.parametrize("value", ["", " ", "~", "~/x", "~me/x", "$A", "/x/${A}/y", "x-$(date)"])
 def test_a_path_that_is_empty_or_unexpanded_is_refused(name, value):
     with pytest.raises(OSError, match="no shell has expanded" if value.strip() else "is empty"):

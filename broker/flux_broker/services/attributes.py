@@ -40,6 +40,11 @@ def _level(text: str) -> None:
 def _path(text: str) -> None:
     if not text.strip():
         raise ValueError("the path is empty; is a variable unset?")
+
+
+def _expanded_path(text: str) -> None:
+    """For what the user will look for afterwards, and would not find."""
+    _path(text)
     if text.startswith("~"):
         raise ValueError("no shell has expanded the ~; write $HOME, or the whole path")
     for variable in re.finditer(r"(\$(?:\w+|\{[^}]*\}?|\([^)]*\)?))[^/]*", text):
@@ -58,14 +63,14 @@ _SETTINGS: dict[str, tuple[str | None, Callable[[str], object]]] = {
     "broker.rc2_pgrp": (None, str),
     "broker.shutdown-timeout": (None, _positive_duration),
     "hostname": (None, str),
-    "log-filename": (None, _path),
+    "log-filename": (None, _expanded_path),
     "log-forward-level": ("3", _level),
     "log-level": ("7", _level),
     "log-ring-size": ("1024", _positive_number),
     "log-stderr-level": ("3", _level),
     "rundir": (None, _path),
     "rundir-cleanup": (None, _switch),
-    "statedir": (None, _path),
+    "statedir": (None, _expanded_path),
     "statedir-cleanup": (None, _switch),
     "tbon.connect_timeout": (None, parse_fsd),
     "tbon.interface-hint": (None, str),

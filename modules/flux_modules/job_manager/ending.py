@@ -30,7 +30,6 @@ class Ending:
     def __init__(self, module: Module, jobs: Lifecycle) -> None:
         self._module = module
         self._jobs = jobs
-        self._began = 0.0
         self._ended = 0
         if module.host.ending:
             self._begin(None)
@@ -38,25 +37,25 @@ class Ending:
     @event(ENDING)
     def _begin(self, _: Any) -> None:
         jobs = self._jobs
-        self._began = jobs.ledger.timestamp()
+        jobs.ending_since = jobs.ledger.timestamp()
         jobs.ledger.listeners.append(self._count)
-        running = [job for job in jobs.active.values() if job.state == RUN]
-        if running and jobs.is_kept:
-            change = (_KEY, Change.PUT.value, json.dumps(self._began).encode())
+        if jobs.is_kept and any(job.state == RUN for job in jobs.active.values()):
+            change = (_KEY, Change.PUT.value, json.dumps(jobs.ending_since).encode())
             self._module.send("kvs.commit", {"changes": [change]})
-        for job in running:
-            jobs.advance(job)  # One that has not been started goes back to the queue.
+        # This takes waiting jobs from the scheduler, and resources from those not yet started.
+        for job in jobs.active.values():
+            jobs.advance(job)
 
     def _count(self, batch: Batch) -> None:
         self._ended += sum(
-            job.stored_state == INACTIVE and job.times["t_cleanup"] >= self._began
+            job.stored_state == INACTIVE and job.times["t_cleanup"] >= self._jobs.ending_since
             for job in batch
             if job.fatal_exception
         )
 
     def say_last_words(self) -> None:
         left, ended = len(self._jobs.active), self._ended
-        if not (self._began and (left or ended)):
+        if not (self._jobs.ending_since and (left or ended)):
             return
         if self._jobs.is_kept:
             where = self._module.host.attrs["statedir"]

@@ -61,6 +61,8 @@ class Lifecycle:
         self.purged = 0
         #: Whether a later instance can take the jobs up.
         self.is_kept = "statedir" in module.host.attrs
+        #: When the first sign of the instance's end came, or zero.
+        self.ending_since = 0.0
         self.ledger = ledger
         self._module = module
         ledger.on_job_fault = self.fail_alone
@@ -70,9 +72,18 @@ class Lifecycle:
 
     @property
     def ending(self) -> bool:
-        """Whether the instance is about to end, so that no job may start."""
+        """Whether the instance is about to end."""
         module = self._module
         return module.host.ending or bool(self.deadline and self.deadline <= module.now())
+
+    def _may_start(self, job: Job) -> bool:
+        """No job starts on the way down, but for those that a script submits to tidy up.
+
+        Even those are better kept for the next instance, where there will be one.
+        """
+        if not self.ending:
+            return True
+        return not self.is_kept and 0 < self.ending_since < job.times["t_submit"]
 
     def fail_alone(self, job: Job, error: Exception) -> None:
         """End a job that has caused a fault, so that the others can go on."""
@@ -136,7 +147,7 @@ class Lifecycle:
 
     def _update_queue(self, job: Job) -> None:
         ready = job.state == SCHED and job.stored_state != NEW and not job.unsettled
-        wanted = (job.priority or 0) if ready and not self.ending else 0
+        wanted = (job.priority or 0) if ready and self._may_start(job) else 0
         if wanted != job.queued_priority and self.to_scheduler.connected:
             job.queued_priority = wanted
             if wanted:
@@ -147,7 +158,7 @@ class Lifecycle:
     def _start(self, job: Job) -> None:
         if job.stored_state != RUN or job.execution != Execution.NONE:
             return
-        if self.ending:
+        if not self._may_start(job):
             self.run_again(job, _NOT_STARTED)
         elif self.to_exec.connected:
             environment = job.environment.text if job.environment else None

@@ -76,8 +76,6 @@ class Queues:
         """Refuse a job, with its defaults applied, that its queue does not take."""
         name = spec.demand.queue
         config = self._find(name)
-        if entering and self._jobs.ending and not self._jobs.is_kept:
-            raise OSError(errno.ESHUTDOWN, "the instance is ending, and takes no more jobs")
         if entering and (reason := self._why_off(name, "submission")) is not None:
             raise invalid(f"job submission{f' to {name}' if name else ''} is disabled: {reason}")
         if problem := _beyond_limits(spec.demand, config):
