@@ -39,7 +39,7 @@ async def take_in(payloads, step=None):
             answers.put_nowait(message.payload["ids"])
             return
         if message.topic == "kvs.record":
-            stored.update(job[0] for job in message.payload["jobs"])
+            stored.update(job.id for job in message.payload.jobs)
         module.deliver(Message(RESPONSE, "", [], message.tag))
 
     loop, answers, stored, backlogs = asyncio.get_running_loop(), asyncio.Queue(), set(), []

@@ -11,11 +11,12 @@ from types import SimpleNamespace
 import pytest
 
 from flux_broker.router import CONGESTED
+from flux_common.formats.jobspec.stored import Phase
+from flux_common.protocol.job_records import GetLastId, IndexRow, KeyChange, Record
 from flux_common.protocol.kvs import Change
 from flux_modules.kvs.jobs.index import JobIndex
-from flux_modules.kvs.jobs.records import Record
-from flux_modules.kvs.keys import commits
-from flux_modules.kvs.keys.names import Names
+from flux_modules.kvs.jobs.records import RecordWrite
+from flux_modules.kvs.keys.store import KeyStore
 from flux_modules.kvs.keys.tree import Tree
 from flux_modules.kvs.storage.database import Database
 from flux_modules.kvs.storage.storage import Storage, Write
@@ -29,8 +30,9 @@ class Bench:
         self.host = SimpleNamespace(machine=machine, loop=SimpleNamespace(create_future=Future))
         self.storage = storage = Storage(self)
         storage.database = database = Database(str(directory), temporary=True)
-        storage.tree, storage.jobs = Tree(database), JobIndex(database)
-        storage.names = Names(database, storage.tree)
+        storage.history = tree = Tree(database)
+        self.index = JobIndex(database, tree)
+        self.store = KeyStore(database, tree, self.index)
 
     def later(self, callback, _):
         self._due[callback] = None
@@ -52,15 +54,16 @@ class Bench:
         return Write(run, lambda _: self.answers.append(name), failed, size=size)
 
     def put(self, key, data=b"1"):
-        commit = partial(commits.commit, self.storage, "primary", [(key, Change.PUT, data)])
+        commit = partial(self.store.commit, "primary", [(key, Change.PUT, data)])
         self.storage.write(self.write(key, commit, len(data)))
 
     def record(self, name, jobs=(), data=b"1"):
-        record = Record(self.storage, {}, [(name, Change.PUT.value, data)], list(jobs), [])
-        self.storage.record(self.write(name, record.write))
+        record = Record([KeyChange(name, Change.PUT.value, data)], list(jobs), [])
+        write = RecordWrite(self.storage.database, self.index, {}, record)
+        self.storage.write_ahead(self.write(name, write.run))
 
     def keys(self):
-        return list(self.storage.tree.entries("0", "")[0])
+        return list(self.store.tree.entries("0", "")[0])
 
 
 @pytest.fixture
@@ -124,3 +127,11 @@ def test_a_callback_that_raises_keeps_no_other_from_its_answer(bench):
     bench.put("later")
     bench.settle()
     assert bench.answers == ["after", "later"]
+
+
+def test_a_purge_counts_only_inactive_jobs_and_keeps_the_last_id(bench):
+    phases = {5: Phase.RUNNING, 6: Phase.INACTIVE, 7: Phase.INACTIVE}
+    bench.record("jobs", [IndexRow(*job, -1.0, 0, 0, b"", None, b"") for job in phases.items()])
+    bench.settle()
+    _, deleted = bench.index.delete([1, *phases])
+    assert deleted == 2 and bench.index.answer(GetLastId()) == 7

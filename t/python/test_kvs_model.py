@@ -7,7 +7,6 @@ chooses when each watcher joins and how far it falls behind.
 import errno
 import re
 import tempfile
-from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
@@ -17,8 +16,8 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 from flux.kvs._changes import ChangeDecoder
 from flux_common.protocol.kvs import Change, Target
 from flux_modules.kvs.jobs.index import JobIndex
-from flux_modules.kvs.keys import commits, reader, tree
-from flux_modules.kvs.keys.names import Names
+from flux_modules.kvs.keys import reader, tree
+from flux_modules.kvs.keys.store import KeyStore
 from flux_modules.kvs.storage.database import Database
 
 HISTORY_ROWS = 24
@@ -100,12 +99,12 @@ def value(items, path):
 
 
 class Watcher:
-    def __init__(self, storage, namespace, key, since, appends, watch=True):
+    def __init__(self, store, namespace, key, since, appends, watch=True):
         self.path = f"{namespace}.{key}"
         self.decoder = ChangeDecoder(key, namespace, since, appends=appends, watch=watch)
         self.resumed = since is not None
         self.cursor = reader._Cursor(
-            storage, namespace, key, watch, self.decoder.request["base"], watch, self.resumed, since
+            store, namespace, key, watch, self.decoder.request["base"], watch, self.resumed, since
         )
         self.woken = True
         self.keeps_up = False
@@ -126,9 +125,8 @@ class Kvs(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.directory = tempfile.TemporaryDirectory()
-        self.storage = SimpleNamespace()
         self.open()
-        self.storage.names.create("other")
+        self.store.create_namespace("other")
         #: The model after each version.
         self.past = [Model({})]
         self.watchers = []
@@ -141,10 +139,9 @@ class Kvs(RuleBasedStateMachine):
         self.watchers[-1].keeps_up = True
 
     def open(self):
-        storage = self.storage
-        storage.database = database = Database(self.directory.name, temporary=True)
-        storage.tree, storage.jobs = tree.Tree(database), JobIndex(database)
-        storage.names = Names(database, storage.tree)
+        self.database = database = Database(self.directory.name, temporary=True)
+        changes = tree.Tree(database)
+        self.store = KeyStore(database, changes, JobIndex(database, changes))
 
     def teardown(self):
         try:
@@ -153,7 +150,7 @@ class Kvs(RuleBasedStateMachine):
             for watcher in list(self.watchers):
                 self.drive(watcher, watcher.catch_up, until=len(self.past) - 1)
         finally:
-            self.storage.database.close()
+            self.database.close()
             self.directory.cleanup()
 
     @rule(namespace=namespaces, batch=st.lists(changes, max_size=4))
@@ -164,9 +161,9 @@ class Kvs(RuleBasedStateMachine):
                 model.apply(f"{namespace}.{key}", kind, data)
         except OSError as error:
             refusal = error.errno
-        with self.storage.database.transaction():
+        with self.database.transaction():
             try:
-                version, touched = commits.commit(self.storage, namespace, batch)
+                version, touched = self.store.commit(namespace, batch)
             except OSError as error:
                 assert error.errno == refusal
                 return
@@ -189,8 +186,10 @@ class Kvs(RuleBasedStateMachine):
 
     @rule()
     def restart(self):
-        self.storage.database.close()
+        self.database.close()
         self.open()
+        for watcher in self.watchers:
+            watcher.cursor.keys = self.store
 
     @rule(
         namespace=namespaces, key=keys, back=st.none() | st.integers(0, 40), appends=st.booleans()
@@ -199,7 +198,7 @@ class Kvs(RuleBasedStateMachine):
         since = None if back is None else max(len(self.past) - 1 - back, 0)
         if since is None and self.past[-1].items.get(f"{namespace}.{key}") == DIRECTORY:
             return
-        self.watchers.append(watcher := Watcher(self.storage, namespace, key, since, appends))
+        self.watchers.append(watcher := Watcher(self.store, namespace, key, since, appends))
         self.drive(watcher, watcher.step)
 
     @precondition(lambda self: self.watchers)
@@ -224,8 +223,8 @@ class Kvs(RuleBasedStateMachine):
         """The error is due, and the version that it names is held."""
         assert max(watcher.cursor.after, watcher.cursor.since) < oldest
         with pytest.raises(OSError, match=f"the oldest is {oldest}$"):
-            Watcher(self.storage, *watcher.path.split(".", 1), oldest - 1, appends=False).step()
-        again = Watcher(self.storage, *watcher.path.split(".", 1), oldest, appends=False)
+            Watcher(self.store, *watcher.path.split(".", 1), oldest - 1, appends=False).step()
+        again = Watcher(self.store, *watcher.path.split(".", 1), oldest, appends=False)
         again.catch_up()
         self.check(again, len(self.past) - 1)
 
@@ -249,26 +248,26 @@ class Kvs(RuleBasedStateMachine):
         found, waiting = {}, ["primary", "other"]
         while waiting:
             namespace, _, key = (path := waiting.pop()).partition(".")
-            stored = self.storage.names.resolve(self.storage.names.root(namespace), key, True)
+            stored = self.store.resolve(self.store.root(namespace), key, True)
             start = ""
             while start is not None:
-                entries, start = self.storage.tree.entries(stored, start)
+                entries, start = self.store.tree.entries(stored, start)
                 for name, kind in entries.items():
                     inner = f"{path}.{name}"
                     if kind == Change.MKDIR:
                         waiting += [inner] * (inner not in found)
                         found[inner] = DIRECTORY
                     else:
-                        get = Watcher(self.storage, *inner.split(".", 1), None, False, watch=False)
+                        get = Watcher(self.store, *inner.split(".", 1), None, False, watch=False)
                         get.catch_up()
                         ((_, found[inner], _),) = get.seen
         assert found == self.past[-1].items
-        assert self.storage.tree.version == len(self.past) - 1
+        assert self.store.tree.version == len(self.past) - 1
 
     @invariant()
     def history_is_bounded(self):
         query = "SELECT count(*) FROM changes WHERE ended IS NOT NULL"
-        assert self.storage.database.value(query) <= HISTORY_ROWS
+        assert self.database.value(query) <= HISTORY_ROWS
 
 
 TestKvs = Kvs.TestCase

@@ -123,9 +123,8 @@ def test_purging_frees_output_and_environments_but_not_what_is_shared(start, sta
     with start(f"-Sstatedir={statedir}").connect() as handle:
         kept, *ids = [run({"BULK": f"{max(n, 1):02}" * 50_000}) for n in range(30)]
         full = used()
-        assert handle.rpc("kvs.jobs-purge", {"ids": [*ids, 1]}).get() == {"count": 29}
+        assert handle.rpc("job-manager.purge", {"ids": ids, "force": True}).get()["count"] == 29
         assert full > 6 << 20 and used() < 1 << 20
         assert not kvs.exists(handle, ids[0].kvs)
-        assert handle.rpc("kvs.jobs-last-id").get() == ids[-1]
         jobspec = kvs.get(handle, f"{kept.kvs}.jobspec")
         assert jobspec["attributes"]["system"]["environment"]["BULK"] == "01" * 50_000

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from functools import lru_cache
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 from flux_common import constants
 from flux_common.formats.allocation import Shares, describe
@@ -16,6 +16,7 @@ from flux_common.formats.fields import set_treedict
 from flux_common.formats.jobspec.spec import Spec, cached_spec
 from flux_common.formats.jobspec.stored import Overrides, Phase, job_key
 from flux_common.formats.taskmap import task_counts
+from flux_common.protocol.job_records import Environment
 
 # Plain integers, which go into messages and SQL as they are.
 NEW = constants.FLUX_JOB_STATE_NEW
@@ -69,11 +70,6 @@ def merged(memo: Context, changes: Context) -> Context:
         else:
             result[key] = value
     return result
-
-
-class Environment(NamedTuple):
-    digest: str
-    text: str
 
 
 class Execution(Enum):

@@ -13,14 +13,15 @@ import syslog
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import starmap
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from flux_common.errors import describe
 from flux_common.formats import eventlog
 from flux_common.module import Module, Stage
+from flux_common.protocol.job_records import Environment, IndexRow, KeyChange, Record
 from flux_common.protocol.kvs import Change
 from flux_common.protocol.wire import dumps
-from flux_modules.job_manager.job import NEW, Context, Environment, Job
+from flux_modules.job_manager.job import NEW, Context, Job
 
 _RETRY_SECONDS = 1.0
 _CLOCK_STEP_MICROSECONDS = 10_000_000
@@ -201,20 +202,20 @@ class _Record:
     """A batch as ``kvs.record`` takes it."""
 
     def __init__(self) -> None:
-        self._rows: list[tuple[str, int, bytes]] = []
-        self._jobs: list[tuple[Any, ...]] = []
+        self._rows: list[KeyChange] = []
+        self._jobs: list[IndexRow] = []
         self._environments: set[Environment] = set()
 
     def add(self, job: Job, entry: Entry, bare: bool = False) -> None:
         """Adds all of the entry, or raises and adds nothing."""
         directory = job.key
-        rows = [(f"{directory}.{key}", kind, data) for key, kind, data in entry.rows]
+        rows = [KeyChange(f"{directory}.{key}", kind, data) for key, kind, data in entry.rows]
         if entry.events:
             lines = "".join(starmap(eventlog.line, entry.events))
-            rows.append((f"{directory}.eventlog", _APPEND, lines.encode()))
+            rows.append(KeyChange(f"{directory}.eventlog", _APPEND, lines.encode()))
             entry.summary = job.bare_summary() if bare else job.summary()
             self._jobs.append(
-                (
+                IndexRow(
                     job.id,
                     *job.place_in_listing(),
                     job.state,
@@ -228,5 +229,5 @@ class _Record:
                 self._environments.add(job.environment)
         self._rows += rows
 
-    def payload(self) -> dict[str, Any]:
-        return {"rows": self._rows, "jobs": self._jobs, "environments": sorted(self._environments)}
+    def payload(self) -> Record:
+        return Record(self._rows, self._jobs, sorted(self._environments))

@@ -4,6 +4,7 @@ import errno
 from typing import Any
 
 from flux_common.module import Module
+from flux_common.protocol.job_records import GetLastId
 from flux_modules.job_manager.ending import Ending, last_end
 from flux_modules.job_manager.execution import Executing
 from flux_modules.job_manager.intake.dependencies import Dependencies
@@ -20,6 +21,7 @@ from flux_modules.job_manager.requests.purge import Purge
 from flux_modules.job_manager.requests.update import Update
 from flux_modules.job_manager.requests.waiting import Reaping
 from flux_modules.job_manager.scheduling import Scheduling
+from flux_modules.job_manager.stored_jobs import ask_kvs
 
 # A longer chain of dependents is left for the next instance to end.
 _MAX_LAST_COMMITS = 10_000
@@ -33,7 +35,7 @@ class JobManager(Module):
         self._jobs = jobs = Lifecycle(self, self._ledger)
         await super().start(args)
         try:
-            last_id = await self.rpc("kvs.jobs-last-id")
+            last_id = await ask_kvs(self, GetLastId())
         except OSError as error:
             if error.errno == errno.ENOSYS:
                 raise OSError(errno.ENOSYS, "job-manager needs the kvs module") from None

@@ -10,10 +10,12 @@ from flux_common.formats.allocation import decode_r
 from flux_common.formats.jobspec.spec import cached_spec
 from flux_common.formats.jobspec.stored import Phase, StoredJobspec
 from flux_common.module import Module
+from flux_common.protocol.job_records import GetPage, GetStoredJobs, StoredJob
 from flux_common.protocol.wire import loads
 from flux_modules.job_manager.intake.ingest import cached_environment
 from flux_modules.job_manager.job import Execution, Job, updated
 from flux_modules.job_manager.lifecycle import Lifecycle
+from flux_modules.job_manager.stored_jobs import ask_kvs, pages
 
 # Stands in for a jobspec that cannot be read. It never runs.
 _UNREADABLE = {
@@ -30,49 +32,44 @@ async def recover(module: Module, jobs: Lifecycle) -> None:
     """Fill the table of active jobs from the KVS."""
     faults = []
     for phase in (Phase.RUNNING, Phase.PENDING):
-        after = None
-        while rows := await module.rpc("kvs.jobs-page", {"phase": phase.value, "after": after}):
-            after = rows[-1][:2]
-            summaries = {jobid: summary for _, jobid, summary in rows}
-            records = await module.rpc("kvs.jobs-records", {"ids": list(summaries)})
-            for jobid, eventlog, jobspec, resources in records["jobs"]:
+        async for page in pages(module, GetPage(phase)):
+            summaries = {listed.id: listed.summary for listed in page}
+            for record in await ask_kvs(module, GetStoredJobs(list(summaries))):
                 try:
-                    job = _replay(jobid, eventlog, jobspec, resources, records["environments"])
+                    job = _replay(record)
                 except Exception as error:
-                    job = _salvage(jobid, eventlog, resources, summaries[jobid])
+                    job = _salvage(record, summaries[record.id])
                     faults.append((job, error))
                 job.stored_state, job.deadline = job.state, jobs.deadline
                 if job.holds_resources:
                     # Only job-exec can say whether it was started, so it is not started again.
                     job.execution = Execution.ORDERED
-                jobs.active[jobid] = job
+                jobs.active[job.id] = job
     for job, fault in faults:
         jobs.fail_alone(job, fault)
 
 
-def _replay(
-    jobid: int, eventlog: bytes, jobspec: bytes, resources: list[bytes], bases: dict[str, str]
-) -> Job:
-    stored = StoredJobspec.decode(jobspec)
-    environment = cached_environment(bases[stored.digest]) if stored.digest else None
-    job = Job(jobid, cached_spec(stored.spec), environment, stored.overrides)
-    for line in eventlog.splitlines():
+def _replay(record: StoredJob) -> Job:
+    stored = StoredJobspec.decode(record.jobspec)
+    environment = cached_environment(record.environment) if stored.digest else None
+    job = Job(record.id, cached_spec(stored.spec), environment, stored.overrides)
+    for line in record.eventlog.splitlines():
         _apply(job, line)
     if job.holds_resources:
-        job.shares = decode_r(resources[0])
+        job.shares = decode_r(record.resources)
     return job
 
 
-def _salvage(jobid: int, eventlog: bytes, resources: list[bytes], summary: bytes) -> Job:
+def _salvage(record: StoredJob, summary: bytes) -> Job:
     spec = cached_spec(json.dumps(_UNREADABLE))
     with suppress(Exception):
         spec = updated(spec, {"attributes.system.job.name": loads(summary)["name"]})
-    job = Job(jobid, spec, None, {})
-    for line in eventlog.splitlines():
+    job = Job(record.id, spec, None, {})
+    for line in record.eventlog.splitlines():
         with suppress(Exception):
             _apply(job, line)
     with suppress(Exception):
-        job.shares = decode_r(resources[0]) if job.holds_resources else ()
+        job.shares = decode_r(record.resources) if job.holds_resources else ()
     return job
 
 

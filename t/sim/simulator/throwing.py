@@ -31,7 +31,7 @@ PLACES = [
     (Scheduling, "_grant", _first),
     (Executing, "_finished", _first),
     (Executing, "_next_attempt", _first),
-    (recovery, "_replay", lambda jobid, *_: jobid),
+    (recovery, "_replay", lambda record: record.id),
     (Policy, "enqueue", lambda _, jobid, *__: jobid),
     (Pool, "take", lambda _, jobid, *__: jobid),
     *((RealRun, name, _run) for name in ("begin", "_launch", "terminate", "_conclude")),

@@ -1,8 +1,9 @@
 """Holds jobs in DEPEND until what they wait for has come about, or never can.
 
-A job's unmet dependencies follow from its eventlog. They are taken up here once the job is
-committed, in the same way for a new job as after a restart. An event of a parent costs one step
-for each of its children, so chains and fan-ins take linear time.
+A job that another depends on is its *parent*, and the other is a *child*. A job's unmet
+dependencies follow from its eventlog. They are taken up here once the job is committed, in the
+same way for a new job as after a restart. An event of a parent costs one step for each of its
+children, so chains and fan-ins take linear time.
 """
 
 import asyncio
@@ -10,7 +11,7 @@ import errno
 from collections import OrderedDict
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from flux_common import constants
 from flux_common.errors import invalid
@@ -18,59 +19,36 @@ from flux_common.formats import fluid
 from flux_common.formats.jobspec.dependencies import BEGIN_TIME, SINGLETON, Dependency
 from flux_common.formats.jobspec.spec import Spec
 from flux_common.module import Module
-from flux_common.protocol.wire import loads
+from flux_common.protocol.job_records import Fate, GetFate
 from flux_modules.job_manager.job import DEPEND, INACTIVE, Job
 from flux_modules.job_manager.ledger import Batch
 from flux_modules.job_manager.lifecycle import Lifecycle
 
-_RETRY_SECONDS = 1.0
-_NEWS = {"start", "clean"}
+_LOOKUP_RETRY_SECONDS = 1.0
+_DECIDING_EVENTS = {"start", "clean"}
 
 
-class _Fate(NamedTuple):
-    """What has become of a parent so far."""
+def _fate_so_far(parent: Job) -> Fate:
+    return Fate(parent.started, parent.result, bool(parent.fatal_exception))
 
-    started: bool
-    ended: bool
-    result: int
-    had_exception: bool
 
-    @classmethod
-    def of_job(cls, job: Job) -> "_Fate":
-        return cls(job.started, job.state == INACTIVE, job.result, bool(job.fatal_exception))
-
-    @classmethod
-    def of_summary(cls, data: bytes) -> "_Fate":
-        job: dict[str, Any] = loads(data)
-        return cls("t_start" in job, True, job["result"], job.get("exception_severity") == 0)
-
-    @property
-    def succeeded(self) -> bool:
-        return self.result == constants.FLUX_JOB_RESULT_COMPLETED
-
-    @property
-    def canceled(self) -> bool:
-        return self.result == constants.FLUX_JOB_RESULT_CANCELED
-
-    def decides(self, scheme: str) -> bool:
-        return self.ended or (self.started and scheme in ("after", "afterstart"))
-
-    def obstacle(self, scheme: str) -> str | None:
-        """Why a dependency that this fate decides is not met, if it is not."""
-        if scheme != "afterany" and not self.started:
-            return "never started"
-        if scheme == "afterok" and not self.succeeded:
-            return "was canceled" if self.canceled else "failed"
-        if scheme == "afternotok" and self.succeeded:
-            return "succeeded"
-        if scheme == "afterexcept" and not self.had_exception:
-            return "ended without an exception"
-        return None
+def _obstacle(scheme: str, fate: Fate) -> str | None:
+    """Why a dependency on a parent with this fate can never be met, or None if it is met."""
+    succeeded = fate.result == constants.FLUX_JOB_RESULT_COMPLETED
+    if scheme != "afterany" and not fate.started:
+        return "never started"
+    if scheme == "afterok" and not succeeded:
+        return "was canceled" if fate.result == constants.FLUX_JOB_RESULT_CANCELED else "failed"
+    if scheme == "afternotok" and succeeded:
+        return "succeeded"
+    if scheme == "afterexcept" and not fate.had_exception:
+        return "ended without an exception"
+    return None
 
 
 @dataclass(slots=True)
 class _Namesakes:
-    """The active jobs of one name."""
+    """The active jobs of one name: the singletons that are ``held`` back, and the others."""
 
     free: set[int] = field(default_factory=set)
     held: "OrderedDict[Job, None]" = field(default_factory=OrderedDict)
@@ -92,7 +70,7 @@ class Dependencies:
         """For each, the error if it names a job that is unknown, or has ended the wrong way."""
         parents = (d.parent for spec in specs for d in spec.dependencies if d.parent is not None)
         ended = [parent for parent in dict.fromkeys(parents) if parent not in self._jobs.active]
-        lookups = (self._module.rpc("kvs.jobs-fate", {"id": parent}) for parent in ended)
+        lookups = (self._module.rpc("kvs.jobs-fate", GetFate(parent)) for parent in ended)
         found = dict(
             zip(ended, await asyncio.gather(*lookups, return_exceptions=True), strict=True)
         )
@@ -105,8 +83,8 @@ class Dependencies:
             is_new = entry.events[0][1] == "submit"
             if self._by_name is not None and (is_new or job.stored_state == INACTIVE):
                 self._count_namesake(job)
-            if job.id in self._children and not _NEWS.isdisjoint(entry.names):
-                self._tell_children(job.id, _Fate.of_job(job))
+            if job.id in self._children and not _DECIDING_EVENTS.isdisjoint(entry.names):
+                self._tell_children(job.id, _fate_so_far(job))
             if job.unmet and job.stored_state == INACTIVE:
                 self._drop(job)
             elif job.unmet and is_new:
@@ -149,34 +127,35 @@ class Dependencies:
 
     def _follow(self, job: Job, dependency: Dependency, parent_id: int) -> None:
         if parent := self._jobs.active.get(parent_id):
-            if not self._judge(job, dependency, _Fate.of_job(parent)):
+            if not self._judge(job, dependency, _fate_so_far(parent)):
                 self._children.setdefault(parent_id, {})[job, dependency] = None
             return
 
-        def found(summary: bytes) -> None:
-            self._judge(job, dependency, _Fate.of_summary(summary))
+        def found(fate: Fate) -> None:
+            self._judge(job, dependency, fate)
 
         def not_found(error: OSError) -> None:
             if error.errno == errno.ENOENT:
                 self._give_up(job, dependency, "was purged", False)
             elif job.state == DEPEND:
                 again = partial(self._follow, job, dependency, parent_id)
-                self._module.after(_RETRY_SECONDS, again)
+                self._module.after(_LOOKUP_RETRY_SECONDS, again)
 
-        self._module.call("kvs.jobs-fate", {"id": parent_id}, found, not_found)
+        self._module.call("kvs.jobs-fate", GetFate(parent_id), found, not_found)
 
-    def _tell_children(self, parent_id: int, fate: _Fate) -> None:
+    def _tell_children(self, parent_id: int, fate: Fate) -> None:
         waiting = self._children.pop(parent_id)
         if left := {pair: None for pair in waiting if not self._judge(*pair, fate)}:
             self._children[parent_id] = left
 
-    def _judge(self, job: Job, dependency: Dependency, fate: _Fate) -> bool:
+    def _judge(self, job: Job, dependency: Dependency, fate: Fate) -> bool:
         """Returns whether the matter is settled."""
-        if not fate.decides(dependency.scheme):
+        if not (fate.result or (fate.started and dependency.scheme in ("after", "afterstart"))):
             return False
         try:
-            if obstacle := fate.obstacle(dependency.scheme):
-                self._give_up(job, dependency, obstacle, fate.canceled)
+            if obstacle := _obstacle(dependency.scheme, fate):
+                canceled = fate.result == constants.FLUX_JOB_RESULT_CANCELED
+                self._give_up(job, dependency, obstacle, canceled)
             else:
                 self._meet(job, dependency.description)
         except Exception as error:
@@ -184,7 +163,7 @@ class Dependencies:
         return True
 
     def _give_up(self, job: Job, dependency: Dependency, obstacle: str, canceled: bool) -> None:
-        """A job that falls with a canceled parent counts as canceled: nothing has failed."""
+        """The child of a canceled parent counts as canceled too, since nothing has failed."""
         if job.state == DEPEND:
             note = f"dependency {dependency.description} can never be satisfied"
             more = {"canceled": True} if canceled else {}
@@ -226,11 +205,8 @@ def _refusal(spec: Spec, ended: dict[int, Any]) -> OSError | None:
         found = ended[dependency.parent]
         if isinstance(found, OSError) and found.errno != errno.ENOENT:
             return found
-        obstacle = (
-            "is not known"
-            if isinstance(found, OSError)
-            else _Fate.of_summary(found).obstacle(dependency.scheme)
-        )
+        known = isinstance(found, Fate)
+        obstacle = _obstacle(dependency.scheme, found) if known else "is not known"
         if obstacle:
             parent = fluid.f58(dependency.parent, False)
             return invalid(f"dependency: {dependency.scheme}: job {parent} {obstacle}")

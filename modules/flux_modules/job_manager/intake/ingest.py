@@ -26,12 +26,13 @@ from flux_common.formats.eventlog import Encoded
 from flux_common.formats.jobspec.spec import Demand, Spec, cached_spec, check_environment, load_json
 from flux_common.formats.jobspec.stored import StoredJobspec
 from flux_common.module import LATER, Module, Request, request, stream
+from flux_common.protocol.job_records import Environment
 from flux_common.protocol.kvs import Change
 from flux_common.protocol.sched import CheckDemands
 from flux_modules.job_manager.intake.dependencies import Dependencies
 from flux_modules.job_manager.intake.ids import Ids
 from flux_modules.job_manager.intake.queues import Queues
-from flux_modules.job_manager.job import INACTIVE, Environment, Job, updated
+from flux_modules.job_manager.job import INACTIVE, Job, updated
 from flux_modules.job_manager.ledger import Batch, Event
 from flux_modules.job_manager.lifecycle import Lifecycle
 

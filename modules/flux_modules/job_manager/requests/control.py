@@ -21,6 +21,7 @@ from flux_common.protocol.execution import (
 from flux_modules.job_manager.intake.ingest import check_urgency
 from flux_modules.job_manager.job import CLEANUP, INACTIVE, RUN, SCHED, Execution, Job
 from flux_modules.job_manager.lifecycle import Lifecycle, priority_context
+from flux_modules.job_manager.stored_jobs import stored_summary
 
 _JOBS_PER_COMMIT = 1000
 _MAX_NOTE = 4096
@@ -48,7 +49,7 @@ def find_active(jobs: Lifecycle, request: Request) -> Job | None:
 
 
 async def explain_absence(module: Module, jobs: Lifecycle, request: Request) -> NoReturn:
-    await module.rpc("kvs.jobs-summary", {"id": request.get("id", int)})
+    await stored_summary(module, request.get("id", int))
     await jobs.ledger.committed()
     raise OSError(errno.ENOENT, "job is inactive")
 

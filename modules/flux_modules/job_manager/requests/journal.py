@@ -1,4 +1,4 @@
-"""The events of all jobs, as one stream.
+"""The events of all jobs, as event stream.
 
 ``job-manager.journal {full, since}`` gives ``{jobs: [{id, events, jobspec, R}]}``. ``events`` are
 ``[timestamp, name, context]``. ``jobspec`` (JSON text, less the environment) comes with a
@@ -9,8 +9,8 @@ and from there on events as they are committed.
 No two events share a timestamp, so a timestamp is a cursor. A reader that falls behind costs no
 memory and misses nothing: its buffer is dropped, and it catches up from the stored eventlogs.
 
-No job is purged while the past is being read. But a reader that merely stalls must not stop all
-purging for good. So if a job with an event after the cursor is gone, the stream ends with ESTALE.
+No job is purged while the past is being read. A reader that has stalled holds no jobs, since it
+would stop purging for good. If a job that it has yet to hear of is gone, it ends with ESTALE.
 """
 
 import asyncio
@@ -19,15 +19,16 @@ import json
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable
 from contextlib import aclosing
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any, NamedTuple
 
 from flux_common.formats.jobspec.stored import Phase, StoredJobspec
 from flux_common.module import Module, Request, stream
+from flux_common.protocol.job_records import GetHorizon, GetPage, GetStoredJobs, StoredJob
 from flux_modules.job_manager.job import Context
 from flux_modules.job_manager.ledger import Batch
 from flux_modules.job_manager.lifecycle import Lifecycle
-from flux_modules.job_manager.requests.purge import existing_jobs_held
+from flux_modules.job_manager.stored_jobs import ask_kvs, existing_jobs_held, pages
 
 MAX_BUFFERED_EVENTS = 20_000
 _EVENTS_PER_ITEM = 1000
@@ -37,7 +38,7 @@ _TEXT_PER_ITEM = 1 << 20
 Item = dict[str, Any]
 
 
-class _News(NamedTuple):
+class _JobEvent(NamedTuple):
     timestamp: float
     name: str
     context: Context | None
@@ -47,20 +48,20 @@ class _News(NamedTuple):
 
 
 class _Tail:
-    """The committed events after ``cut`` that one reader has yet to get."""
+    """The committed events after ``cut`` that event reader has yet to get."""
 
     def __init__(self, cut: float) -> None:
         self.cut = cut
-        self.news: deque[_News] = deque()
+        self.events: deque[_JobEvent] = deque()
         self.overflowed = False
         self.ready = asyncio.Event()
 
-    def extend(self, news: list[_News]) -> None:
+    def extend(self, events: list[_JobEvent]) -> None:
         if not self.overflowed:
-            self.news.extend(one for one in news if one.timestamp > self.cut)
-        if len(self.news) > MAX_BUFFERED_EVENTS:
+            self.events.extend(event for event in events if event.timestamp > self.cut)
+        if len(self.events) > MAX_BUFFERED_EVENTS:
             self.overflowed = True
-            self.news.clear()
+            self.events.clear()
         self.ready.set()
 
 
@@ -90,11 +91,11 @@ class Journal:
                     sentinel_sent = True
                     yield {"jobs": [], "sentinel": True}
                 while not tail.overflowed:
-                    if not tail.news:
+                    if not tail.events:
                         tail.ready.clear()
                         await tail.ready.wait()
                         continue
-                    taken = _take(tail.news)
+                    taken = _take(tail.events)
                     since = taken[-1].timestamp
                     yield _item(taken)
             finally:
@@ -103,63 +104,54 @@ class Journal:
     def _on_commit(self, batch: Batch) -> None:
         if not self._tails:
             return
-        news = []
+        events = []
         for job, entry in batch.items():
             resources = next((data for key, _, data in entry.rows if key == "R"), b"")
             texts = {"submit": job.submitted_spec.text, "alloc": resources.decode()}
-            news += [_News(*event, job.id, texts.get(event[1], "")) for event in entry.events]
-        news.sort(key=lambda one: one.timestamp)
+            events += [_JobEvent(*event, job.id, texts.get(event[1], "")) for event in entry.events]
+        events.sort(key=lambda event: event.timestamp)
         for tail in self._tails:
-            tail.extend(news)
+            tail.extend(events)
 
     async def _past(self, since: float, until: float) -> AsyncGenerator[Item, None]:
-        if since > 0 and (horizon := await self._module.rpc("kvs.jobs-horizon")) > since:
+        if since > 0 and (horizon := await ask_kvs(self._module, GetHorizon())) > since:
             raise OSError(
                 errno.ESTALE,
                 f"the journal has a gap: jobs with events after {since:.6f} were purged;"
                 f" it is whole from {horizon:.6f}",
             )
         # The active ones first, so that a job which ends meanwhile is not missed.
-        found, after = set(self._jobs.active), None
-        page = {"phase": Phase.INACTIVE.value}
-        while rows := await self._module.rpc("kvs.jobs-page", page | {"after": after}):
-            found.update(jobid for position, jobid, _ in rows if -position > since)
-            after = rows[-1][:2]
-            if -after[0] <= since:
-                break
+        found = set(self._jobs.active)
+        async for page in pages(self._module, GetPage(Phase.INACTIVE, ended_after=since)):
+            found.update(job.id for job in page)
         ids = sorted(found)
         for start in range(0, len(ids), _JOBS_PER_READ):
-            some = ids[start : start + _JOBS_PER_READ]
-            records = await self._module.rpc("kvs.jobs-records", {"ids": some})
-            news = deque(
-                one
-                for record in records["jobs"]
-                for one in _stored_news(*record)
-                if since < one.timestamp <= until
-            )
-            while news:
-                yield _item(_take(news))
+            jobs = await ask_kvs(self._module, GetStoredJobs(ids[start : start + _JOBS_PER_READ]))
+            stored = chain.from_iterable(map(_stored_events, jobs))
+            events = deque(event for event in stored if since < event.timestamp <= until)
+            while events:
+                yield _item(_take(events))
 
 
-def _stored_news(jobid: int, log: bytes, jobspec: bytes, resources: list[bytes]) -> Iterable[_News]:
-    texts = {"submit": StoredJobspec.decode(jobspec).spec, "alloc": b"".join(resources).decode()}
-    for line in map(json.loads, log.splitlines()):
+def _stored_events(job: StoredJob) -> Iterable[_JobEvent]:
+    texts = {"submit": StoredJobspec.decode(job.jobspec).spec, "alloc": job.resources.decode()}
+    for line in map(json.loads, job.eventlog.splitlines()):
         name = line["name"]
-        yield _News(line["timestamp"], name, line.get("context"), jobid, texts.get(name, ""))
+        yield _JobEvent(line["timestamp"], name, line.get("context"), job.id, texts.get(name, ""))
 
 
-def _take(news: deque[_News]) -> list[_News]:
-    taken: list[_News] = []
+def _take(events: deque[_JobEvent]) -> list[_JobEvent]:
+    taken: list[_JobEvent] = []
     size = 0
-    while news and len(taken) < _EVENTS_PER_ITEM and size < _TEXT_PER_ITEM:
-        taken.append(news.popleft())
+    while events and len(taken) < _EVENTS_PER_ITEM and size < _TEXT_PER_ITEM:
+        taken.append(events.popleft())
         size += len(taken[-1].text)
     return taken
 
 
-def _item(news: list[_News]) -> Item:
+def _item(events: list[_JobEvent]) -> Item:
     jobs = []
-    for jobid, group in groupby(news, lambda one: one.jobid):
+    for jobid, group in groupby(events, lambda event: event.jobid):
         job: Item = {"id": jobid, "events": []}
         for timestamp, name, context, _, text in group:
             job["events"].append((timestamp, name, context))

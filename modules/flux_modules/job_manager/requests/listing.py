@@ -13,7 +13,6 @@ No job that a listing began with is purged before the listing ends.
 """
 
 import asyncio
-import errno
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 from functools import partial
@@ -23,12 +22,13 @@ from flux_common import constants
 from flux_common.errors import invalid
 from flux_common.formats.jobspec.stored import Phase
 from flux_common.module import LATER, Module, Request, request, stream
+from flux_common.protocol.job_records import GetLatest, GetPage, GetSummary, GetTallies, Tally
 from flux_common.protocol.wire import dumps, loads
 from flux_modules.job_manager.ledger import Batch
 from flux_modules.job_manager.lifecycle import Lifecycle
 from flux_modules.job_manager.requests import filters
 from flux_modules.job_manager.requests.filters import Filter, Summary
-from flux_modules.job_manager.requests.purge import existing_jobs_held
+from flux_modules.job_manager.stored_jobs import ask_kvs, existing_jobs_held, pages, stored_summary
 
 _STATUSES_OF = {
     Phase.PENDING: constants.FLUX_JOB_STATE_PENDING,
@@ -43,13 +43,17 @@ _ATTRIBUTES = (
     *("success", "result", "waitstatus", "annotations", "dependencies"),
     *("t_start", "ndependencies", "retries_used", "cputime", "maxrss"),
 )
-_COUNTED_STATES = ("depend", "priority", "sched", "run", "cleanup", "inactive")
+_COUNTED_STATES = {
+    name: getattr(constants, f"FLUX_JOB_STATE_{name.upper()}")
+    for name in ("depend", "priority", "sched", "run", "cleanup", "inactive")
+}
 _COUNTED_RESULTS = {
     "successful": constants.FLUX_JOB_RESULT_COMPLETED,
     "failed": constants.FLUX_JOB_RESULT_FAILED,
     "canceled": constants.FLUX_JOB_RESULT_CANCELED,
     "timeout": constants.FLUX_JOB_RESULT_TIMEOUT,
 }
+# The events that can move a job to an earlier place in a listing.
 _MOVING_UP = ("priority", "retry")
 _IDS_PER_PAGE = 250
 _BYTES_PER_RESPONSE = 1 << 20
@@ -70,14 +74,14 @@ def _chosen(summary: Summary, names: set[str] | None) -> Summary:
     return summary if names is None else {k: v for k, v in summary.items() if k in names}
 
 
-def _counts(tally: list[tuple[bytes, int, int, int]]) -> dict[str, Any]:
+def _counts(tallies: list[Tally]) -> dict[str, Any]:
     states = {
-        name: sum(n for _, state, _, n in tally if state == getattr(constants, constant))
-        for name, constant in ((name, f"FLUX_JOB_STATE_{name.upper()}") for name in _COUNTED_STATES)
+        name: sum(tally.jobs for tally in tallies if tally.state == state)
+        for name, state in _COUNTED_STATES.items()
     }
     results = {
-        name: sum(n for _, _, result, n in tally if result == wanted)
-        for name, wanted in _COUNTED_RESULTS.items()
+        name: sum(tally.jobs for tally in tallies if tally.result == result)
+        for name, result in _COUNTED_RESULTS.items()
     }
     return {"job_states": states | {"total": sum(states.values())}, **results, "inactive_purged": 0}
 
@@ -99,8 +103,8 @@ class Listing:
     @stream("job-list.list")
     async def _list_in_parts(self, request: Request) -> AsyncIterator[dict[str, Any]]:
         version = {"version": 1}
-        async with aclosing(self._stream(request)) as pages:
-            async for page in pages:
+        async with aclosing(self._stream(request)) as parts:
+            async for page in parts:
                 yield {"jobs": loads(page), **version}
                 version = {}
         if version:
@@ -120,7 +124,7 @@ class Listing:
     async def _identified(self, ids: list[Any]) -> AsyncIterator[list[bytes]]:
         async def summary(jobid: Any) -> bytes:
             try:
-                return bytes(await self._module.rpc("kvs.jobs-summary", {"id": jobid}))
+                return await stored_summary(self._module, jobid)
             except FileNotFoundError:
                 return b""
 
@@ -134,8 +138,8 @@ class Listing:
         room = request.get("max_entries", int, 0) or constants.FLUX_JOBID_ANY
         if room < 0:
             raise invalid("max_entries cannot be negative")
-        async with aclosing(self._each_once(wanted, since, room)) as pages:
-            async for page in pages:
+        async with aclosing(self._each_once(wanted, since, room)) as parts:
+            async for page in parts:
                 yield page[:room]
                 if (room := room - len(page)) <= 0:
                     return
@@ -143,7 +147,8 @@ class Listing:
     async def _each_once(
         self, wanted: Filter, since: float, most: int
     ) -> AsyncGenerator[list[bytes], None]:
-        """Jobs move while the index is read: down it to be met again, or up it to be missed."""
+        """Jobs move while the index is read. One that moves down must not be listed twice, and
+        one that moves up must not be missed."""
         met: set[int] = set()
         moved_up = self._moved_up[reader := object()] = set[int]()
         try:
@@ -164,17 +169,15 @@ class Listing:
         self, phase: Phase, wanted: Filter, since: float, most: int
     ) -> AsyncIterator[dict[int, bytes]]:
         statuses, test = wanted.statuses & _STATUSES_OF[phase], wanted.test
-        where: dict[str, Any] = {} if test else {"limit": most}
-        if wanted.containing:
-            where["containing"] = wanted.containing
+        if not statuses:
+            return
+        query = GetPage(phase, limit=None if test else most, containing=wanted.containing or None)
         if phase == Phase.INACTIVE:
-            where |= {"results": statuses >> filters.RESULT_SHIFT, "before": -since}
+            query = query._replace(results=statuses >> filters.RESULT_SHIFT, ended_after=since)
         else:
-            where["states"] = statuses
-        query: dict[str, Any] = {"phase": phase.value, "after": None, "where": where}
-        while statuses and (rows := await self._module.rpc("kvs.jobs-page", query)):
-            query["after"] = rows[-1][:2]
-            yield {jobid: data for _, jobid, data in rows if not test or test(loads(data))}
+            query = query._replace(states=statuses)
+        async for page in pages(self._module, query):
+            yield {job.id: job.summary for job in page if not test or test(loads(job.summary))}
 
     @request("job-list.list-id")
     def _list_id(self, request: Request) -> Any:
@@ -188,18 +191,12 @@ class Listing:
         return LATER
 
     async def _look_up(self, request: Request, jobid: int) -> dict[str, Summary]:
-        try:
-            summary = loads(await self._module.rpc("kvs.jobs-summary", {"id": jobid}))
-        except FileNotFoundError:
-            why = await self._module.rpc("kvs.jobs-explain", {"id": jobid})
-            raise OSError(errno.ENOENT, why) from None
+        summary = loads(await ask_kvs(self._module, GetSummary(jobid, explain=True)))
         return {"job": _chosen(summary, _wanted_attributes(request))}
 
     @request("job-list.latest")
     async def _latest(self, request: Request) -> dict[str, list[int]]:
-        return {
-            "ids": await self._module.rpc("kvs.jobs-latest", {"count": request.get("count", int)})
-        }
+        return {"ids": await ask_kvs(self._module, GetLatest(request.get("count", int)))}
 
     @request("job-list.list-attrs")
     def _list_attributes(self, _: Request) -> dict[str, list[str]]:
@@ -207,11 +204,11 @@ class Listing:
 
     @request("job-list.job-stats")
     async def _stats(self, _: Request) -> dict[str, Any]:
-        rows = await self._module.rpc("kvs.jobs-tally")
+        rows: list[Tally] = await ask_kvs(self._module, GetTallies())
         queues = [
             {"name": name.decode(errors="surrogateescape")}
-            | _counts([row for row in rows if row[0] == name])
-            for name in sorted({row[0] for row in rows} - {b""})
+            | _counts([row for row in rows if row.queue == name])
+            for name in sorted({row.queue for row in rows} - {b""})
         ]
         return _counts(rows) | {"inactive_purged": self._jobs.purged, "queues": queues}
 

@@ -4,37 +4,25 @@ job-manager.purge  {age_limit, num_limit, ids, force} -> {count, inactive, held}
 
 Without ``force`` it only counts. ``inactive`` is how many there were. ``held`` is how many of
 the chosen jobs were left because they are being read, or because a job that depends on them has
-yet to leave DEPEND. The settings come back to those by themselves.
+yet to leave DEPEND. When the settings chose them, they are tried again every few seconds.
 """
 
-import asyncio
 import errno
 import math
 import syslog
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
 
 from flux_common.errors import describe, invalid
 from flux_common.formats import fluid
 from flux_common.formats.config.settings import purge_limits
 from flux_common.module import Module, Request, request
+from flux_common.protocol import job_records
+from flux_common.protocol.job_records import GetSurplus, Purged, Surplus
 from flux_modules.job_manager.job import DEPEND
 from flux_modules.job_manager.lifecycle import Lifecycle
+from flux_modules.job_manager.stored_jobs import ask_kvs, stored_summary
 
 _PERIOD_SECONDS = 2.0
 _JOBS_PER_COMMIT = 500
-
-
-@contextmanager
-def existing_jobs_held(module: Module) -> Iterator[None]:
-    """None of the jobs that are stored now is purged meanwhile."""
-    hold = {"existing": True}
-    tag = module.call("kvs.jobs-hold", hold, lambda _: None, lambda _: None, streaming=True)
-    try:
-        yield
-    finally:
-        module.cancel(tag)
 
 
 class Purge:
@@ -50,7 +38,7 @@ class Purge:
         number = request.get("num_limit", float, math.inf)
         if not (age >= 0 and number >= 0):
             raise invalid("a limit cannot be negative")
-        doomed, inactive = await self._past_limits(age, number)
+        doomed, inactive = await self._surplus(age, number)
         if named := request.get("ids", list, []):
             for jobid in named:
                 await self._check_inactive(jobid)
@@ -62,55 +50,31 @@ class Purge:
 
     async def _check_inactive(self, jobid: int) -> None:
         try:
-            await self._module.rpc("kvs.jobs-summary", {"id": jobid})
+            await stored_summary(self._module, jobid)
         except FileNotFoundError:
             raise OSError(errno.ENOENT, f"{fluid.f58(jobid, False)}: id not found") from None
         if jobid in self._jobs.active:
             raise invalid(f"{fluid.f58(jobid, False)}: cannot purge active job")
 
-    async def _past_limits(self, age: float, number: float) -> tuple[list[int], int]:
-        """The jobs to delete, the oldest first, and how many inactive ones there are."""
-        limits = {"keep": number, "ended_before": self._module.now() - age}
-        doomed, inactive = await self._module.rpc("kvs.jobs-past-limits", limits)
-        return doomed, inactive
+    async def _surplus(self, age: float, number: float) -> Surplus:
+        surplus: Surplus = await ask_kvs(self._module, GetSurplus(number, self._module.now() - age))
+        return surplus
 
-    async def _delete(self, ids: list[int]) -> tuple[int, int]:
-        """Returns how many were deleted, and how many were held."""
+    async def _delete(self, ids: list[int]) -> Purged:
         parents = self._awaited_parents() if ids else set()
         free = [jobid for jobid in ids if jobid not in parents]
-        count, held = 0, len(ids) - len(free)
+        deleted, held = 0, len(ids) - len(free)
         for start in range(0, len(free), _JOBS_PER_COMMIT):
-            deleted, left = await self._delete_unheld(free[start : start + _JOBS_PER_COMMIT])
-            count, held = count + deleted, held + left
-        return count, held
+            some = job_records.Purge(free[start : start + _JOBS_PER_COMMIT])
+            purged: Purged = await self._module.rpc("kvs.jobs-purge", some)
+            self._jobs.purged += purged.deleted
+            deleted, held = deleted + purged.deleted, held + purged.held
+        return Purged(deleted, held)
 
     def _awaited_parents(self) -> set[int | None]:
-        """Their fates would have to be looked up again after a restart."""
+        """The jobs that others still wait for. After a restart, those look their fates up again."""
         waiting = (job for job in self._jobs.active.values() if job.stored_state <= DEPEND)
         return {dependency.parent for job in waiting for dependency in job.spec.dependencies}
-
-    def _delete_unheld(self, ids: list[int]) -> "asyncio.Future[tuple[int, int]]":
-        """With callbacks, so that no reader can begin between the question and the deletion."""
-        done: asyncio.Future[tuple[int, int]] = self._module.host.loop.create_future()
-
-        def delete(free: list[int]) -> None:
-            on_reply = partial(deleted, len(ids) - len(free))
-            if free:
-                self._module.call("kvs.jobs-purge", {"ids": free}, on_reply, failed)
-            else:
-                on_reply({"count": 0})
-
-        def deleted(held: int, reply: dict[str, int]) -> None:
-            self._jobs.purged += reply["count"]
-            if not done.done():
-                done.set_result((reply["count"], held))
-
-        def failed(error: OSError) -> None:
-            if not done.done():
-                done.set_exception(error)
-
-        self._module.call("kvs.jobs-unheld", {"ids": ids}, delete, failed)
-        return done
 
     def _look(self) -> None:
         self._module.spawn(self._obey_settings())
@@ -119,7 +83,7 @@ class Purge:
         try:
             limits = purge_limits(self._module.host.config)
             if min(limits) < math.inf:
-                doomed, _ = await self._past_limits(*limits)
+                doomed, _ = await self._surplus(*limits)
                 await self._delete(doomed)
         except OSError as error:
             if describe(error) != self._complaint:

@@ -1,0 +1,1 @@
+"""Keys, directories, links and namespaces, and watching them. Read ``requests.py`` first."""

@@ -11,33 +11,37 @@ Each response has ``changes`` (each ``[version, kind, data]``), ``since``, and `
 version up to which all changes have now been sent. A reader is only a cursor, so when it joins,
 and how slowly it reads, change nothing in what it sees. A watch of a job's key ends with the job.
 Links are followed once, at the start. A job is not purged while one of its keys is being read.
+
+``kvs.version {namespace, at_least}`` gives ``{version}``, once the KVS has reached ``at_least``.
 """
 
 import asyncio
 import errno
-from collections.abc import AsyncIterator, Hashable, Iterable, Iterator
+from collections.abc import AsyncIterator, Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain
 from typing import Any
 
 from flux_common.errors import invalid, plain
-from flux_common.formats.jobspec.stored import Phase
-from flux_common.module import Request, stream
+from flux_common.module import LATER, Module, Request, request, stream
 from flux_common.protocol.kvs import PRIMARY_NAMESPACE, Change
-from flux_modules.kvs.jobs import purge
-from flux_modules.kvs.jobs.holds import Holds
 from flux_modules.kvs.keys import stored_keys
+from flux_modules.kvs.keys.store import KeyStore
 from flux_modules.kvs.keys.tree import Page
 from flux_modules.kvs.storage.storage import Storage
 
 _RESPONSE_BYTES = 1 << 18
+# The subject of those who wait for any commit at all.
+_EVERY_COMMIT = None
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class _Cursor:
-    """Moved by the storage thread, while its reader waits."""
+    """How far one ``kvs.read`` has got. The storage thread moves it, while the reader waits."""
 
-    storage: Storage
+    keys: KeyStore
     namespace: str
     name: str
     watch: bool
@@ -54,15 +58,15 @@ class _Cursor:
     finished: bool = False
 
     def advance(self) -> Page:
-        tree, jobs = self.storage.tree, self.storage.jobs
-        root = self.storage.names.root(self.namespace)
+        tree, jobs = self.keys.tree, self.keys.jobs
+        root = self.keys.root(self.namespace)
         if self.since is None:
             self.since = tree.version
         if not self.key:
             self._start(root, self.since)
         elif root != self.root:
             raise OSError(errno.ENOTSUP, "the namespace was removed")
-        sealed = self.jobid is not None and self._phase(self.jobid) == Phase.INACTIVE
+        sealed = self.jobid is not None and jobs.has_ended(self.jobid)
         tree.check_held(self.key, max(self.after, self.since))
         until = tree.version if self.watch else self.since
         page = tree.page(self.key, self.after, until)
@@ -74,21 +78,15 @@ class _Cursor:
                 page.changes[at] = (version, Change.PUT, jobs.whole_jobspec(data))
         return page
 
-    def _phase(self, jobid: int) -> Phase:
-        try:
-            return self.storage.jobs.phase(jobid)
-        except FileNotFoundError:
-            raise OSError(errno.ENOENT, purge.why_missing(self.storage.database, jobid)) from None
-
     def _start(self, root: str, since: int) -> None:
-        tree = self.storage.tree
+        tree = self.keys.tree
         if not 0 <= since <= tree.version:
             raise invalid(f"there is no version {since}; the latest is {tree.version}")
-        self.root, self.key = root, self.storage.names.resolve(root, self.name, follow=True)
+        self.root, self.key = root, self.keys.resolve(root, self.name, follow=True)
         self.jobid = job[0] if (job := stored_keys.job_of(self.key)) else None
         kind = tree.kind(self.key)
         if kind is None and self.jobid is not None:
-            self._phase(self.jobid)  # An unknown job is the better explanation.
+            self.keys.jobs.has_ended(self.jobid)  # It raises a better error for an unknown job.
         if kind == Change.MKDIR and not self.resumed:
             raise plain(errno.EISDIR)
         if kind is None and not (self.resumed or self.waitcreate):
@@ -116,24 +114,49 @@ def _responses(page: Page, since: int | None) -> Iterator[dict[str, Any]]:
     yield {"changes": changes, "since": since, "complete": page.complete}
 
 
-class Readers(Holds):
-    def __init__(self, storage: Storage) -> None:
-        super().__init__(storage)
+class Readers:
+    def __init__(self, module: Module, storage: Storage, keys: KeyStore) -> None:
+        self._module = module
+        self._storage = storage
+        self._keys = keys
+        self._cursors: set[_Cursor] = set()
         #: The latest version that has been committed.
-        self.version = storage.tree.version
-        #: By stored key, and by the id of the job whose end also ends the watch.
+        self.version = keys.tree.version
+        #: By subject: a stored key, or the id of the job whose end also ends the watch.
         self.waiting: dict[Hashable, dict[asyncio.Event, None]] = {}
 
-    def wake(self, subjects: Iterable[Hashable]) -> None:
-        for subject in subjects if self.waiting else ():
+    def committed(self, version: int, subjects: Iterable[Hashable]) -> None:
+        """Wake those who wait for the subjects that a commit has changed."""
+        self.version = version
+        for subject in chain(subjects, [_EVERY_COMMIT]) if self.waiting else ():
             for changed in self.waiting.get(subject, ()):
                 changed.set()
+
+    def jobs_being_read(self) -> set[int | None]:
+        return {cursor.jobid for cursor in self._cursors}
+
+    @request("kvs.version")
+    def _get_version(self, request: Request) -> Any:
+        namespace = request.get("namespace", str, PRIMARY_NAMESPACE)
+        waiting = self._await_version(request, namespace, request.get("at_least", int, 0))
+        request.on_cancel = self._module.spawn(waiting).cancel
+        return LATER
+
+    async def _await_version(self, request: Request, namespace: str, wanted: int) -> None:
+        try:
+            await self._storage.read(partial(self._keys.root, namespace))
+            while self.version < wanted:
+                with self._watching([_EVERY_COMMIT]) as changed:
+                    await changed.wait()
+            request.reply({"version": self.version})
+        except OSError as error:
+            request.fail(error)
 
     @stream("kvs.read")
     async def _read(self, request: Request) -> AsyncIterator[dict[str, Any]]:
         since = request.get("since", int, None)
         cursor = _Cursor(
-            self._storage,
+            self._keys,
             request.get("namespace", str, PRIMARY_NAMESPACE),
             request.get("key", str),
             watch=request.get("watch", bool, False),
@@ -144,9 +167,13 @@ class Readers(Holds):
         )
         cursor.jobid = _job_named(cursor.namespace, cursor.name)
         with ExitStack() as stack:
-            stack.enter_context(self.holding(cursor))
+            self._cursors.add(cursor)
+            stack.callback(self._cursors.remove, cursor)
             page = await self._storage.read(cursor.advance)
-            changed = stack.enter_context(self._watching(cursor))
+            subjects = [s for s in (cursor.key, cursor.jobid) if s is not None and cursor.watch]
+            changed = stack.enter_context(self._watching(subjects))
+            if self.version > cursor.after:
+                changed.set()  # A commit came between the first read and now.
             for response in _responses(page, cursor.since):
                 yield response
             while not cursor.finished:
@@ -160,11 +187,8 @@ class Readers(Holds):
                         yield response
 
     @contextmanager
-    def _watching(self, cursor: _Cursor) -> Iterator[asyncio.Event]:
+    def _watching(self, subjects: Sequence[Hashable]) -> Iterator[asyncio.Event]:
         changed = asyncio.Event()
-        if self.version > cursor.after:
-            changed.set()  # A commit came between the first read and now.
-        subjects = [s for s in (cursor.key, cursor.jobid) if s is not None and cursor.watch]
         for subject in subjects:
             self.waiting.setdefault(subject, {})[changed] = None
         try:

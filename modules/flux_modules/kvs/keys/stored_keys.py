@@ -8,6 +8,8 @@ from flux_common.formats.jobspec.stored import job_key
 from flux_common.protocol.kvs import MAX_KEY, PRIMARY_NAMESPACE
 
 PRIMARY = "0"
+#: SQLite's integers are signed.
+MAX_JOB_ID = (1 << 63) - 1
 
 _JOB_DEPTH = 5
 _JOB_DIRECTORY = re.compile(r"0\.job\.((?:[0-9a-f]{4}\.){3}[0-9a-f]{4})(?:\.|\Z)")
@@ -26,7 +28,7 @@ def builtin_root(namespace: str) -> str | None:
     """The stored key of a root that needs no creating. A job's guest namespace is an alias."""
     if namespace == PRIMARY_NAMESPACE:
         return PRIMARY
-    if (guest := _GUEST_NAMESPACE.fullmatch(namespace)) and int(guest[1]) < 1 << 63:
+    if (guest := _GUEST_NAMESPACE.fullmatch(namespace)) and int(guest[1]) <= MAX_JOB_ID:
         return job_directory(int(guest[1])) + ".guest"
     return None
 

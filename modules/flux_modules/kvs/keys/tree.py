@@ -1,19 +1,20 @@
-"""The tree of keys, kept as the log of its changes. Used by the storage thread only.
+"""The tree of keys, kept as the log of its changes. Storage thread only.
 
 A key's value is its last PUT and the APPENDs since. A directory is a MKDIR, or just has keys
-under it, as those of jobs do. Rows that have been replaced stay for watchers, up to a bound;
-after that the key's horizon moves up. Rows that were only ever appended to are never pruned.
+under it, as those of jobs do. A row that is replaced or removed is *ended*, but stays for watchers
+as *history*. Past a bound the oldest history is pruned, and the key's *horizon*, the oldest
+version that can still be read, moves up. A key that was only ever appended to has no history.
 """
 
 import errno
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
 from flux_common.errors import plain
 from flux_common.protocol.kvs import Change, Target
-from flux_modules.kvs.keys.stored_keys import below, is_above_jobs
+from flux_modules.kvs.keys.stored_keys import PRIMARY, below, is_above_jobs
 from flux_modules.kvs.storage.database import Database
 
 HISTORY_ROWS = 100_000
@@ -37,8 +38,6 @@ class Tree:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._touched: set[str] = set()
-        #: While the disk is full, what is unlinked leaves no history.
-        self.short_of_space = False
         self.reload()
 
     def reload(self) -> None:
@@ -46,6 +45,7 @@ class Tree:
         value = self._database.value
         last_row = value("SELECT version FROM changes ORDER BY id DESC LIMIT 1")
         self.version: int = max(value("SELECT version FROM clock"), last_row or 0)
+        #: For each version that ended rows: that version, how many rows, and their bytes.
         self._history: deque[tuple[int, int, int]] = deque(
             self._database.execute(
                 "SELECT ended, count(*), sum(length(data)) FROM changes"
@@ -57,10 +57,10 @@ class Tree:
 
     # Writing
 
-    def record(self, rows: list[tuple[str, int, bytes]], root: str) -> None:
+    def record(self, rows: Iterable[tuple[str, int, bytes]]) -> None:
         """One commit of keys that need no checks, because only their writer touches them."""
         self.version = version = self.version + 1
-        changes = [(f"{root}.{key}", version, kind, data) for key, kind, data in rows]
+        changes = [(f"{PRIMARY}.{key}", version, kind, data) for key, kind, data in rows]
         self._database.insert(_INSERT, changes)
 
     @contextmanager
@@ -173,7 +173,7 @@ class Tree:
                 f"{sizes} key = ? AND version > ? {live}", (key, self.value_start(key, version))
             ),
         ]
-        if self.short_of_space or sum(size for _, size in found) > HISTORY_BYTES:
+        if self._database.short_of_space or sum(size for _, size in found) > HISTORY_BYTES:
             for gone, _ in found:
                 execute("DELETE FROM changes WHERE key = ?", (gone,))
                 execute("REPLACE INTO horizons VALUES (?, ?)", (gone, version))

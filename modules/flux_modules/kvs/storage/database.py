@@ -1,4 +1,4 @@
-"""The SQLite file, its format, and its transactions. Used by the storage thread only.
+"""The SQLite file, its format, and its transactions. Storage thread only.
 
 Writing takes room twice: in the write-ahead log, and in the file when a checkpoint moves the log
 there. Deleting does too. The ``Reserve`` sees to it that both can go on when the disk is full.
@@ -92,6 +92,8 @@ class Database:
     def __init__(self, directory: str, temporary: bool) -> None:
         #: Empty, or a sentence that says that only the reserve is left.
         self.full = ""
+        #: A write has lacked room, so until some is given back, what is deleted leaves no history.
+        self.short_of_space = False
         self._directory = directory = os.path.abspath(directory)
         self._path = os.path.join(directory, FILE_NAME)
         self._log = f"{os.path.realpath(self._path)}-wal"

@@ -3,10 +3,9 @@
 The writes of a batch share one transaction. Its reads run after that has committed, so nobody
 sees what might yet be lost.
 
-There are two lines. Job records, and the reads that only they can affect, all go into the next
-batch. Users' requests keep their order, so that a read sees every write that was asked for before
-it, and a batch takes only so many of them. What waits of those is the backlog, by which the
-router holds their senders back.
+Most work waits in one line and keeps its order, so that a read sees every write that was asked
+for before it. A batch takes only so much from that line. What is left is the backlog, by which
+the router holds senders back. Work that goes *ahead* skips the line, and is all in the next batch.
 
 The trip to the thread and back costs more than a small commit that never syncs. So the loop makes
 one itself when the state is temporary and the thread has nothing to do.
@@ -19,26 +18,31 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from flux_common.errors import describe
 from flux_common.module import Module, Stage
-from flux_modules.kvs.jobs.index import JobIndex
-from flux_modules.kvs.keys.names import Names
-from flux_modules.kvs.keys.tree import Tree
 from flux_modules.kvs.storage.database import Database, own_fault
 from flux_modules.kvs.storage.reserve import NO_ROOM, Need
 
 T = TypeVar("T")
 
-#: What a request counts for besides its data. This is more than its memory, since the backlog
-#: also stands for the time that a newcomer must wait.
+#: What a request adds to the backlog besides its data. This is more than the memory that it
+#: takes, since the backlog also stands for the time that the next request must wait.
 REQUEST_BYTES = 16 << 10
 _BATCH_BYTES = 2 << 20
 
 
+class History(Protocol):
+    """The owner of the rows that are kept only for watchers, and may be dropped to make room."""
+
+    def reload(self) -> None: ...
+
+    def prune(self, keep_rows: int, keep_bytes: int) -> None: ...
+
+
 class Write(NamedTuple):
-    #: It may be repeated.
+    #: Runs on the storage thread, and again if its transaction fails.
     run: Callable[[], Any]
     on_result: Callable[[Any], None]
     on_error: Callable[[OSError], None]
@@ -47,6 +51,7 @@ class Write(NamedTuple):
     size: int = 0
     #: Whether it deletes, so that there may be room to give back.
     frees: bool = False
+    #: Whether it is quick enough to run on the loop.
     small: bool = False
 
 
@@ -70,7 +75,7 @@ def _ignore(_: object) -> None:
     pass
 
 
-def _attempt(operation: _Operation) -> Any:
+def _result_or_error(operation: _Operation) -> Any:
     try:
         return operation.run()
     except OSError as error:
@@ -83,9 +88,8 @@ def _lacks_room(result: Any) -> bool:
 
 class Storage:
     database: Database
-    tree: Tree
-    jobs: JobIndex
-    names: Names
+    #: Must be set before the first write.
+    history: History
 
     def __init__(self, module: Module) -> None:
         self.transactions = 0
@@ -93,8 +97,8 @@ class Storage:
         self.backlog = 0
         self._module = module
         self._worker = module.host.machine.start_worker("storage")
-        self._records: list[Write] = []
-        self._record_reads: list[_Read] = []
+        self._writes_ahead: list[Write] = []
+        self._reads_ahead: list[_Read] = []
         self._line: deque[_Operation] = deque()
         self._busy = False
         self._opened = False
@@ -105,9 +109,6 @@ class Storage:
         def open_files() -> None:
             self.database = Database(directory, temporary)
             self._opened = True
-            self.tree = Tree(self.database)
-            self.jobs = JobIndex(self.database)
-            self.names = Names(self.database, self.tree)
 
         await self.read(open_files)
         self._syncs = not temporary
@@ -119,16 +120,15 @@ class Storage:
         finally:
             self._worker.close()
 
-    def record(self, write: Write) -> None:
-        """Write ahead of all users' requests."""
-        self._records.append(write)
+    def write_ahead(self, write: Write) -> None:
+        self._writes_ahead.append(write)
         self._module.later(self._submit, Stage.OUTPUT)
 
     def write(self, write: Write) -> None:
         self._join_line(write)
 
     def read(self, run: Callable[[], T], ahead: bool = False) -> "asyncio.Future[T]":
-        """A read that goes ``ahead`` may miss users' commits that were asked for before it."""
+        """A read that goes ``ahead`` may miss the writes that wait in line."""
         future: asyncio.Future[T] = self._module.host.loop.create_future()
         read = _Read(
             run,
@@ -136,7 +136,7 @@ class Storage:
             lambda error: None if future.done() else future.set_exception(error),
         )
         if ahead:
-            self._record_reads.append(read)
+            self._reads_ahead.append(read)
             self._add_backlog(REQUEST_BYTES)
             self._module.later(self._submit, Stage.OUTPUT)
         else:
@@ -153,10 +153,10 @@ class Storage:
         self._module.note_backlog(self.backlog)
 
     def _submit(self) -> None:
-        if self._busy or not (self._records or self._record_reads or self._line):
+        if self._busy or not (self._writes_ahead or self._reads_ahead or self._line):
             return
-        writes, reads = self._records, self._record_reads
-        self._records, self._record_reads = [], []
+        writes, reads = self._writes_ahead, self._reads_ahead
+        self._writes_ahead, self._reads_ahead = [], []
         taken, of_reads = 0, len(reads) * REQUEST_BYTES
         while self._line and taken < _BATCH_BYTES:
             operation = self._line.popleft()
@@ -180,7 +180,7 @@ class Storage:
 
     def _finish(self, operations: list[_Operation], cost: int, results: list[Any]) -> None:
         self._busy = False
-        if self._records or self._record_reads or self._line:
+        if self._writes_ahead or self._reads_ahead or self._line:
             self._module.later(self._submit, Stage.OUTPUT)
         if cost:
             self._add_backlog(-cost)
@@ -209,7 +209,7 @@ class Storage:
         results = self._run_writes(writes) if writes else []
         for read in reads:
             try:
-                results.append(_attempt(read))
+                results.append(_result_or_error(read))
             except Exception as error:  # The writes before it are committed, and must be told so.
                 results.append(self.database.error(error) if self._opened else own_fault(error))
         return results
@@ -234,7 +234,7 @@ class Storage:
     def _transact(self, writes: list[Write]) -> list[Any]:
         database, size = self.database, sum([write.size for write in writes])
         if database.full:
-            self.tree.short_of_space = True
+            self.database.short_of_space = True
         elif size > database.reserve.size // 4 and not database.reserve.refill(spare=2 * size):
             # It might fit in the log, but the reserve could not then see it into the file.
             raise database.no_room()
@@ -243,14 +243,14 @@ class Storage:
                 return [
                     database.no_room()
                     if database.full and write.need() is Need.DATA
-                    else _attempt(write)
+                    else _result_or_error(write)
                     for write in writes
                 ]
         except Exception as error:
-            with suppress(sqlite3.Error):  # Damage, which the error is about as well.
-                self.tree.reload()
+            with suppress(sqlite3.Error):  # The file is damaged, as ``error`` says already.
+                self.history.reload()
             problem = database.error(error)
-            self.tree.short_of_space |= _lacks_room(problem)
+            self.database.short_of_space |= _lacks_room(problem)
             raise problem from None
 
     def _try(self, write: Write) -> Any:
@@ -260,6 +260,7 @@ class Storage:
             return error
 
     def _write_alone(self, write: Write) -> Any:
+        """If it lacks room, empty the log, and then borrow what it may of the reserve."""
         database = self.database
         if not _lacks_room(result := self._try(write)):
             return result
@@ -275,7 +276,7 @@ class Storage:
         return result
 
     def _give_space_back(self) -> None:
-        if self.tree.short_of_space:
-            self._write_alone(deletion(partial(self.tree.prune, 0, 0), _ignore, _ignore))
-            self.tree.short_of_space = False
+        if self.database.short_of_space:
+            self._write_alone(deletion(partial(self.history.prune, 0, 0), _ignore, _ignore))
+            self.database.short_of_space = False
         self.database.shrink()

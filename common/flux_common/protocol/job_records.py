@@ -1,0 +1,170 @@
+"""What the job manager and the KVS say to each other about the records of jobs.
+
+Both run in rank 0's broker, where messages are not encoded, so a payload is the object itself.
+
+    kvs.record      Record -> None, once it is committed. EPROTO means that no disk could store it.
+    kvs.jobs-query  a Query -> the answer that its class names
+    kvs.jobs-fate   GetFate -> Fate, or ENOENT
+    kvs.jobs-purge  Purge -> Purged
+
+A *hold* keeps jobs from being purged. Clients open holds too, so these payloads are plain maps:
+
+    kvs.jobs-hold       {name, ids, existing}: a stream with no items. Until its caller cancels it
+                        or goes away, it holds those ids, or all the jobs that exist now.
+    kvs.jobs-hold-more  {name, ids} adds to the hold of that name, if it is still open.
+    kvs.jobs-release    {name, ids} takes from it.
+"""
+
+from typing import NamedTuple
+
+from flux_common.formats.jobspec.stored import Phase
+
+
+class KeyChange(NamedTuple):
+    key: str
+    #: The number of a ``Change``.
+    kind: int
+    data: bytes
+
+
+class IndexRow(NamedTuple):
+    """A job in the index that listings read. The fields are the columns of the ``jobs`` table."""
+
+    id: int
+    phase: int
+    #: Orders a phase. It is minus the job's priority, time of start, or time of end.
+    position: float
+    state: int
+    result: int
+    queue: bytes
+    #: The digest of its ``Environment``.
+    environment: str | None
+    #: The attributes of RFC 43, encoded.
+    summary: bytes
+
+
+class Environment(NamedTuple):
+    """An environment as JSON, which is stored once for all the jobs that share it."""
+
+    digest: str
+    text: str
+
+
+class Record(NamedTuple):
+    """All of this is committed in one transaction."""
+
+    changes: list[KeyChange]
+    jobs: list[IndexRow]
+    environments: list[Environment]
+
+
+class GetSummary(NamedTuple):
+    """Gives a job's encoded summary, or ENOENT, which with ``explain`` speaks of purging."""
+
+    id: int
+    explain: bool = False
+
+
+class ListedJob(NamedTuple):
+    position: float
+    id: int
+    summary: bytes
+
+
+class GetPage(NamedTuple):
+    """Gives the next ``ListedJob``s of a phase, of those that meet the conditions that are set."""
+
+    phase: Phase
+    after: ListedJob | None = None
+    limit: int | None = None
+    #: Masks of the states and results that are wanted.
+    states: int | None = None
+    results: int | None = None
+    #: Bytes that the summary must have in it.
+    containing: bytes | None = None
+    ended_after: float | None = None
+
+
+class StoredJob(NamedTuple):
+    id: int
+    eventlog: bytes
+    #: An encoded ``StoredJobspec``.
+    jobspec: bytes
+    #: The latest R, and the text of the environment. Each is empty if the job has none.
+    resources: bytes
+    environment: str
+
+
+class GetStoredJobs(NamedTuple):
+    """Gives a ``StoredJob`` for each of these that has not been purged."""
+
+    ids: list[int]
+
+
+class Tally(NamedTuple):
+    queue: bytes
+    state: int
+    result: int
+    jobs: int
+
+
+class GetTallies(NamedTuple):
+    """Gives a ``Tally`` for each queue, state and result that has jobs."""
+
+
+class GetLatest(NamedTuple):
+    """Gives the ids of the last jobs submitted, the latest first, or all of them for -1."""
+
+    limit: int
+
+
+class GetLastId(NamedTuple):
+    """Gives the highest id that a job ever had, or 0."""
+
+
+class GetHorizon(NamedTuple):
+    """Gives the time when the last of all purged jobs ended, or 0."""
+
+
+class Surplus(NamedTuple):
+    #: The oldest first.
+    ids: list[int]
+    #: How many inactive jobs there are in all.
+    inactive: int
+
+
+class GetSurplus(NamedTuple):
+    """Gives the ``Surplus``: the inactive jobs that are too many or too old."""
+
+    keep: float
+    ended_before: float
+
+
+_ForListings = GetSummary | GetPage | GetTallies | GetLatest
+Query = _ForListings | GetStoredJobs | GetLastId | GetHorizon | GetSurplus
+
+
+class GetFate(NamedTuple):
+    """Asks about a job that has ended. One that was purged lately is still known."""
+
+    id: int
+
+
+class Fate(NamedTuple):
+    """What a dependency needs to know of the job that it names."""
+
+    started: bool
+    #: Zero until it has ended.
+    result: int
+    had_exception: bool
+
+
+class Purge(NamedTuple):
+    """Deletes these jobs for good, except those that are active, held or being read."""
+
+    ids: list[int]
+
+
+class Purged(NamedTuple):
+    deleted: int
+    held: int
