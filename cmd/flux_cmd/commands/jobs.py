@@ -16,11 +16,11 @@ from flux.job.list import JobList
 from flux.job.stats import JobStats
 from flux.util import parse_datetime
 from flux_cmd.display import terminal
+from flux_cmd.display.id_spelling import respelt_record
 from flux_cmd.display.named_formats import choose_format
 from flux_cmd.display.terminal import remark
 from flux_cmd.framework.values import split_commas
 from flux_cmd.jobs import job_table
-from flux_cmd.jobs.ids import respelt_record
 from flux_cmd.jobs.job_table import Selection
 from flux_cmd.jobs.nested import Level, for_each_instance
 from flux_common.formats.hostlist import Hostlist

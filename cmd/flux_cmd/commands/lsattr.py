@@ -3,8 +3,8 @@ from typing import Annotated
 from typer import Option
 
 import flux
+from flux_cmd.display.id_spelling import respelt_attribute
 from flux_cmd.display.terminal import shown_name
-from flux_cmd.jobs.ids import respelt_attribute
 
 
 def main(

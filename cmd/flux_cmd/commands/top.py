@@ -25,8 +25,8 @@ def main(
     Example: flux top $(flux job last)
     """
     from flux.uri import FluxURIResolver
-    from flux_cmd.top.session import Session
-    from flux_cmd.top.view import View
+    from flux_cmd.jobs.top.session import Session
+    from flux_cmd.jobs.top.view import View
 
     if not (os.isatty(0) and os.isatty(1)) or os.environ.get("TERM") in ("dumb", "unknown"):
         raise ValueError("this needs a terminal; try 'flux jobs --stats'")

@@ -8,8 +8,8 @@ from typing import Annotated, Any
 from typer import Option
 
 from flux_cmd.display import terminal
+from flux_cmd.display.id_spelling import respelt_record
 from flux_cmd.framework.cli import Options
-from flux_cmd.jobs.ids import respelt_record
 from flux_common.formats.eventlog import compact_json
 
 _readable_json = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False).encode

@@ -7,8 +7,8 @@ from typing import Any
 from flux.core.handle import Flux
 from flux.job.info import JobInfo
 from flux.job.stats import JobStats
+from flux_cmd.display.id_spelling import respelt_record
 from flux_cmd.display.terminal import remark
-from flux_cmd.jobs.ids import respelt_record
 
 
 @dataclass

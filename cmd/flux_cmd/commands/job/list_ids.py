@@ -6,8 +6,8 @@ from typer import Argument, Option
 import flux
 from flux.job import JobID
 from flux.job.list import JobList
+from flux_cmd.display.id_spelling import respelt_record
 from flux_cmd.jobs.control import pipelined, when_in_state
-from flux_cmd.jobs.ids import respelt_record
 from flux_common.errors import describe
 
 

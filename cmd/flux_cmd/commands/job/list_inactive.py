@@ -5,8 +5,8 @@ from typer import Option
 
 import flux
 from flux.job.list import job_list_inactive
+from flux_cmd.display.id_spelling import respelt_record
 from flux_cmd.jobs.control import Count
-from flux_cmd.jobs.ids import respelt_record
 
 
 def main(

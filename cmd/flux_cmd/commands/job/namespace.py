@@ -3,7 +3,7 @@ from typing import Annotated
 from typer import Argument
 
 from flux.job import JobID
-from flux_cmd.jobs.ids import given_or_piped
+from flux_cmd.display.id_spelling import given_or_piped
 
 
 def main(jobids: Annotated[list[str] | None, Argument(metavar="[JOBID]...")] = None) -> None:

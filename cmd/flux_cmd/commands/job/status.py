@@ -5,9 +5,9 @@ from typer import Argument, Option
 import flux
 from flux.job import JobID
 from flux.job._wait import RESULT_KEYS
+from flux_cmd.display.id_spelling import respelt_record
 from flux_cmd.display.terminal import remark
 from flux_cmd.jobs.control import pipelined, when_in_state
-from flux_cmd.jobs.ids import respelt_record
 from flux_common.errors import describe
 from flux_common.formats.eventlog import compact_json
 from flux_common.formats.exit_status import exit_code

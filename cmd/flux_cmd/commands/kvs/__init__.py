@@ -1,22 +1,22 @@
 """Read, write and watch the key-value store."""
 
-from flux_cmd.commands.kvs import _eventlog, _listing, _namespaces, _reading, _writing
+from flux_cmd.commands.kvs import eventlog, listing, namespaces, reading, writing
 
 COMMANDS = {
-    "get": _reading.get,
-    "put": _writing.put,
-    "ls": _listing.ls,
-    "dir": _listing.dir_,
-    "mkdir": _writing.mkdir,
-    "unlink": _writing.unlink,
-    "copy": _writing.copy,
-    "move": _writing.move,
-    "link": _writing.link,
-    "readlink": _reading.readlink,
-    "version": _reading.version,
-    "wait": _reading.wait,
-    "getroot": _reading.getroot,
-    "sync": _writing.sync,
-    "eventlog": _eventlog,
-    "namespace": _namespaces,
+    "get": reading.get,
+    "put": writing.put,
+    "ls": listing.ls,
+    "dir": listing.dir_,
+    "mkdir": writing.mkdir,
+    "unlink": writing.unlink,
+    "copy": writing.copy,
+    "move": writing.move,
+    "link": writing.link,
+    "readlink": reading.readlink,
+    "version": reading.version,
+    "wait": reading.wait,
+    "getroot": reading.getroot,
+    "sync": writing.sync,
+    "eventlog": eventlog,
+    "namespace": namespaces,
 }

@@ -6,10 +6,10 @@ from rich.console import Group
 from rich.text import Text
 
 from flux.job.stats import JobStats
+from flux_cmd.display.id_spelling import respelt_attribute
 from flux_cmd.display.terminal import printable
-from flux_cmd.jobs.ids import respelt_attribute
 from flux_cmd.jobs.job_table import job_format
-from flux_cmd.top.view import Usage, View
+from flux_cmd.jobs.top.view import Usage, View
 from flux_common.formats.units import fsd
 
 _JOBS = job_format(

@@ -7,8 +7,8 @@ from rich.console import Console
 from rich.live import Live
 
 from flux.job._instance import connect
-from flux_cmd.top import keyboard, screen
-from flux_cmd.top.view import View
+from flux_cmd.jobs.top import keyboard, screen
+from flux_cmd.jobs.top.view import View
 
 _REFRESH_SECONDS = 1.0
 # However long a refresh takes, the instance spends at most a twentieth of its time on us.

@@ -6,7 +6,7 @@ from typer import Argument, Option
 
 import flux
 from flux.kvs import namespace_create, namespace_list, namespace_remove
-from flux_cmd.commands.kvs._shared import about
+from flux_cmd.commands.kvs.options import about
 from flux_cmd.display.terminal import shown_name
 
 _Names = Annotated[list[str], Argument(metavar="NAME...")]

@@ -13,7 +13,7 @@ from typer import Argument, Option
 import flux
 from flux.kvs._changes import ChangeDecoder
 from flux.kvs._requests import ChangeStream, CommitFuture, Operation
-from flux_cmd.commands.kvs._shared import Namespace, Waitcreate, about
+from flux_cmd.commands.kvs.options import Namespace, Waitcreate, about
 from flux_cmd.display import terminal
 from flux_cmd.display.event_format import LAST_DATE, EventFormatter, EventStyle
 from flux_common.errors import plain

@@ -9,7 +9,7 @@ import flux
 from flux.core.handle import Flux
 from flux.kvs._changes import namespace_or_default
 from flux.kvs._requests import CommitFuture, Operation, kind_of, list_directory
-from flux_cmd.commands.kvs._shared import CommitOptions, Keys, about
+from flux_cmd.commands.kvs.options import CommitOptions, Keys, about
 from flux_common.host.reading import read_bytes
 from flux_common.protocol.kvs import Change, Target
 from flux_common.protocol.wire import MAX_MESSAGE

@@ -12,7 +12,7 @@ from typer import Argument, Option
 import flux
 from flux.core.handle import Flux
 from flux.kvs._requests import key_in, kind_of, list_directory, read_link, read_value
-from flux_cmd.commands.kvs._shared import Namespace, about
+from flux_cmd.commands.kvs.options import Namespace, about
 from flux_cmd.display.terminal import remark, shown_name, shown_value
 from flux_common.errors import describe, plain
 from flux_common.protocol.kvs import Change

@@ -13,7 +13,7 @@ import flux
 from flux.kvs import KVSChange, get_version, wait_version
 from flux.kvs._changes import ChangeDecoder
 from flux.kvs._requests import ChangeStream, read_link
-from flux_cmd.commands.kvs._shared import Keys, Namespace, Sequence, Waitcreate, about
+from flux_cmd.commands.kvs.options import Keys, Namespace, Sequence, Waitcreate, about
 from flux_cmd.display.terminal import shown_name, write_value
 from flux_cmd.framework.cli import warn
 from flux_common.errors import plain
