@@ -30,7 +30,7 @@ def main() -> NoReturn:
 
 
 def main_from_shell() -> NoReturn:
-    """For the script ``flux``: first undo what its shell did to our variables and our name."""
+    """The script ``flux`` comes through a shell. Restore our environment and name, then run."""
     count = int(os.environ.pop("FLUX_GIVEN_PIECES", "0"))
     if given := "".join(os.environ[f"FLUX_GIVEN_{index}"] for index in range(count)):
         entries = (entry.partition(b"=") for entry in binascii.a2b_base64(given).split(b"\0"))
@@ -49,7 +49,7 @@ def main_from_shell() -> NoReturn:
 def _prepare_process() -> None:
     from flux_common.host.user_environment import user_environment
 
-    # Else a socket could become our standard input or output.
+    # Fill any closed standard descriptor, or a socket could become our standard input or output.
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)
     os.close(descriptor)
@@ -62,6 +62,7 @@ def _prepare_process() -> None:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="surrogateescape")
         setattr(sys, name, stream)
+    # Python sets LC_CTYPE when there is no locale, and our children must not inherit that.
     if (original := user_environment().get("LC_CTYPE")) is None:
         os.environ.pop("LC_CTYPE", None)
     else:
@@ -79,11 +80,9 @@ def _dispatch(words: list[str]) -> int:
     from flux_cmd.framework import cli, dispatch
 
     words, verbose = _take_own_options(words)
-    if words and not dispatch.child(dispatch.ALL, words[0]):
-        from flux_cmd.framework.replace import replace_with
-
-        if program := dispatch.external(words[0]):
-            return replace_with([program, *words[1:]])
+    is_unknown = words and not dispatch.child(dispatch.ALL, words[0])
+    if is_unknown and (program := dispatch.external(words[0])):
+        return cli.replace_with([program, *words[1:]])
     target, path = dispatch.resolve(words)
     rest = words[len(path) :]
     if verbose:
@@ -126,7 +125,7 @@ def _take_own_options(words: list[str]) -> tuple[list[str], bool]:
 
 
 def _enter_parent() -> bool:
-    """Returns whether there was one."""
+    """Point the environment at the instance that this one is a job of. False if there is none."""
     import flux
 
     with flux.Flux() as handle:

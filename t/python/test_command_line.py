@@ -13,8 +13,8 @@ from typing import Annotated, Literal
 import pytest
 from typer import Argument, Option
 
+from flux_cmd.commands.completion import candidates
 from flux_cmd.framework import dispatch, unsupported
-from flux_cmd.framework.completion import candidates
 from flux_cmd.framework.help import command_help
 from flux_cmd.framework.syntax import Syntax, UsageError
 

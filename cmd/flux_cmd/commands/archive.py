@@ -12,7 +12,7 @@ import flux
 from flux.kvs._changes import namespace_or_default
 from flux_cmd.display.terminal import printable
 from flux_cmd.framework.cli import Options, warn
-from flux_cmd.instance.archive import Archive, Entry, Report
+from flux_cmd.instance.archive import Archive, Entry, OnEntry
 from flux_common.formats.eventlog import compact_json
 from flux_common.formats.units import parse_fsd
 from flux_common.protocol.kvs import PRIMARY_NAMESPACE
@@ -24,7 +24,7 @@ _Verbose = Annotated[
 ]
 
 
-class Which(Options):
+class ArchiveChoice(Options):
     name: Annotated[str, Option("-n", "--name", metavar="NAME", help="The archive.")] = "main"
     no_force_primary: Annotated[
         bool, Option("--no-force-primary", help="Use the namespace in FLUX_KVS_NAMESPACE.")
@@ -42,7 +42,7 @@ def _line(entry: Entry, long: bool) -> str:
     return details + printable(entry["path"])
 
 
-def _reporter(verbose: str | None) -> Report:
+def _reporter(verbose: str | None) -> OnEntry:
     if verbose and not verbose.isdecimal():
         raise ValueError(f"--verbose takes a number, not {verbose!r}")
     level = 0 if verbose is None else int(verbose or 1)
@@ -57,7 +57,7 @@ def _matching(entries: list[Entry], pattern: str | None) -> list[Entry]:
 
 
 def create(
-    which: Which,
+    choice: ArchiveChoice,
     paths: Annotated[list[str], Argument(metavar="PATH...")],
     directory: _Directory = ".",
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the archive.")] = False,
@@ -73,7 +73,7 @@ def create(
     """
     if overwrite and append:
         raise ValueError("--overwrite and --append do not go together")
-    archive = which.open()
+    archive = choice.open()
     if not (overwrite or append) and archive.exists():
         raise ValueError(f"{archive.key}: key exists")
     os.chdir(directory)
@@ -81,7 +81,7 @@ def create(
 
 
 def list_(
-    which: Which,
+    choice: ArchiveChoice,
     pattern: _Pattern = None,
     long: Annotated[bool, Option("-l", "--long", help="Show type, mode and size.")] = False,
     raw: Annotated[bool, Option("--raw", help="Print each entry as JSON.")] = False,
@@ -90,13 +90,13 @@ def list_(
 
     Example: flux archive list --long '*.csv'
     """
-    for entry in _matching(which.open().entries(), pattern):
+    for entry in _matching(choice.open().entries(), pattern):
         del entry["part"]
         print(compact_json(entry) if raw else _line(entry, long))
 
 
 def extract(
-    which: Which,
+    choice: ArchiveChoice,
     pattern: _Pattern = None,
     directory: _Directory = ".",
     overwrite: Annotated[bool, Option("--overwrite", help="Replace existing files.")] = False,
@@ -111,7 +111,7 @@ def extract(
 
     Example: flux exec flux archive extract -C /tmp
     """
-    archive = which.open()
+    archive = choice.open()
     entries = archive.entries(None if waitcreate is None else parse_fsd(waitcreate or "inf"))
     wanted = _matching(entries, pattern)
     if list_only:
@@ -123,14 +123,14 @@ def extract(
 
 
 def remove(
-    which: Which,
+    choice: ArchiveChoice,
     force: Annotated[bool, Option("-f", "--force", help="Accept that there is none.")] = False,
 ) -> None:
     """Delete an archive.
 
     Example: flux archive remove --name=dataset
     """
-    archive = which.open()
+    archive = choice.open()
     if not force and not archive.exists():
         raise ValueError(f"{archive.key} does not exist")
     archive.remove()

@@ -30,7 +30,7 @@ def main(
         raise ValueError("No target jobs were provided")
     ids, handle = [JobID(text) for text in jobids or ()], flux.Flux()
     if ids and not dry_run:
-        return 1 if act_on(ids, lambda jobid: cancel_async(handle, jobid, message)) else 0
+        return act_on(ids, lambda jobid: cancel_async(handle, jobid, message))
     exception = {"type": "cancel", "note": message}
     count = len(ids) or raise_on_all(handle, exception, states, user, dry_run)
     if count and dry_run:

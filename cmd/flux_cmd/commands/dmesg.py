@@ -1,12 +1,12 @@
-import sys
 import syslog
 import time
+from collections.abc import Iterable, Iterator
 from typing import Annotated
 
 from typer import Option
 
 import flux
-from flux_cmd.display.terminal import COLOR_HELP, printable, wants_color
+from flux_cmd.display.terminal import Color, paint, printable, wants_color
 from flux_common.constants import FLUX_RPC_STREAMING
 from flux_common.protocol.log import Entry, format_entry
 
@@ -19,31 +19,22 @@ _LEVEL_STYLES = {
 }
 
 
-class _Formatter:
+def _lines(entries: Iterable[Entry], human: bool, delta: bool, colored: bool) -> Iterator[str]:
     """In human form, the first entry of each minute has the time, and the others an offset."""
-
-    def __init__(self, human: bool, delta: bool, color: bool) -> None:
-        self._human = human
-        self._delta = delta
-        self._color = color
-        self._mark = 0.0
-
-    def line(self, entry: Entry) -> str:
-        if not self._human:
-            stamp = self._paint(_GREEN, format_entry(entry).partition(" ")[0])
-        elif entry.time // 60 != self._mark // 60:
+    origin = 0.0
+    for entry in entries:
+        if not human:
+            stamp = paint(format_entry(entry).partition(" ")[0], _GREEN, colored)
+        elif entry.time // 60 != origin // 60:
             minute = time.strftime("[%b%d %H:%M]", time.localtime(entry.time))
-            stamp, self._mark = self._paint(_BOLD_GREEN, minute), entry.time
+            stamp, origin = paint(minute, _BOLD_GREEN, colored), entry.time
         else:
-            stamp = self._paint(_GREEN, f"[{entry.time - self._mark:+11.6f}]")
-        if self._delta:
-            self._mark = entry.time
+            stamp = paint(f"[{entry.time - origin:+11.6f}]", _GREEN, colored)
+        if delta:
+            origin = entry.time
         text = "\n".join(map(printable, entry.text.splitlines()))
-        text = self._paint(_LEVEL_STYLES.get(entry.level), text)
-        return f"{stamp} {self._paint(_YELLOW, printable(entry.origin))}: {text}"
-
-    def _paint(self, style: str | None, text: str) -> str:
-        return f"\033[{style}m{text}\033[0m" if self._color and style else text
+        text = paint(text, _LEVEL_STYLES.get(entry.level), colored)
+        yield f"{stamp} {paint(printable(entry.origin), _YELLOW, colored)}: {text}"
 
 
 def main(
@@ -57,7 +48,7 @@ def main(
     delta: Annotated[
         bool, Option("-d", "--delta", help="With --human, time each entry from the last.")
     ] = False,
-    color: Annotated[str | None, Option("-L", "--color", metavar="[WHEN]", help=COLOR_HELP)] = None,
+    color: Color = None,
 ) -> None:
     """Print the log of the local broker.
 
@@ -65,13 +56,12 @@ def main(
     """
     if delta and not human:
         raise ValueError("--delta can only be used with --human")
-    formatter = _Formatter(human, delta, wants_color(color))
-    handle = flux.Flux()
+    colored, handle = wants_color(color), flux.Flux()
     if clear:
         handle.rpc("log.clear").get()
         return
     request = {"follow": follow or new, "new": new, "clear": read_clear}
-    for response in handle.rpc("log.dmesg", request, flags=FLUX_RPC_STREAMING)._stream():
-        for entry in response["entries"]:
-            print(formatter.line(Entry(*entry)))
-        sys.stdout.flush()
+    responses = handle.rpc("log.dmesg", request, flags=FLUX_RPC_STREAMING)._stream()
+    entries = (Entry(*fields) for response in responses for fields in response["entries"])
+    for line in _lines(entries, human, delta, colored):
+        print(line, flush=follow or new)

@@ -6,7 +6,7 @@ from typer import Argument
 
 from flux_cmd.commands.python import bindings_path
 from flux_cmd.display.terminal import shown_name
-from flux_cmd.framework.replace import replace_with
+from flux_cmd.framework.cli import replace_with
 
 _SPECIAL_IN_QUOTES = re.compile(r'["$`\\]')
 

@@ -4,7 +4,6 @@ from typing import Annotated
 from typer import Argument, Option
 
 import flux
-from flux.core.handle import Flux
 from flux_cmd.instance.remote import RemoteCommands
 from flux_common.formats.idset import IDset
 from flux_common.host.user_environment import user_environment
@@ -60,7 +59,7 @@ def main(
         return remote.attach()
     environment = user_environment()
     environment.pop("FLUX_URI", None)
-    launch = {
+    request = {
         "command": command,
         "cwd": _working_directory(directory),
         "environment": environment,
@@ -69,8 +68,8 @@ def main(
         "by_line": label_io or background or len(ranks) > 1,
     }
     if background:
-        return remote.start_in_background({**launch, "waitable": waitable})
-    return remote.run(launch, with_input=not noinput)
+        return remote.start_in_background({**request, "waitable": waitable})
+    return remote.run(request, with_input=not noinput)
 
 
 def _working_directory(directory: str | None) -> str:
@@ -80,7 +79,7 @@ def _working_directory(directory: str | None) -> str:
         raise ValueError("the working directory is gone; name another with --dir") from None
 
 
-def _targets(handle: Flux, jobid: str | None, wanted: str, excluded: str) -> list[int]:
+def _targets(handle: flux.Flux, jobid: str | None, wanted: str, excluded: str) -> list[int]:
     ranks = range(int(handle.attr_get("size"))) if jobid is None else _ranks_of_job(handle, jobid)
     every = IDset(f"0-{len(ranks) - 1}")
     chosen = every if wanted == "all" else IDset(wanted)
@@ -91,7 +90,7 @@ def _targets(handle: Flux, jobid: str | None, wanted: str, excluded: str) -> lis
     return [ranks[index] for index in chosen]
 
 
-def _ranks_of_job(handle: Flux, text: str) -> list[int]:
+def _ranks_of_job(handle: flux.Flux, text: str) -> list[int]:
     from flux.job import JobID, get_job
 
     if (job := get_job(handle, JobID(text))) is None:

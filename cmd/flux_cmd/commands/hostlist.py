@@ -1,5 +1,4 @@
 import codecs
-import errno
 import os
 import sys
 from collections import Counter
@@ -9,12 +8,14 @@ from typing import Annotated
 from typer import Argument, Option
 
 import flux
+import flux.job
 from flux.job import JobID
+from flux_cmd.framework.cli import reworded
 from flux_common.formats.hostlist import MAX_HOSTS, Hostlist, hosts_by_line
 from flux_common.formats.idset import IDset
 from flux_common.host.reading import read_document
 
-_MAX_PIPED = 16 << 20
+_MAX_PIPED_HOSTS_TEXT = 16 << 20
 
 
 def main(
@@ -114,7 +115,9 @@ def _read(source: str, fallback: bool) -> list[Hostlist]:
     except ValueError:
         return [Hostlist(source)]
     try:
-        return [_of_job(jobid, source)]
+        listed = flux.job.job_list_id(_handle(), jobid, ["nodelist"])
+        with reworded(FileNotFoundError, f"job {source} not found"):
+            return [Hostlist(listed.get_job().get("nodelist", ""))]
     except FileNotFoundError:
         if fallback:
             return [Hostlist(source)]
@@ -122,7 +125,7 @@ def _read(source: str, fallback: bool) -> list[Hostlist]:
 
 
 def _piped() -> list[Hostlist]:
-    text, lists, count = read_document("-", _MAX_PIPED), [], 0
+    text, lists, count = read_document("-", _MAX_PIPED_HOSTS_TEXT), [], 0
     try:
         for hosts in hosts_by_line(text):
             lists.append(hosts)
@@ -131,16 +134,6 @@ def _piped() -> list[Hostlist]:
     except ValueError as error:
         raise ValueError(f"standard input: {error}") from None
     return lists
-
-
-def _of_job(jobid: JobID, name: str) -> Hostlist:
-    from flux.job.list import job_list_id
-
-    listed = job_list_id(_handle(), jobid, ["nodelist"])
-    try:
-        return Hostlist(listed.get_job().get("nodelist", ""))
-    except FileNotFoundError:
-        raise OSError(errno.ENOENT, f"job {name} not found") from None
 
 
 def _combine(lists: list[list[str]], intersect: bool, minus: bool, xor: bool) -> list[str]:

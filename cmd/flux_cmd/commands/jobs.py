@@ -10,7 +10,6 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import flux
-from flux.core.handle import Flux
 from flux.job.info import JobInfo
 from flux.job.list import JobList
 from flux.job.stats import JobStats
@@ -22,11 +21,9 @@ from flux_cmd.display.terminal import remark
 from flux_cmd.framework.values import split_commas
 from flux_cmd.jobs import job_table
 from flux_cmd.jobs.job_table import Selection
-from flux_cmd.jobs.nested import Level, for_each_instance
+from flux_cmd.jobs.nested import Listing, for_each_instance
 from flux_common.formats.hostlist import Hostlist
 from flux_common.formats.idset import IDset
-
-_DEFAULT_COUNT = 1000
 
 
 def main(
@@ -67,9 +64,7 @@ def main(
         str | None,
         Option("--timeline", metavar="FILE", help="Write a trace of jobs on nodes, for Perfetto."),
     ] = None,
-    color: Annotated[
-        str | None, Option("--color", metavar="[WHEN]", help=terminal.COLOR_HELP)
-    ] = None,
+    color: terminal.LongColor = None,
     stats: Annotated[bool, Option("--stats", help="Print counts of jobs first.")] = False,
     stats_only: Annotated[
         bool, Option("--stats-only", help="Print just the counts; fail if no job is active.")
@@ -98,8 +93,6 @@ def main(
     text = choose_format(
         "default" if as_json else format, job_table.FORMATS, "FLUX_JOBS_FORMAT_DEFAULT", "flux-jobs"
     )
-    if text is None:
-        return 0
     table, colored, cells = job_table.job_format(text), terminal.wants_color(color), _width(width)
     if sort:
         table.sort_by(sort)
@@ -108,7 +101,7 @@ def main(
         remark("flux-jobs: WARNING: Filtering options ignored with jobid list")
     if inactive_too and selection.filter:
         remark("flux-jobs: WARNING: Both -a and --filter specified, ignoring -a")
-    limit = (0 if timeline else _DEFAULT_COUNT) if count is None else count
+    limit = (0 if timeline else job_table.DEFAULT_COUNT) if count is None else count
     conditions: dict[str, Any] = {
         "filters": selection.statuses(inactive_too or bool(since or timeline)),
         "user": selection.owner() or ("all" if include else None),
@@ -119,7 +112,7 @@ def main(
         "constraint": _on_nodes(include) if include else None,
     }
 
-    def fetch(handle: Flux, ids: list[str] | None = None) -> Level:
+    def fetch(handle: flux.Flux, ids: list[str] | None = None) -> Listing:
         query = JobList(handle, ids=ids, **conditions)
         jobs = query.jobs()
         for error in query.errors:
@@ -129,13 +122,13 @@ def main(
         if any(field.startswith("instance.") for field in table.fields):
             for_each_instance(JobInfo.get_instance_info, jobs, threads)
         counts = JobStats(handle, queues).update_sync() if stats else None
-        return Level(table.sorted(jobs), counts, truncated)
+        return Listing(table.sorted(jobs), counts, truncated)
 
     if as_json and not (jobids or recursive or sort):
         each = islice(JobList(flux.Flux(), **conditions)._each(), min(limit, sys.maxsize) or None)
         _print_json(JobInfo(respelt_record(job)).to_dict() for job in each)
         return 0
-    gc.disable()  # A long listing is many objects and no garbage.
+    gc.disable()  # A long listing makes many objects and no garbage.
     top = fetch(flux.Flux(), jobids)
     if recursive:
         from flux.job._instance import MAX_INSTANCE_DEPTH
@@ -164,7 +157,7 @@ def main(
 
 
 def _print_json(jobs: Iterator[dict[str, Any]]) -> None:
-    """A job at a time. Nothing is printed before the instance has accepted the query."""
+    """Print one job at a time. Nothing is printed before the instance has accepted the query."""
     texts = map(json.dumps, jobs)
     sys.stdout.write('{"jobs": [' + next(texts, ""))
     sys.stdout.writelines(f", {text}" for text in texts)

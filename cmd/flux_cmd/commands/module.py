@@ -1,6 +1,5 @@
 """Load, remove and inspect the modules of a broker."""
 
-import errno
 import json
 import os
 from typing import Annotated, Any
@@ -9,11 +8,12 @@ from typer import Argument, Option
 
 import flux
 from flux_cmd.display.terminal import shown_name, shown_value
-from flux_common.errors import describe, invalid
+from flux_cmd.framework.cli import about
+from flux_common.errors import invalid
 from flux_common.formats.fields import get_treedict
 from flux_common.host.reading import read_text
 
-_MAX_SOURCE = 16 << 20
+_MAX_MODULE_SOURCE = 16 << 20
 _Module = Annotated[list[str], Argument(metavar="MODULE [ARGS]...")]
 _Name = Annotated[
     str | None, Option("-n", "--name", metavar="NAME", help="Load a file under this name.")
@@ -25,10 +25,8 @@ _Force = Annotated[bool, Option("-f", "--force", help="Do not fail if it is not 
 
 
 def _ask(handle: flux.Flux, action: str, subject: str, payload: dict[str, Any]) -> None:
-    try:
+    with about(f"{action} {subject}"):
         handle.rpc(f"module.{action}", payload, handle.get_rank()).get()
-    except OSError as error:
-        raise OSError(error.errno, f"{action} {subject}: {describe(error)}") from None
 
 
 def _find_file(module: str) -> str | None:
@@ -44,7 +42,7 @@ def _load_request(command: list[str], name: str | None) -> dict[str, Any]:
     if path := _find_file(module):
         if not path.endswith(".py"):
             raise invalid(f"load {module}: only Python files, ending in .py, can be loaded")
-        read_text(path, _MAX_SOURCE)  # What cannot be source is refused before a process starts.
+        read_text(path, _MAX_MODULE_SOURCE)  # Refuse a bad file before a process starts for it.
         default = os.path.basename(path).removesuffix(".py")
         return {"name": name or default, "path": path, "args": args}
     if name not in (None, module):
@@ -55,8 +53,8 @@ def _load_request(command: list[str], name: str | None) -> dict[str, Any]:
 def _remove(handle: flux.Flux, name: str, force: bool, cancel: bool) -> None:
     try:
         _ask(handle, "remove", name, {"name": name, "cancel": cancel})
-    except OSError as error:
-        if not (force and error.errno == errno.ENOENT):
+    except FileNotFoundError:
+        if not force:
             raise
 
 

@@ -1,14 +1,13 @@
 """Show the tree of brokers, and act on it."""
 
-import errno
 from collections.abc import Iterator
 from typing import Annotated, Literal
 
 from typer import Argument, Option
 
 import flux
-from flux_cmd.display.terminal import COLOR_HELP, printable, wants_color
-from flux_cmd.framework.cli import warn
+from flux_cmd.display.terminal import Color, paint, printable, wants_color
+from flux_cmd.framework.cli import reworded, warn
 from flux_cmd.instance.broker_tree import Tree
 from flux_common.constants import FLUX_RPC_STREAMING
 from flux_common.formats.hostlist import Hostlist
@@ -22,10 +21,8 @@ _COLORS = {"offline": "33", "partial": "33", "degraded": "31", "lost": "1;31"}
 
 
 def _fetch(handle: flux.Flux, timeout: str = "0") -> Tree:
-    try:
+    with reworded(TimeoutError, f"rank 0 did not answer within {timeout}"):
         answer = handle.rpc("overlay.tree", None, 0).wait_for(parse_fsd(timeout) or -1).get()
-    except TimeoutError:
-        raise OSError(errno.ETIMEDOUT, f"rank 0 did not answer within {timeout}") from None
     return Tree(answer, list(Hostlist(handle.attr_get("hostlist"))))
 
 
@@ -41,7 +38,7 @@ def status(
     no_ghost: Annotated[
         bool, Option("--no-ghost", help="Leave out ranks below one that is not there.")
     ] = False,
-    color: Annotated[str | None, Option("-L", "--color", metavar="[WHEN]", help=COLOR_HELP)] = None,
+    color: Color = None,
     highlight: Annotated[
         str | None,
         Option("-H", "--highlight", metavar="TARGET", help="Mark these ranks and their ancestors."),
@@ -89,9 +86,8 @@ def status(
     for branch, shown in lines():
         name, state = f"{shown} {tree.hosts[shown]}", tree.status[shown]
         if shown in marked:
-            name = f"\033[1;34m{name}\033[0m" if colored else f"<<{name}>>"
-        if colored and state in _COLORS:
-            state = f"\033[{_COLORS[state]}m{state}\033[0m"
+            name = paint(name, "1;34", True) if colored else f"<<{name}>>"
+        state = paint(state, _COLORS.get(state), colored)
         if verbose not in (None, "0"):
             state += f" for {fsd(tree.age(shown))}"
         if tree.status[shown] == "lost":

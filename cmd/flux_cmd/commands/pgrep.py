@@ -5,11 +5,9 @@ from typer import Option
 import flux
 from flux_cmd.display.named_formats import NamedFormat, choose_format
 from flux_cmd.display.terminal import remark
-from flux_cmd.framework import cli
 from flux_cmd.jobs import job_table
-from flux_cmd.jobs.search import BAD_EXPRESSION, Expression, Search, Terms
+from flux_cmd.jobs.search import Expression, Search, Terms
 
-_DEFAULT_COUNT = 1000
 _IDS = "{id.f58}"
 _FORMATS = job_table.FORMATS | {
     "default": NamedFormat("Only the ids", _IDS),
@@ -37,17 +35,11 @@ def main(
 
     Example: flux pgrep -a -o full '^sweep-[0-9]+$'
     """
-    try:
-        expression = Expression(terms)
-    except ValueError as error:
-        cli.warn(error)
-        return BAD_EXPRESSION
+    expression = Expression(terms)
     text = choose_format(format, _FORMATS, "FLUX_PGREP_FORMAT_DEFAULT", "flux-jobs")
-    if text is None:
-        return 0
     table = job_table.job_format(text)
     jobs = expression.find(flux.Flux(), search, inactive_too)
-    shown = jobs[:_DEFAULT_COUNT] if count is None else jobs[: count or None]
+    shown = jobs[: job_table.DEFAULT_COUNT] if count is None else jobs[: count or None]
     table.print(shown, header=bool(jobs) and not no_header and text != _IDS)
     if count is None and len(shown) < len(jobs):
         remark(f"warning: {len(jobs)} jobs match, of which {len(shown)} are shown; see --count")

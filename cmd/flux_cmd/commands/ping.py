@@ -5,11 +5,10 @@ from typing import Annotated
 from typer import Argument, Option
 
 import flux
-from flux.core.handle import Flux
 from flux.rpc import RPC
 from flux_cmd.display.terminal import printable
+from flux_cmd.framework.cli import about
 from flux_common.constants import FLUX_NODEID_ANY, FLUX_NODEID_UPSTREAM
-from flux_common.errors import describe
 from flux_common.formats.hostlist import Hostlist
 from flux_common.formats.units import parse_fsd, parse_size
 from flux_common.protocol.wire import MAX_MESSAGE
@@ -66,11 +65,8 @@ def main(
                 return
 
     def show(response: RPC, number: int, sent: float) -> None:
-        try:
+        with about(f"{service}.ping" if where == "any" else f"{where}!{service}.ping"):
             echo = response.get()
-        except OSError as error:
-            name = service if where == "any" else f"{where}!{service}"
-            raise OSError(error.errno, f"{name}.ping: {describe(error)}") from None
         milliseconds = (time.monotonic() - sent) * 1000
         sender = f" userid={echo['userid']} rolemask={echo['rolemask']:#x}" if userid else ""
         figures = f"pad={size}{sender} seq={number} time={milliseconds:.3f} ms"
@@ -81,8 +77,8 @@ def main(
     handle.reactor_run()
 
 
-def _address(handle: Flux, target: str, rank: str | None) -> tuple[str, str, int]:
-    """Where to send to, as it was typed; the service; and the node id."""
+def _address(handle: flux.Flux, target: str, rank: str | None) -> tuple[str, str, int]:
+    """The destination as it was typed, the service, and the rank to send to."""
     hosts = Hostlist(handle.attr_get("hostlist"))
     where, _, service = target.rpartition("!")
     if not where and not rank and (target.isdecimal() or target in (*_SPECIAL_RANKS, *hosts)):

@@ -3,11 +3,11 @@ from typing import Annotated
 from typer import Option
 
 import flux
-from flux.job._control import cancel_async
+from flux.job import cancel_async, result_async
 from flux_cmd.display.terminal import remark
 from flux_cmd.framework import cli
-from flux_cmd.jobs.control import Count, pipelined, when_in_state
-from flux_cmd.jobs.search import BAD_EXPRESSION, Expression, Search, Terms
+from flux_cmd.jobs.control import Count, pipelined
+from flux_cmd.jobs.search import Expression, Search, Terms
 from flux_common.errors import describe
 from flux_common.formats.units import counted
 
@@ -22,13 +22,8 @@ def main(
 
     Example: flux pkill --wait '^sweep-'
     """
-    try:
-        expression = Expression(terms)
-    except ValueError as error:
-        cli.warn(error)
-        return BAD_EXPRESSION
-    handle = flux.Flux()
-    # Pending jobs come first, so what the running ones free does not start them.
+    expression, handle = Expression(terms), flux.Flux()
+    # Pending jobs come first in the list, or the resources of canceled jobs would start them.
     ids = [job.id for job in expression.find(handle, search)][: count or None]
     canceled, failed = [], False
     for jobid, answer in pipelined(ids, lambda jobid: cancel_async(handle, jobid)):
@@ -39,7 +34,7 @@ def main(
             cli.warn(f"{jobid}: {describe(answer)}")
     if canceled:
         remark(f"flux-pkill: INFO: Canceled {counted(len(canceled), 'job')}")
-    for _, answer in pipelined(canceled if wait else (), lambda job: when_in_state(handle, job)):
+    for _, answer in pipelined(canceled if wait else (), lambda job: result_async(handle, job)):
         if isinstance(answer, OSError) and not isinstance(answer, FileNotFoundError):
             raise answer
     return 0 if canceled and not failed else 1

@@ -17,7 +17,7 @@ from flux_broker.system.rundir import rundir
 from flux_cmd.framework.cli import warn
 from flux_cmd.instance.tunnel import Tunnel
 
-# They tie a process to a job of the instance that it is leaving.
+# These would tie the command to a job of the instance that flux proxy was started in.
 _JOB_VARIABLES = ("FLUX_JOB_ID", "FLUX_KVS_NAMESPACE", "FLUX_PROXY_REMOTE")
 
 

@@ -9,7 +9,6 @@ from typing import Annotated, Any, NamedTuple
 from typer import Argument, Option
 
 import flux
-from flux.core.handle import Flux
 from flux.job._instance import MAX_INSTANCE_DEPTH, InstanceInfo, connect
 from flux.job.info import JobInfo
 from flux.job.list import JobList
@@ -101,12 +100,12 @@ def main(
     )
     filters = split_commas(filter) or ["all" if everything else "running"]
 
-    def children(handle: Flux, depth: int, ids: list[str] | None = None) -> list[_Node]:
+    def children(handle: flux.Flux, depth: int, ids: list[str] | None = None) -> list[_Branch]:
         query = JobList(handle, filters=filters, ids=ids, max_entries=count)
         jobs = query.jobs()
         for error in query.errors:
             terminal.remark(error)
-        nodes = [_Node(*pair, []) for pair in zip(jobs, of_leaf.lines(jobs, False), strict=True)]
+        nodes = [_Branch(*pair, []) for pair in zip(jobs, of_leaf.lines(jobs, False), strict=True)]
         for node in nodes:
             if node.job.state == "RUN" and node.job.uri:
                 (node.label,) = of_parent.lines([node.job], False)
@@ -118,7 +117,7 @@ def main(
     tops = children(handle, 0, jobids)
     if skip_root == "no" or not (skip_root or table or jobids):
         root = _ThisInstance(handle)
-        tops = [_Node(root, of_parent.lines([root], False)[0], tops)]
+        tops = [_Branch(root, of_parent.lines([root], False)[0], tops)]
     plain = ascii or ascii_only(user_environment())
     connectors = _ASCII if plain else _COMPACT if compact else _ROOMY
     rows = [row for top in tops for row in top.drawn(connectors)]
@@ -133,10 +132,10 @@ def main(
 
 
 @dataclass
-class _Node:
+class _Branch:
     job: JobInfo
     label: str
-    children: list["_Node"]
+    children: list["_Branch"]
 
     def drawn(self, connectors: _Connectors) -> Iterator[tuple[JobInfo, str]]:
         yield self.job, self.label
@@ -148,7 +147,7 @@ class _Node:
                 branch = " " * len(branch) if last else connectors.past
 
 
-def _inside(job: JobInfo, list_jobs: Callable[[Flux], list[_Node]]) -> list[_Node]:
+def _inside(job: JobInfo, list_jobs: Callable[[flux.Flux], list[_Branch]]) -> list[_Branch]:
     try:
         with connect(job.uri) as handle:
             return list_jobs(handle)
@@ -157,8 +156,8 @@ def _inside(job: JobInfo, list_jobs: Callable[[Flux], list[_Node]]) -> list[_Nod
         return []
 
 
-def _combined(nodes: list[_Node]) -> list[_Node]:
-    """Equal leaves become one, where the first of them was."""
+def _combined(nodes: list[_Branch]) -> list[_Branch]:
+    """Leaves with the same label become one, in the place of the first of them."""
     left = Counter(node.label for node in nodes if not node.children)
     kept = []
     for node in nodes:
@@ -175,7 +174,7 @@ def _columns() -> int:
 
 
 class _Dot(str):
-    """The id of what is not a job, in every form."""
+    """The id of the tree's root, which is not a job. It is a dot in every form."""
 
     f58 = f58plain = dec = hex = dothex = kvs = "."
 
@@ -183,7 +182,7 @@ class _Dot(str):
 class _ThisInstance(JobInfo):
     """The root of the tree, made to look like a job."""
 
-    def __init__(self, handle: Flux) -> None:
+    def __init__(self, handle: flux.Flux) -> None:
         size = int(handle.attr_get("size"))
         listed = {"id": 0, "name": ".", "state": constants.FLUX_JOB_STATE_RUN}
         listed |= {"userid": int(handle.attr_get("security.owner")), "ntasks": size, "nnodes": size}

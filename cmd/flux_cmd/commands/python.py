@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Argument
 
 import flux
-from flux_cmd.framework.replace import replace_with
+from flux_cmd.framework.cli import replace_with
 
 
 def bindings_path() -> str:

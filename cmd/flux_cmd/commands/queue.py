@@ -1,15 +1,14 @@
 """List and control job queues."""
 
-import errno
-import math
 from functools import cache
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
 import flux
+from flux_cmd.display.named_formats import TableOptions
 from flux_cmd.display.terminal import printable
-from flux_cmd.framework.cli import Options
+from flux_cmd.framework.cli import Options, reworded
 from flux_cmd.framework.values import split_commas
 from flux_common.formats.units import parse_fsd
 
@@ -22,7 +21,7 @@ _WORDS = {
 }
 
 
-class _Which(Options):
+class _QueueChoice(Options):
     names: Annotated[list[str] | None, Argument(metavar="QUEUE")] = None
     queue: Annotated[
         list[str] | None, Option("-q", "--queue", metavar="QUEUE", help="This queue.")
@@ -31,11 +30,11 @@ class _Which(Options):
     verbose: Annotated[bool, Option("-v", "--verbose", help="Count the jobs too.")] = False
 
     def named(self) -> list[str]:
-        # An empty name is that of the anonymous queue, which is the same as none.
+        # The anonymous queue has an empty name, so naming it is the same as naming no queue.
         return [name for name in split_commas([*(self.names or ()), *(self.queue or ())]) if name]
 
 
-class _Switch(_Which):
+class _Switch(_QueueChoice):
     quiet: Annotated[bool, Option("--quiet", help="Print only errors.")] = False
 
 
@@ -88,34 +87,27 @@ def list_(
     queue: Annotated[
         list[str] | None, Option("-q", "--queue", metavar="QUEUE,...", help="Only these queues.")
     ] = None,
-    format: Annotated[
-        str | None,
-        Option("-o", "--format", metavar="FORMAT", help="A format, or its name; try help."),
-    ] = None,
-    no_header: Annotated[bool, Option("-n", "--no-header", help="Leave out the headings.")] = False,
+    *,
+    options: TableOptions,
 ) -> None:
     """Show each queue's state, defaults and limits. A * marks the default queue.
 
     Example: flux queue list -o '{queue} {scheduling} {resources.free.nnodes}'
     """
     from flux.resource import resource_list
-    from flux_cmd.display.named_formats import choose_format
-    from flux_cmd.display.table_format import TableFormat
     from flux_cmd.resources.queue_view import FORMATS, HEADINGS, Row
     from flux_cmd.resources.rows import configured_queues
 
-    variable = "FLUX_QUEUE_LIST_FORMAT_DEFAULT"
-    if (text := choose_format(format, FORMATS, variable, "flux-queue", "list.formats")) is None:
-        return
-    table, handle, names = TableFormat(text, HEADINGS), flux.Flux(), split_commas(queue)
+    table = options.table("queue", "list", FORMATS, HEADINGS)
+    handle, names = flux.Flux(), split_commas(queue)
     queues, found = configured_queues(handle), _status(handle)
     _check_names(names, found)
     listing = cache(lambda: resource_list(handle).get())
     rows = [Row(name, queues, found["queues"][name], listing) for name in names or found["queues"]]
-    table.print(rows, not no_header)
+    table.print(rows, not options.no_header)
 
 
-def status(options: _Which) -> None:
+def status(options: _QueueChoice) -> None:
     """Say whether queues take jobs, and whether they start them.
 
     Example: flux queue status -v
@@ -162,10 +154,8 @@ def stop(options: _SwitchOff) -> None:
 def _wait(name: str, timeout: str) -> Any:
     seconds = parse_fsd(timeout)
     answer = flux.Flux().rpc(f"job-manager.{name}", None, 0)
-    try:
-        return answer.wait_for(seconds if seconds < math.inf else -1).get()
-    except TimeoutError:
-        raise OSError(errno.ETIMEDOUT, f"{name}: timeout") from None
+    with reworded(TimeoutError, f"{name}: timeout"):
+        return answer.wait_for(seconds).get()
 
 
 def drain(timeout: _Timeout = "inf") -> None:

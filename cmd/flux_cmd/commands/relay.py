@@ -44,7 +44,7 @@ def _write(data: bytes) -> None:
 
 
 def _copy_both_ways(connection: socket.socket) -> None:
-    """Until the other end of ``connection`` closes, which it does when our input has ended."""
+    """Join our standard input and output to ``connection``, until its other end closes."""
 
     def copy_input() -> None:
         with suppress(ConnectionError):
@@ -60,7 +60,7 @@ def _copy_both_ways(connection: socket.socket) -> None:
 
 
 def _serve_many(path: str, idle: socket.socket) -> None:
-    """``idle`` is a connection on which nothing is said, and which ends with the broker."""
+    """Be the far end of a tunnel. ``idle`` is a silent connection that shows the broker's end."""
     import asyncio
 
     from flux_cmd.instance.tunnel import Tunnel

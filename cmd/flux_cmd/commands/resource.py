@@ -1,11 +1,8 @@
 """List nodes, cores and GPUs, and take nodes out of service."""
 
-import errno
 import json
-import math
-import time
-from collections.abc import Collection, Iterator
-from typing import Annotated, Any
+from collections.abc import Collection
+from typing import Annotated
 
 from typer import Argument, Option
 
@@ -13,11 +10,11 @@ import flux
 from flux.resource import ResourceSet, SchedResourceList, resource_list, resource_status
 from flux.resource.list import STATES
 from flux_cmd.display.event_format import EventOptions
-from flux_cmd.display.named_formats import NamedFormat, choose_format
+from flux_cmd.display.named_formats import TableOptions
 from flux_cmd.display.table_format import TableFormat
-from flux_cmd.display.terminal import COLOR_HELP
-from flux_cmd.framework.cli import Options
-from flux_cmd.framework.values import parse_setting, split_commas
+from flux_cmd.display.terminal import Color
+from flux_cmd.framework.cli import Options, reworded
+from flux_cmd.framework.values import parse_setting, results_within, split_commas
 from flux_cmd.resources import scheduler_view, system_view
 from flux_cmd.resources.rows import chosen_queues, configured_queues, ranks_in
 from flux_common.constants import FLUX_RPC_STREAMING
@@ -44,23 +41,12 @@ class _Nodes(Options):
     include: _Include = None
 
 
-class _Table(_Nodes):
-    format: Annotated[
-        str | None,
-        Option("-o", "--format", metavar="FORMAT", help="A format, or its name; try help."),
-    ] = None
-    no_header: Annotated[bool, Option("-n", "--no-header", help="Leave out the headings.")] = False
-
-    def table(
-        self, command: str, formats: dict[str, NamedFormat], headings: dict[str, str]
-    ) -> TableFormat | None:
-        variable = f"FLUX_RESOURCE_{command.upper()}_FORMAT_DEFAULT"
-        text = choose_format(self.format, formats, variable, "flux-resource", f"{command}.formats")
-        return None if text is None else TableFormat(text, headings)
+class _Table(TableOptions, _Nodes):
+    pass
 
 
 class _StatusTable(_Table):
-    color: Annotated[str | None, Option("-L", "--color", metavar="[WHEN]", help=COLOR_HELP)] = None
+    color: Color = None
 
 
 def _states(given: list[str] | None, valid: Collection[str]) -> list[str]:
@@ -109,14 +95,14 @@ def list_(
     Example: flux resource list -s free -no {ncores}
     """
     names = _states(states, STATES) or ["free", "allocated", "down"]
-    if table := options.table("list", scheduler_view.FORMATS, scheduler_view.HEADINGS):
-        handle = flux.Flux()
-        queues = configured_queues(handle)
-        shown = chosen_queues(queues, options.queue)
-        skip = (skip_empty or options.include is not None) and not no_skip_empty
-        listing = _listing(handle, options)
-        rows = scheduler_view.rows(listing, names, shown, set(queues.by_name), table, skip)
-        table.print(rows, not options.no_header)
+    table = options.table("resource", "list", scheduler_view.FORMATS, scheduler_view.HEADINGS)
+    handle = flux.Flux()
+    queues = configured_queues(handle)
+    shown = chosen_queues(queues, options.queue)
+    skip = (skip_empty or options.include is not None) and not no_skip_empty
+    listing = _listing(handle, options)
+    rows = scheduler_view.rows(listing, names, shown, set(queues.by_name), table, skip)
+    table.print(rows, not options.no_header)
 
 
 def info(options: _Nodes, states: _States = None) -> None:
@@ -152,9 +138,8 @@ def status(options: _StatusTable, states: _States = None, skip_empty: _SkipEmpty
     Example: flux resource status -s offline -no {nodelist}
     """
     names = _states(states, system_view.STATES)
-    if table := options.table("status", system_view.STATUS_FORMATS, system_view.HEADINGS):
-        only_sides = {"online", "offline"}.issuperset(names)
-        _print_status(options, table, names, skip_empty or only_sides)
+    table = options.table("resource", "status", system_view.STATUS_FORMATS, system_view.HEADINGS)
+    _print_status(options, table, names, skip_empty or {"online", "offline"}.issuperset(names))
 
 
 def drain(
@@ -174,8 +159,8 @@ def drain(
     Example: flux resource drain node[3-4] the disk is full
     """
     if targets is None:
-        if table := options.table("drain", system_view.DRAIN_FORMATS, system_view.HEADINGS):
-            _print_status(options, table, ["drain"], skip=True)
+        table = options.table("resource", "drain", system_view.DRAIN_FORMATS, system_view.HEADINGS)
+        _print_status(options, table, ["drain"], skip=True)
         return
     if force and update:
         raise ValueError("only one of --force and --update may be given")
@@ -223,17 +208,6 @@ def reload(
     flux.Flux().rpc("resource.reload", {"R": resources.to_dict(), "force": force}, 0).get()
 
 
-def _events(handle: flux.Flux, follow: bool, seconds: float) -> Iterator[dict[str, Any]]:
-    deadline = time.monotonic() + seconds
-    journal = handle.rpc("resource.journal", {"follow": follow}, 0, FLUX_RPC_STREAMING)
-    while True:
-        if seconds < math.inf:
-            journal.wait_for(max(deadline - time.monotonic(), 0))
-        if (item := journal._next()) is None:
-            return
-        yield from item["events"]
-
-
 def eventlog(
     options: EventOptions,
     follow: Annotated[bool, Option("-F", "--follow", help="Go on with new events.")] = False,
@@ -258,8 +232,12 @@ def eventlog(
     if include is not None:
         ranks = IDset(target_ranks(include, resource_status(handle).get().rset._hosts())[0])
     wanted = [parse_setting(setting) for setting in match or ()]
-    try:
-        for event in _events(handle, follow or bool(wait), parse_fsd(timeout)):
+    seconds = parse_fsd(timeout)
+    journal = handle.rpc(
+        "resource.journal", {"follow": follow or bool(wait)}, 0, FLUX_RPC_STREAMING
+    )
+    with reworded(TimeoutError, f"timeout waiting for event {wait or ''}".strip()):
+        for event in (e for batch in results_within(journal, seconds) for e in batch["events"]):
             context = event["context"]
             if ranks is not None and "idset" in context and not ranks & context["idset"]:
                 continue
@@ -268,8 +246,6 @@ def eventlog(
                 context.get(key) in (value, json.dumps(value)) for key, value in wanted
             ):
                 return
-    except TimeoutError:
-        raise OSError(errno.ETIMEDOUT, f"timeout waiting for event {wait or ''}".strip()) from None
 
 
 COMMANDS = {

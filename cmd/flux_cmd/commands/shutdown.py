@@ -1,4 +1,3 @@
-import errno
 import syslog
 from contextlib import suppress
 from typing import Annotated
@@ -41,20 +40,11 @@ def main(
     if background:
         return
     with suppress(OSError):
-        while True:
-            for entry in (Entry(*fields) for fields in log.get()["entries"]):
-                if entry.level <= level:
-                    for line in format_entry(entry).splitlines():
-                        remark(line)
-            log.reset()
-    _wait_for_hangup(handle)
-
-
-def _wait_for_hangup(handle: flux.Flux) -> None:
-    """The broker closes its clients' connections last of all."""
-    try:
+        for entry in (Entry(*fields) for batch in log._stream() for fields in batch["entries"]):
+            if entry.level <= level:
+                for line in format_entry(entry).splitlines():
+                    remark(line)
+    # The broker closes its clients' connections last of all.
+    with suppress(ConnectionResetError):
         while True:
             handle.event_recv()
-    except OSError as error:
-        if error.errno != errno.ECONNRESET:
-            raise

@@ -13,9 +13,7 @@ def main(
     queue: Annotated[
         str | None, Option("-q", "--queue", metavar="NAME", help="Show only this queue.")
     ] = None,
-    color: Annotated[
-        str | None, Option("--color", metavar="[WHEN]", help=terminal.COLOR_HELP)
-    ] = None,
+    color: terminal.LongColor = None,
 ) -> None:
     """Watch the resources, queues and jobs of this instance, or of a TARGET as for flux uri.
 
@@ -31,6 +29,6 @@ def main(
     if not (os.isatty(0) and os.isatty(1)) or os.environ.get("TERM") in ("dumb", "unknown"):
         raise ValueError("this needs a terminal; try 'flux jobs --stats'")
     handle = flux.Flux(str(FluxURIResolver().resolve(target)) if target else None)
-    # Leave by the same way as for ctrl-C, which puts the terminal back as it was.
+    # SIGTERM then acts as ctrl-C does, so the terminal is put back as it was.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     Session(View(handle, queue), terminal.wants_color(color)).run()

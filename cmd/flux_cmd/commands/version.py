@@ -12,7 +12,7 @@ def main() -> None:
 
     Example: flux version
     """
-    # Tools read flux-core's level from either of the first two lines.
+    # Tools look for flux-core's version in either of the first two lines.
     print(f"commands:    \t\t{VERSION}")
     print(f"libflux-core:\t\t{VERSION}")
     if uri := os.environ.get("FLUX_URI"):

@@ -76,7 +76,7 @@ def main(
     if verbose:
         cli.warn(f"Watching {len(jobs)} jobs", "INFO")
     bar = progress_bar(len(jobs), min(job["t_submit"] for job in jobs)) if progress else None
-    _Window(follower, chosen, Outlets(bar).terminal).fill()
+    _LogReader(follower, chosen, Outlets(bar).terminal).fill()
     with follower.explaining_the_end():
         if bar:
             bar.run(handle, follower.tally)
@@ -85,8 +85,8 @@ def main(
     return follower.exit_code
 
 
-class _Window:
-    """Reads the eventlogs of so many jobs at a time, the oldest first."""
+class _LogReader:
+    """Reads the jobs' eventlogs, the oldest first, with a bounded number open at a time."""
 
     def __init__(self, follower: Follower, ids: list[int], outlets: Pair) -> None:
         self._follower = follower

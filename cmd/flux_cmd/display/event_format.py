@@ -13,7 +13,7 @@ from flux_cmd.framework.cli import Options
 from flux_common.formats.eventlog import compact_json
 
 _readable_json = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False).encode
-#: Anyone can write a log, and past this a timestamp is shown as the number that it is.
+#: A user may put any timestamp in a log. One above this is shown as a number, not as a date.
 LAST_DATE = 1e11
 _BOLD, _RED, _GREEN, _YELLOW, _BLUE, _MAGENTA, _GREY = 1, 31, 32, 33, 34, 35, 37
 
@@ -82,13 +82,11 @@ class EventStyle(Options):
     human: Annotated[
         bool, Option("-H", "--human", help="Show the date, and then the seconds since it.")
     ] = False
-    color: Annotated[
-        str | None, Option("-L", "--color", metavar="[WHEN]", help=terminal.COLOR_HELP)
-    ] = None
+    color: terminal.Color = None
 
 
 class EventOptions(EventStyle):
-    """The options of the commands that print a job's events."""
+    """The options of the commands that print the events of a job, or of the resources."""
 
     format: Annotated[str, Option("-f", "--format", metavar="FORMAT", help="text or json.")] = (
         "text"

@@ -3,13 +3,17 @@
 import json
 import os
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
+from typer import Option
+
+from flux_cmd.display.table_format import TableFormat
 from flux_cmd.display.terminal import printable, shown_name
+from flux_cmd.framework.cli import Exit, Options
 from flux_common.formats.fields import get_treedict
 from flux_common.host.reading import read_document
 
-# YAML is slow to parse.
+# YAML is slow to parse, so its limit is lower than that of other settings.
 _MAX_YAML = 256 << 10
 
 
@@ -24,8 +28,8 @@ def choose_format(
     variable: str,
     config_name: str,
     table: str = "formats",
-) -> str | None:
-    """The format string for a ``--format`` option, or None when it only asked for help.
+) -> str:
+    """The format string for a ``--format`` option. One that only asks for help ends the command.
 
     ``variable`` in the environment may replace the default. Users' formats are in the ``table``
     (such as ``list.formats``) of their files ``config_name.toml``, ``.yaml`` and ``.json``.
@@ -40,7 +44,7 @@ def choose_format(
         print(f"\nConfigured {config_name} output formats:\n")
         for name, entry in formats.items():
             print(printable(f"  {name:<12} {entry.description}"))
-        return None
+        raise Exit(0)
     name = choice.removeprefix("get-config=")
     if name not in formats:
         raise ValueError(f"--format: No such format {name} (Did you mean '{{{name}}}'?)")
@@ -49,7 +53,24 @@ def choose_format(
     print(shown_name(f"[{table}.{name}]"))
     for key, value in formats[name]._asdict().items():
         print(shown_name(f"{key} = {json.dumps(value, ensure_ascii=False)}"))
-    return None
+    raise Exit(0)
+
+
+class TableOptions(Options):
+    """The options of a subcommand that prints a table."""
+
+    format: Annotated[
+        str | None,
+        Option("-o", "--format", metavar="FORMAT", help="A format, or its name; try help."),
+    ] = None
+    no_header: Annotated[bool, Option("-n", "--no-header", help="Leave out the headings.")] = False
+
+    def table(
+        self, group: str, command: str, formats: dict[str, NamedFormat], headings: dict[str, str]
+    ) -> TableFormat:
+        variable = f"FLUX_{group}_{command}_FORMAT_DEFAULT".upper()
+        text = choose_format(self.format, formats, variable, f"flux-{group}", f"{command}.formats")
+        return TableFormat(text, headings)
 
 
 def _configured(name: str, table: str, builtin: dict[str, NamedFormat]) -> dict[str, NamedFormat]:

@@ -109,7 +109,8 @@ class _Column:
     def texts(self, rows: Sequence[Any]) -> list[str]:
         try:
             values = list(map(_getter(self.field), rows))
-            # Most columns repeat a few values. Other types may be equal, yet written differently.
+            # Most columns repeat a few values, so each is formatted once. That is safe only for
+            # these types: 1, 1.0 and True are equal, but are written differently.
             if set(map(type, values)) <= {str, int}:
                 return list(map({v: self._text(v) for v in set(values)}.__getitem__, values))
             return list(map(self._text, values))
@@ -134,7 +135,7 @@ class _Column:
             return "-"
         return text if self._limit is None else terminal.clip(text, self._limit, self._marker)
 
-    def is_void(self, texts: list[str]) -> bool:
+    def is_blank(self, texts: list[str]) -> bool:
         return all(text.strip() in _BLANKS or (self._hyphen and text == "-") for text in set(texts))
 
     def padded(self, heading: str, texts: list[str]) -> list[str]:
@@ -201,7 +202,7 @@ class TableFormat:
         parts: list[list[str]] = []
         for column in self._columns:
             texts = column.texts(rows)
-            if not (column.optional and column.is_void(texts)):
+            if not (column.optional and column.is_blank(texts)):
                 cells = column.padded(self._heading_of(column.field) or "", texts)
                 parts += [[column.before] * len(cells), cells]
         parts.append([self._after] * (len(rows) + 1))
@@ -214,7 +215,7 @@ class TableFormat:
         width: int | None = None,
         color: Callable[[Any], str] | None = None,
     ) -> None:
-        """Print the rows, sorted. ``color`` gives the SGR parameters for a row, or none."""
+        """Print the rows, sorted. ``color`` gives a row's style, such as ``01;32``, or none."""
         ordered = self.sorted(rows)
         lines = self.lines(ordered, header)
         if width:

@@ -6,14 +6,20 @@ import sys
 import unicodedata
 from codecs import iterdecode
 from collections.abc import Iterable
+from typing import Annotated
 
-COLOR_HELP = "Use color: always (the default for a bare option), never or auto."
+from typer import Option
 
-# Below this there are neither combining nor wide characters.
+_COLOR_HELP = "Use color: always (the default for a bare option), never or auto."
+Color = Annotated[str | None, Option("-L", "--color", metavar="[WHEN]", help=_COLOR_HELP)]
+#: For the commands in which -L means something else, or nothing.
+LongColor = Annotated[str | None, Option("--color", metavar="[WHEN]", help=_COLOR_HELP)]
+
+# Below this character there are neither combining nor wide characters.
 _FIRST_IRREGULAR = "\u0300"
-# Invisible, but some scripts are spelled with them.
+# These are invisible, but some languages are spelled with them.
 _JOINERS = "\u200c\u200d"
-# Not of sys.stdout, which rich replaces while it draws.
+# This is read from the original stream, since rich replaces sys.stdout while it draws.
 _ENCODING: str = getattr(sys.__stdout__, "encoding", "utf-8")
 _ESCAPED_BYTES = range(0xDC80, 0xDD00)
 
@@ -43,12 +49,12 @@ def printable(text: str) -> str:
 
 
 def shown_name(name: str) -> str:
-    """With escapes on a terminal, and exact for a script, as from ls."""
+    """A name as ls shows it: with escapes on a terminal, and exact in a pipe or a file."""
     return _with_escapes(name) if sys.stdout.isatty() else name
 
 
 def shown_value(value: str) -> str:
-    """The same for what may have lines and tabs."""
+    """As ``shown_name``, but newlines and tabs stay as they are."""
     if not sys.stdout.isatty():
         return value
     return re.sub(r"[^\t\n]+", lambda run: _with_escapes(run[0]), value)
@@ -91,8 +97,13 @@ def clip(text: str, cells: int, marker: str = "") -> str:
     return text
 
 
+def paint(text: str, style: str | None, colored: bool) -> str:
+    """``style`` is a terminal's code for it, such as ``1;31`` for bold red."""
+    return f"\033[{style}m{text}\033[0m" if colored and style else text
+
+
 def wants_color(when: str | None) -> bool:
-    """What a ``--color[=WHEN]`` option comes to. It is None when it was not given."""
+    """Whether to use color, by the value of ``--color[=WHEN]``, which is None if not given."""
     if when not in (None, "", "always", "never", "auto"):
         raise ValueError(f"--color is {when!r}, but must be always, never or auto")
     if when is None and os.environ.get("NO_COLOR"):

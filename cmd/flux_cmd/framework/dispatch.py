@@ -13,13 +13,16 @@ ALL = flux_cmd.commands
 
 def child(group: Any, word: str) -> Any:
     """The command or group called ``word`` in a group, or None."""
-    if isinstance(group, dict) or hasattr(group, "COMMANDS"):
-        return getattr(group, "COMMANDS", group).get(word)
-    name = f"{group.__name__}.{word.replace('-', '_')}"
-    if not word.replace("-", "").isalnum():
+    if hasattr(group, "COMMANDS"):
+        if not isinstance(found := group.COMMANDS.get(word), str):
+            return found
+        file, _, function = found.partition(":")
+        module = import_module(file, group.__name__)
+        return getattr(module, function) if function else module
+    if not word.isalnum():
         return None
     try:
-        module = import_module(name)
+        module = import_module(name := f"{group.__name__}.{word}")
     except ModuleNotFoundError as error:
         if error.name == name:
             return None
@@ -37,12 +40,11 @@ def external(word: str) -> str | None:
 
 
 def names(group: Any) -> list[str]:
-    if isinstance(group, dict) or hasattr(group, "COMMANDS"):
-        return list(getattr(group, "COMMANDS", group))
+    if hasattr(group, "COMMANDS"):
+        return list(group.COMMANDS)
     import pkgutil
 
-    found = (module.name for module in pkgutil.iter_modules(group.__path__))
-    return [name.replace("_", "-") for name in found if not name.startswith("_")]
+    return [module.name for module in pkgutil.iter_modules(group.__path__)]
 
 
 def resolve(words: list[str]) -> tuple[Any, list[str]]:

@@ -7,8 +7,7 @@ from typing import Any
 import typer
 
 from flux_cmd.framework import dispatch
-from flux_cmd.framework.cli import Function
-from flux_cmd.framework.syntax import REQUIRED, Parameter, Syntax
+from flux_cmd.framework.syntax import REQUIRED, Function, Parameter, Syntax
 
 _OVERVIEW = """\
 Usage: flux [OPTIONS] COMMAND [ARGS...]
@@ -37,6 +36,8 @@ _SECTIONS = {
 
 
 def command_help(function: Function, path: list[str]) -> str:
+    """typer draws the help, from an empty function that has the same options as the command."""
+
     def command() -> None: ...
 
     syntax = Syntax(function)
@@ -49,7 +50,7 @@ def command_help(function: Function, path: list[str]) -> str:
             if p.flags
         ]
     )
-    # The mark keeps a paragraph from being wrapped.
+    # typer does not wrap a paragraph that starts with \b.
     text = re.sub(r"(?m)^Example", "\b\n\\g<0>", inspect.getdoc(function) or "")
     app = typer.Typer(add_completion=False, rich_markup_mode=None)
     usage = " ".join(["[OPTIONS]", *map(_in_usage, syntax.arguments)])
@@ -74,13 +75,11 @@ def _rows(group: Any, names: list[str]) -> str:
 
 
 def _summary(target: Any) -> str:
-    if isinstance(target, dict):
-        return ", ".join(target)
     return " ".join((target.__doc__ or "").strip().partition("\n\n")[0].split())
 
 
 def _example(target: Any) -> str:
-    """A group shows that of its first command."""
+    """The example of a command, or of a group's first command."""
     while not callable(target):
         target = dispatch.child(target, dispatch.names(target)[0])
     return "".join((inspect.getdoc(target) or "").partition("Example")[1:])
@@ -90,9 +89,9 @@ def group_help(group: Any, path: list[str]) -> str:
     names = dispatch.names(group)
     if path:
         usage = f"flux {' '.join(path)}"
-        about = "" if isinstance(group, dict) else f"{_summary(group)}\n\n"
         more = f"'{usage} COMMAND --help' tells more of each.\n\n{_example(group)}"
-        return f"Usage: {usage} COMMAND [OPTIONS]\n\n{about}{_rows(group, names)}\n{more}"
+        rows = _rows(group, names)
+        return f"Usage: {usage} COMMAND [OPTIONS]\n\n{_summary(group)}\n\n{rows}\n{more}"
     sections = {title: members.split() for title, members in _SECTIONS.items()}
     placed = {name for members in sections.values() for name in members}
     sections["Other"] = [name for name in names if name not in placed]

@@ -27,9 +27,10 @@ from typer.models import OptionInfo
 
 from flux_cmd.framework import unsupported
 
+Function = Callable[..., int | None]
 REQUIRED = inspect.Parameter.empty
 _PLAIN_VALUES = {"[N]": r"-?\d+", "[WHEN]": "always|never|auto"}
-# Any text would do for these, so a forgotten value would swallow the next option unnoticed.
+# Options with these metavars take any text, so one without its value would swallow the next option.
 _NEVER_AN_OPTION = ("NAME", "FILE", "TEMPLATE", "DIR", "PATH", "KEY=VALUE", "NAME=FILE")
 
 
@@ -45,7 +46,7 @@ class UsageError(ValueError):
 
 
 class HelpWanted(UsageError):
-    pass
+    """The words include ``--help``."""
 
 
 class Parameter:
@@ -64,7 +65,7 @@ class Parameter:
         #: Empty for an argument.
         self.flags: tuple[str, ...] = ()
         if isinstance(self.declared, OptionInfo):
-            # In an annotation, the first name lands in the place of the default.
+            # typer takes Option's first argument for a default, but here it is the first flag.
             self.flags = (str(self.declared.default), *(self.declared.param_decls or ()))
 
     @property
@@ -102,11 +103,11 @@ def _members(group: type[Options]) -> list[Parameter]:
     hints: dict[str, Any] = {}
     for base in reversed(group.__mro__[:-2]):
         hints |= inspect.get_annotations(base)
-    return [Parameter(name, hint, getattr(group, name)) for name, hint in hints.items()]
+    return [Parameter(name, hint, getattr(group, name, REQUIRED)) for name, hint in hints.items()]
 
 
 class Syntax:
-    """That of a command's function, or of an ``Options`` class on its own."""
+    """The options and arguments of a command's function, or of an ``Options`` class on its own."""
 
     def __init__(self, declaration: Callable[..., Any], command: str = "") -> None:
         self._refusals = unsupported.refusals(command)

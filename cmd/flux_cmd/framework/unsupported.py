@@ -3,7 +3,7 @@
 docs/differences.md lists them all.
 """
 
-#: By the words of their group.
+#: The missing commands of each group. The group "" is flux itself.
 COMMANDS = {
     "": (
         *("admin", "content", "cron", "dump", "fortune", "fsck", "gc", "housekeeping", "jobtap"),

@@ -1,11 +1,15 @@
-"""Values that are typed on the command line."""
+"""Values that are typed on the command line, and waiting for as long as a --timeout says."""
 
 import json
 import signal
-from collections.abc import Iterable
-from typing import Any
+import time
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any
 
 from flux_common import constants
+
+if TYPE_CHECKING:
+    from flux.future import Future
 
 _URGENCIES = {
     "hold": constants.FLUX_JOB_URGENCY_HOLD,
@@ -20,6 +24,16 @@ def split_commas(values: Iterable[str] | None) -> list[str]:
     An empty name stays, or an unset variable in ``-q "$QUEUE"`` would choose everything.
     """
     return list(dict.fromkeys(name for text in values or () for name in text.split(",")))
+
+
+def results_within(stream: "Future", seconds: float) -> Iterator[Any]:
+    """The results of a stream. Raises ``TimeoutError`` if it is still waiting after so long."""
+    deadline = time.monotonic() + seconds
+    try:
+        while (item := stream.wait_for(max(deadline - time.monotonic(), 0))._next()) is not None:
+            yield item
+    finally:
+        stream.cancel()
 
 
 def parse_count(option: str, text: str | None) -> int | None:
@@ -46,7 +60,7 @@ def parse_signal(text: str) -> int:
 
 
 def parse_setting(text: str) -> tuple[str, Any]:
-    """KEY=VALUE, where the value is JSON or else a string, and 1 when it is left out."""
+    """Split KEY=VALUE. The value is JSON or else a string, and is 1 when it is left out."""
     key, equals, value = text.partition("=")
     try:
         return key, json.loads(value, parse_constant=str) if equals else 1

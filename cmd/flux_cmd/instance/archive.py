@@ -18,19 +18,20 @@ from typing import Any
 from flux.core.handle import Flux
 from flux.kvs._changes import ChangeDecoder
 from flux.kvs._requests import ChangeStream, CommitFuture, Operation, kind_of
+from flux_cmd.framework.cli import reworded
 from flux_common.constants import FLUX_RPC_STREAMING
 from flux_common.errors import invalid
 from flux_common.formats.eventlog import compact_json
 from flux_common.protocol.kvs import Change
 
 Entry = dict[str, Any]
-Report = Callable[[Entry], None]
+OnEntry = Callable[[Entry], None]
 
 _CHUNK = 1 << 20
 
 
 def _walk(path: str) -> Iterator[tuple[str, os.stat_result]]:
-    """A directory comes after what is in it."""
+    """The path and all that is under it. A directory comes after what is in it."""
     status = os.lstat(path)
     if stat.S_ISDIR(status.st_mode):
         for name in sorted(os.listdir(path)):
@@ -47,7 +48,7 @@ def _contained(path: str) -> str:
 
 
 class _Contents:
-    """Reads a part, as a stream."""
+    """Reads the contents of the files in one part, from first to last."""
 
     def __init__(self, handle: Flux, key: str, namespace: str) -> None:
         request = ChangeDecoder(key, namespace, watch=False).request
@@ -85,8 +86,8 @@ class Archive:
     def remove(self) -> None:
         self._commit(Operation(self.key, Change.UNLINK), Operation(self._blobs, Change.UNLINK))
 
-    def add(self, paths: list[str], replace: bool, report: Report) -> None:
-        """What was there is replaced only once all the files have been stored."""
+    def add(self, paths: list[str], replace: bool, report: OnEntry) -> None:
+        """Store files. With ``replace``, the old ones go only once all the new are stored."""
         replaced = {entry["part"] for entry in self.entries()} if replace and self.exists() else ()
         part = os.urandom(8).hex()
         try:
@@ -100,7 +101,7 @@ class Archive:
                 self._commit(Operation(f"{self._blobs}.{part}", Change.UNLINK))
             raise
 
-    def _store(self, paths: list[str], part: str, report: Report) -> Iterator[Entry]:
+    def _store(self, paths: list[str], part: str, report: OnEntry) -> Iterator[Entry]:
         key, unsent = f"{self._blobs}.{part}", bytearray()
         for path, status in (found for top in paths for found in _walk(top)):
             if not (name := _contained(path)):
@@ -125,13 +126,11 @@ class Archive:
         waits = wait_seconds is not None and not self.exists()
         decoder = ChangeDecoder(self.key, self._namespace, waitcreate=waits, watch=waits)
         stream = ChangeStream(self._handle, decoder)
-        try:
+        with (
+            reworded(FileNotFoundError, f"{self.key} does not exist"),
+            reworded(TimeoutError, f"{self.key}: key was not created within timeout window"),
+        ):
             index = stream.wait_for(wait_seconds or 0 if waits else -1).first_value()
-        except FileNotFoundError:
-            raise OSError(errno.ENOENT, f"{self.key} does not exist") from None
-        except TimeoutError:
-            sentence = f"{self.key}: key was not created within timeout window"
-            raise OSError(errno.ETIMEDOUT, sentence) from None
         with suppress(ValueError, TypeError, KeyError):
             entries = [json.loads(line) for line in index.splitlines()]
             if all(e["part"] and e["mode"] and e["path"] == _contained(e["path"]) for e in entries):
@@ -139,9 +138,9 @@ class Archive:
         raise invalid(f"{self.key} does not hold an archive")
 
     def extract(
-        self, entries: list[Entry], wanted: list[Entry], overwrite: bool, report: Report
+        self, entries: list[Entry], wanted: list[Entry], overwrite: bool, report: OnEntry
     ) -> None:
-        """Into the working directory. Of the entries with one path, the last counts."""
+        """Unpack into the working directory. Of the entries with one path, the last counts."""
         chosen = {entry["path"]: entry for entry in wanted}
         for part, members in groupby(entries, lambda entry: entry["part"]):
             contents = _Contents(self._handle, f"{self._blobs}.{part}", self._namespace)

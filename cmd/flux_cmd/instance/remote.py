@@ -45,15 +45,15 @@ class RemoteCommands:
         self._began = time.monotonic()
         self._interrupted = float("-inf")
 
-    def run(self, launch: dict[str, Any], with_input: bool) -> int:
-        return self._follow("rexec.run", launch | {"input": with_input}, with_input)
+    def run(self, request: dict[str, Any], with_input: bool) -> int:
+        return self._follow("rexec.run", request | {"input": with_input}, with_input)
 
     def attach(self) -> int:
         self._attached = True
         return self._follow("rexec.attach", {"name": self._name}, with_input=False)
 
-    def start_in_background(self, launch: dict[str, Any]) -> int:
-        starts = [self._handle.rpc("rexec.background", launch, rank) for rank in self._ranks]
+    def start_in_background(self, request: dict[str, Any]) -> int:
+        starts = [self._handle.rpc("rexec.background", request, rank) for rank in self._ranks]
         for rank, start in zip(self._ranks, starts, strict=True):
             try:
                 response = start.get()

@@ -1,4 +1,4 @@
-"""Sends our standard input on, no faster than it is taken."""
+"""Sends our standard input to remote processes, no faster than they take it."""
 
 import errno
 import os
@@ -9,7 +9,7 @@ from flux.core.handle import Flux
 from flux.future import Future
 
 _SMALLEST_CHUNK, _LARGEST_CHUNK = 1 << 12, 1 << 18
-# Of a chunk's copies together, since they may all share one link.
+# The copies of one chunk for all receivers may share a link, so this bounds their sum.
 _CHUNK_FOR_ALL = 1 << 20
 _CHUNKS_IN_FLIGHT = 16
 _BACKGROUND_POLL_SECONDS = 0.25
@@ -50,8 +50,8 @@ class StdinPump:
                 print(f"flux: warning: input ends here: {error.strerror}", file=sys.stderr)
             data = b""
         waiting = set(self._send(data, not data))
-        share = _CHUNK_FOR_ALL // (len(waiting) or 1)
-        self._chunk = max(_SMALLEST_CHUNK, min(_LARGEST_CHUNK, share))
+        each = _CHUNK_FOR_ALL // (len(waiting) or 1)
+        self._chunk = max(_SMALLEST_CHUNK, min(_LARGEST_CHUNK, each))
         self._in_flight += 1
         for future in list(waiting):
             future.then(self._taken, waiting)
@@ -64,7 +64,7 @@ class StdinPump:
         try:
             future.get()
         except OSError as error:
-            # Any other means that the receiver has ended, which its own stream will tell.
+            # Any other error means that the receiver has ended, which is reported elsewhere.
             if error.errno == errno.ENOBUFS:
                 raise
         waiting.discard(future)

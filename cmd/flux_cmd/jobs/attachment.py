@@ -1,6 +1,7 @@
 """Connects this terminal to a job: its output, our input, our signals, its exit code."""
 
 import errno
+import os
 import signal
 import sys
 import time
@@ -12,7 +13,6 @@ from flux.job import JobID
 from flux.job._control import Hold, cancel_async, kill_async
 from flux.job.event import EventLogEvent, JobEventWatchFuture, event_watch_async
 from flux_cmd.display.terminal import printable
-from flux_cmd.jobs import status_line
 from flux_cmd.jobs.input import JobInput
 from flux_cmd.jobs.output import OutputPrinter, watch_tail
 from flux_cmd.submission.following import INSTANCE_GONE, cut_off, why_again
@@ -22,9 +22,20 @@ from flux_common.formats.exit_status import exit_code, in_words
 _FORWARDED = [signal.SIGTERM, signal.SIGHUP, signal.SIGALRM, signal.SIGUSR1, signal.SIGUSR2]
 _CAUGHT = [*_FORWARDED, signal.SIGINT, signal.SIGTSTP, signal.SIGWINCH]
 _SECOND_KEY_SECONDS = 2.0
-# These may be on their way to every process of the allocation. Rank 0 has this long to hear.
+# A batch system sends these to every process when it ends an allocation. We give rank 0 this long
+# to get its own, and then ask it whether the instance is ending.
 _ENDING = (signal.SIGTERM, signal.SIGHUP, signal.SIGALRM)
 _SPREAD_SECONDS = 0.25
+_STATUS_DELAY_SECONDS = 2.0
+_STATUS_AFTER_EVENT = {
+    "submit": "submitted",
+    "validate": "resolving dependencies",
+    "depend": "waiting for priority assignment",
+    "priority": "waiting for resources",
+    "alloc": "starting",
+    "start": "started",
+    "clean": "ended",
+}
 
 
 @dataclass
@@ -46,7 +57,7 @@ class Attachment:
 
     def run(self) -> int:
         """Follow the job to its end, and return its exit code."""
-        # The eventlog may have been sent to its end before we ask for the output.
+        # The job may end before we ask for its output, so keep it from being purged meanwhile.
         hold = Hold(self.handle, [self.jobid])
         self._began = 0.0
         self._status: int | None = None
@@ -55,8 +66,8 @@ class Attachment:
         self._interrupted_at = float("-inf")
         self._input = JobInput(self.handle, self.jobid, self.stdin_ranks)
         self._status_line = None
-        if self.show_status or (status_line.is_wanted() and not self.show_events):
-            self._status_line = status_line.StatusLine(self.handle, self.jobid, self.show_status)
+        if self.show_status or (_is_interactive() and not self.show_events):
+            self._status_line = _StatusLine(self.handle, self.jobid, self.show_status)
         self._open_logs = 0
         self._printer = OutputPrinter(
             sys.stdout.buffer, sys.stderr.buffer, self.label_io, redirects=not self.quiet
@@ -126,7 +137,7 @@ class Attachment:
             self._tell(event, f"job.exception {self.jobid} {details} {context.get('note', '')}")
         elif name == "retry":
             self._tell(event, f"job.retry {self.jobid} {why_again(context)}")
-            self._leave_if_kept()
+            self._leave_if_unfinished()
         elif self.show_events or (self.verbose and name == "alloc"):
             self._show("job", event)
         if name == "alloc" and not self._allocated:
@@ -168,14 +179,14 @@ class Attachment:
             kill_async(self.handle, self.jobid, number).then(self._signalled, number)
 
     def _pass_on_unless_ending(self, number: int) -> None:
-        """An instance that is ending signals its jobs itself, and keeps those that it can."""
+        """An instance that is ending signals its jobs itself, and may run them after a restart."""
         if self.handle.rpc("broker.state", None, 0).get()["ending"]:
             self._instance_ending = True
-            self._leave_if_kept()
+            self._leave_if_unfinished()
         else:
             kill_async(self.handle, self.jobid, number).then(self._signalled, number)
 
-    def _leave_if_kept(self) -> None:
+    def _leave_if_unfinished(self) -> None:
         if self._instance_ending and not self._running:
             raise OSError(
                 errno.EINTR, f"the instance is ending, and job {self.jobid} is unfinished"
@@ -191,5 +202,45 @@ class Attachment:
 
 
 def _say(text: str) -> None:
-    # The terminal may be raw.
+    # The terminal may be in raw mode, where a newline does not return to the left edge.
     print(text, end="\r\n" if sys.stderr.isatty() else "\n", file=sys.stderr, flush=True)
+
+
+def _is_interactive() -> bool:
+    return all(map(os.isatty, (0, 1, 2))) and "FLUX_ATTACH_NONINTERACTIVE" not in os.environ
+
+
+class _StatusLine:
+    """One line on the terminal that says what a job is waiting for, and for how long."""
+
+    def __init__(self, handle: Flux, jobid: JobID, at_once: bool) -> None:
+        self._reactor = handle._reactor
+        self._jobid = jobid
+        self._status = ""
+        self._submitted = 0.0
+        self._shown = at_once
+        self._over = False
+        self._reactor.after(1.0 if at_once else _STATUS_DELAY_SECONDS, self._tick)
+
+    def follow(self, event: str, timestamp: float) -> None:
+        self._submitted = self._submitted or timestamp
+        self._status = _STATUS_AFTER_EVENT.get(event, self._status)
+        if self._shown:
+            self._draw()
+        if event in ("start", "exception", "clean"):
+            if self._shown and not self._over:
+                print(file=sys.stderr, flush=True)
+            self._over = True
+
+    def _tick(self) -> None:
+        if not self._over:
+            self._shown = True
+            self._draw()
+            self._reactor.after(1.0, self._tick)
+
+    def _draw(self) -> None:
+        if not self._over:
+            minutes, seconds = divmod(max(0, int(time.time() - self._submitted)), 60)
+            clock = f"{minutes // 60:02}:{minutes % 60:02}:{seconds:02}"
+            text = f"flux-job: {self._jobid} {self._status}"
+            print(f"\r{text:<70} {clock}", end="", file=sys.stderr, flush=True)

@@ -10,7 +10,6 @@ from flux.core.handle import Flux
 from flux.future import Future
 from flux.job._id import JobID
 from flux.job.list import JobList
-from flux_cmd.display.terminal import remark
 from flux_cmd.framework import cli
 from flux_common import constants
 from flux_common.errors import describe
@@ -28,11 +27,6 @@ States = Annotated[
         metavar="STATE,...",
         help="depend, priority, sched, run, pending, running, or active (the default).",
     ),
-]
-Force = Annotated[bool, Option("-f", "--force", help="Do it. Without this, only count the jobs.")]
-Signal = Annotated[str, Option("-s", "--signal", metavar="SIGNAL", help="A name or a number.")]
-Severity = Annotated[
-    int, Option("-s", "--severity", metavar="N", min=0, max=7, help="From 0, which is fatal, to 7.")
 ]
 Message = Annotated[
     str | None, Option("-m", "--message", metavar="NOTE", help="Say why, in the eventlog.")
@@ -62,20 +56,13 @@ def pipelined(items: Iterable[T], send: Callable[[T], Future]) -> Iterator[tuple
 
 
 def act_on(ids: Iterable[JobID], send: Callable[[JobID], Future], verb: str = "") -> int:
-    """Make a request for each job. Tell of those that fail, and return how many did."""
-    failures = 0
+    """Make a request for each job. Tell of those that fail, and return the exit code."""
+    code = 0
     for jobid, answer in pipelined(ids, send):
         if isinstance(answer, OSError):
-            failures += 1
+            code = 1
             cli.warn(f"{verb} {jobid}: {describe(answer)}".lstrip())
-    return failures
-
-
-def when_in_state(
-    handle: Flux, jobid: int, state: int = constants.FLUX_JOB_STATE_INACTIVE
-) -> Future:
-    """The job's listing, once it has got as far as a state."""
-    return handle.rpc("job-list.list-id", {"id": int(jobid), "state": state})
+    return code
 
 
 def _state_mask(names: str) -> int:
@@ -102,16 +89,3 @@ def raise_on_all(
     if not has_jobs(handle, user):
         return 0
     return int(handle.rpc("job-manager.raiseall", request).get()["count"])
-
-
-def note_from(message: str | None, words: list[str]) -> str:
-    if message is not None and words:
-        raise ValueError("Do not set note on command line and with --message")
-    return message or " ".join(words)
-
-
-def report_bulk(count: int, forced: bool, done: str) -> None:
-    if count and forced:
-        remark(f"flux-job: {done} {count} jobs (0 errors)")
-    else:
-        remark(f"flux-job: Command matched {count} jobs{' (-f to confirm)' if count else ''}")

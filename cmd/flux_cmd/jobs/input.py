@@ -1,9 +1,10 @@
-"""Gives a running job our standard input, and if it has an interactive terminal, ours."""
+"""Gives a running job our standard input, and our terminal if the job is interactive."""
 
 import os
 import sys
 import termios
 import tty
+from contextlib import suppress
 from typing import Any
 
 from flux.core.handle import Flux
@@ -20,11 +21,11 @@ class JobInput:
         self._attempt = -1
         self._interactive = False
         self._pump: StdinPump | None = None
-        self._cooked: list[Any] | None = None
+        self._terminal_settings: list[Any] | None = None
         try:
-            self._origin: int | None = os.lseek(0, 0, os.SEEK_CUR)
+            self._start_of_input: int | None = os.lseek(0, 0, os.SEEK_CUR)
         except OSError:
-            self._origin = None
+            self._start_of_input = None
 
     def start(self) -> None:
         """Call for each ``start`` event. Nothing is read for a job that would not get it."""
@@ -33,12 +34,10 @@ class JobInput:
     def stop(self) -> None:
         if self._pump:
             self._pump.stop()
-        if self._cooked:
-            try:
-                termios.tcsetattr(0, termios.TCSADRAIN, self._cooked)
-            except termios.error:
-                pass  # The terminal has hung up.
-        self._pump = self._cooked = None
+        if self._terminal_settings:
+            with suppress(termios.error):  # The terminal may have hung up.
+                termios.tcsetattr(0, termios.TCSADRAIN, self._terminal_settings)
+        self._pump = self._terminal_settings = None
 
     def resize(self) -> None:
         if self._interactive and os.isatty(0):
@@ -55,8 +54,8 @@ class JobInput:
         if not streams["stdin"] or streams["attempt"] <= self._attempt:
             return
         self.stop()
-        if self._attempt >= 0 and self._origin is not None:
-            os.lseek(0, self._origin, os.SEEK_SET)
+        if self._attempt >= 0 and self._start_of_input is not None:
+            os.lseek(0, self._start_of_input, os.SEEK_SET)
         self._attempt, self._interactive = streams["attempt"], streams["interactive"]
         if self._ranks and (absent := IDset(self._ranks) - IDset(f"0-{streams['ntasks'] - 1}")):
             print(f"flux-job: warning: the job has no task {absent} for input", file=sys.stderr)
@@ -64,7 +63,7 @@ class JobInput:
             self._ranks = self._ranks or "0"
             self.resize()
             if os.isatty(0) and not in_background():
-                self._cooked = termios.tcgetattr(0)
+                self._terminal_settings = termios.tcgetattr(0)
                 tty.setraw(0, termios.TCSANOW)
         self._pump = StdinPump(self._handle, self._send)
 

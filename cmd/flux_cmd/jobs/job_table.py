@@ -10,6 +10,8 @@ from flux_cmd.display.table_format import TableFormat
 from flux_cmd.framework.cli import Options
 from flux_cmd.framework.values import split_commas
 
+#: How many jobs a listing shows, unless --count is given.
+DEFAULT_COUNT = 1000
 _ID_FORMS = ("f58", "f58plain", "dec", "hex", "dothex", "kvs")
 _NAMED_FOR_THEMSELVES = (
     *("name", "cwd", "queue", "project", "bank", "dependencies", "state", "status", "result"),

@@ -12,19 +12,19 @@ from flux_cmd.display.terminal import remark
 
 
 @dataclass
-class Level:
+class Listing:
     """The listing of one instance, and those of the instances that run in it."""
 
     jobs: list[JobInfo]
     counts: JobStats | None = None
     truncated: bool = False
-    nested: dict[JobInfo, "Level"] = field(default_factory=dict)
+    nested: dict[JobInfo, "Listing"] = field(default_factory=dict)
 
-    def descend(self, fetch: Callable[[Flux], "Level"], levels: int, threads: int | None) -> None:
+    def descend(self, fetch: Callable[[Flux], "Listing"], levels: int, threads: int | None) -> None:
         from flux.job._instance import connect
 
         def visit(job: JobInfo) -> None:
-            self.nested[job] = Level([])
+            self.nested[job] = Listing([])
             try:
                 with connect(job.uri) as handle:
                     self.nested[job] = fetch(handle)
@@ -35,7 +35,7 @@ class Level:
         if levels:
             for_each_instance(visit, self.jobs, threads)
 
-    def walk(self, path: str = "") -> Iterator[tuple[str, "Level"]]:
+    def walk(self, path: str = "") -> Iterator[tuple[str, "Listing"]]:
         yield path, self
         for job in self.jobs if self.nested else ():
             if job in self.nested:

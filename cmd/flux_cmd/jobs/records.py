@@ -1,27 +1,22 @@
 """Reads what the KVS holds of one job."""
 
 import errno
-import time
+import math
 from collections.abc import Iterator
 
 from flux.core.handle import Flux
 from flux.job._id import JobID
 from flux.job.event import EventLogEvent, JobEventWatchFuture
 from flux.job.list import job_list_id
+from flux_cmd.framework.values import results_within
 from flux_common.constants import FLUX_RPC_STREAMING
-from flux_common.formats.units import parse_fsd
 
-PATH_HELP = "Another log of the job's: exec, output, input, or a key."
 EXEC_LOG = "guest.exec.eventlog"
 _STANDARD_LOGS = {"exec": EXEC_LOG, "output": "guest.output", "input": "guest.input"}
 
 
-def deadline_after(duration: str | None) -> float | None:
-    seconds = parse_fsd(duration or "inf")
-    return None if seconds == float("inf") else time.monotonic() + seconds
-
-
 def _missing(handle: Flux, jobid: str, what: str) -> OSError:
+    """The error for a key that is not there, which blames the job if that is missing too."""
     try:
         job_list_id(handle, JobID(jobid), []).get()
     except FileNotFoundError:
@@ -45,20 +40,13 @@ def read_events(
     path: str = "eventlog",
     follow: bool = False,
     waitcreate: bool = False,
-    deadline: float | None = None,
+    timeout: float = math.inf,
 ) -> Iterator[EventLogEvent]:
     """The events so far, or with ``follow`` all until the job ends, or until a ``TimeoutError``."""
     key = _STANDARD_LOGS.get(path, path)
     waitcreate = follow and (waitcreate or key in _STANDARD_LOGS.values())
     request = {"key": f"{JobID(jobid).kvs}.{key}", "watch": follow, "waitcreate": waitcreate}
-    events = JobEventWatchFuture(handle, request)
     try:
-        while True:
-            events.wait_for(-1 if deadline is None else max(deadline - time.monotonic(), 0))
-            if (event := events.get_event()) is None:
-                return
-            yield event
+        yield from results_within(JobEventWatchFuture(handle, request), timeout)
     except FileNotFoundError:
         raise _missing(handle, jobid, f"eventlog path {path}") from None
-    finally:
-        events.cancel()

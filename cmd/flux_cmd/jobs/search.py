@@ -9,10 +9,10 @@ from flux.core.handle import Flux
 from flux.job._id import JobID
 from flux.job.info import JobInfo
 from flux.job.list import JobList
+from flux_cmd.framework import cli
 from flux_cmd.framework.values import split_commas
 from flux_cmd.jobs.job_table import Selection
 
-BAD_EXPRESSION = 2
 Terms = Annotated[list[str], Argument(metavar="EXPRESSION...")]
 
 
@@ -23,17 +23,20 @@ class Search(Selection):
 
 
 class Expression:
+    """Making one of terms that are not valid ends the command with the exit code 2."""
+
     def __init__(self, terms: list[str]) -> None:
         ranges = [ids for term in terms if (ids := _id_range(term))]
         patterns = [term.removeprefix("name:") for term in terms if not _id_range(term)]
-        for what, found in (("pattern", patterns), ("range of job ids", ranges)):
-            if len(found) > 1:
-                raise ValueError(f"expression error: only one {what} can be given")
         self._first, self._last = ranges[0] if ranges else (0, 1 << 64)
         try:
+            for what, found in (("pattern", patterns), ("range of job ids", ranges)):
+                if len(found) > 1:
+                    raise ValueError(f"only one {what} can be given")
             self._pattern = re.compile(patterns[0] if patterns else "")
-        except (re.error, RecursionError, OverflowError) as error:
-            raise ValueError(f"expression error: {error}") from None
+        except (ValueError, re.error, RecursionError, OverflowError) as error:
+            cli.warn(f"expression error: {error}")
+            raise cli.Exit(2) from None
 
     def find(self, handle: Flux, search: Search, inactive_too: bool = False) -> list[JobInfo]:
         query = JobList(

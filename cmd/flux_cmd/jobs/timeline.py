@@ -16,7 +16,7 @@ from flux_cmd.display.terminal import printable
 from flux_common.formats.hostlist import Hostlist
 from flux_common.formats.idset import IDset
 
-#: By the path of their instance, which is empty for the top one.
+#: The jobs of each instance, by its path of job ids. The top instance's path is empty.
 _Jobs = dict[str, list[JobInfo]]
 
 

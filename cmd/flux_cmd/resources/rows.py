@@ -27,7 +27,7 @@ def mark(good: bool) -> Mark:
 
 
 def color(good: bool | None, when: str | None = None) -> Verbatim:
-    """Green or red. None is back to normal."""
+    """The escape sequence for green or red, or with None for the normal color."""
     code = {True: "01;32", False: "01;31", None: "0;0"}[good]
     return Verbatim(f"\033[{code}m" if terminal.wants_color(when) else "")
 

@@ -51,7 +51,7 @@ def rows(
     table: TableFormat,
     skip_empty: bool,
 ) -> list[Row]:
-    """``shown`` has what the queues to be named require, and ``queues`` the names of all."""
+    """``shown`` has the properties that each queue on show requires. ``queues`` names them all."""
 
     def rows_of(state: str) -> Iterator[Row]:
         resources = listing[state]

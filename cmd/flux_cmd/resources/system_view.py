@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from flux.resource import ResourceStatus
-from flux.resource.status import DrainInfo
 from flux_cmd.display.named_formats import NamedFormat
 from flux_cmd.display.table_format import TableFormat
 from flux_cmd.resources.rows import color, joined, mark
@@ -42,23 +41,14 @@ STATES = (*_STATES, *_SHORTHANDS)
 
 class Row:
     def __init__(
-        self,
-        state: str,
-        online: bool,
-        ranks: IDset,
-        drain: DrainInfo | None,
-        hosts: dict[int, str],
-        when: str | None,
+        self, state: str, online: bool, ranks: IDset, hosts: dict[int, str], when: str | None
     ) -> None:
         self.statex, self.state = state, state if online else f"{state}*"
         self.status = "online" if online else "offline"
-        self.up, self.color_up, self.color_off = (
-            mark(online),
-            color(online, when),
-            color(None, when),
-        )
-        self.timestamp = float(int(drain.timestamp)) if drain else ""
-        self.reason = drain.reason if drain else ""
+        self.up = mark(online)
+        self.color_up, self.color_off = color(online, when), color(None, when)
+        self.timestamp: float | str = ""
+        self.reason = ""
         self.ranks, self._hosts = ranks, hosts
 
     @property
@@ -86,9 +76,11 @@ def rows(
         if state in _SHORTHANDS["drain"]:
             for drain in status.drain_info if ranks else ():
                 if part := drain.ranks & ranks:
-                    yield Row(state, online, part, drain, hosts, when)
+                    row = Row(state, online, part, hosts, when)
+                    row.timestamp, row.reason = float(int(drain.timestamp)), drain.reason
+                    yield row
         elif ranks or not skip_empty:
-            yield Row(state, online, ranks, None, hosts, when)
+            yield Row(state, online, ranks, hosts, when)
 
     states = [state for state in _STATES if state in wanted]
     found = [row for state in states for online in sides for row in rows_of(state, online)]

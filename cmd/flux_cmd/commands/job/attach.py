@@ -1,3 +1,5 @@
+"""``flux job attach``. It imports more than the other subcommands need, so it stands alone."""
+
 from typing import Annotated
 
 from typer import Argument, Option
@@ -8,7 +10,7 @@ from flux_cmd.jobs.attachment import Attachment
 from flux_common.formats.idset import IDset
 
 
-def main(
+def attach(
     jobid: Annotated[str, Argument(metavar="JOBID")],
     label_io: Annotated[
         bool, Option("-l", "--label-io", help="Start lines with the task's rank.")

@@ -13,9 +13,11 @@ from typer import Argument, Option
 import flux
 from flux.kvs._changes import ChangeDecoder
 from flux.kvs._requests import ChangeStream, CommitFuture, Operation
-from flux_cmd.commands.kvs.options import Namespace, Waitcreate, about
+from flux_cmd.commands.kvs.options import Namespace, Waitcreate
 from flux_cmd.display import terminal
 from flux_cmd.display.event_format import LAST_DATE, EventFormatter, EventStyle
+from flux_cmd.framework.cli import about, reworded
+from flux_cmd.framework.values import results_within
 from flux_common.errors import plain
 from flux_common.formats.eventlog import compact_json
 from flux_common.formats.units import parse_fsd
@@ -40,8 +42,7 @@ class ReadOptions(EventStyle):
         decoder = ChangeDecoder(
             key, self.namespace, None, self.waitcreate, appends=True, watch=watch or self.waitcreate
         )
-        stream, deadline = ChangeStream(flux.Flux(), decoder), time.monotonic() + timeout
-        while change := stream.wait_for(max(deadline - time.monotonic(), 0))._next():
+        for change in results_within(ChangeStream(flux.Flux(), decoder), timeout):
             if change.removed:
                 raise plain(errno.ENOENT)
             yield from map(_parse, change.raw.splitlines())
@@ -98,15 +99,12 @@ def wait_event(
     Example: flux kvs eventlog wait-event --waitcreate --timeout=60 stages done
     """
     formatter = options.formatter()
-    try:
-        with about(key):
-            for event in options.events(key, True, parse_fsd(timeout)):
-                if not quiet if event["name"] == name else verbose:
-                    print(formatter.line(event), flush=True)
-                if event["name"] == name:
-                    return
-    except TimeoutError:
-        raise ValueError(f"wait-event timeout on event '{name}'") from None
+    with reworded(TimeoutError, f"wait-event timeout on event '{name}'"), about(key):
+        for event in options.events(key, True, parse_fsd(timeout)):
+            if not quiet if event["name"] == name else verbose:
+                print(formatter.line(event), flush=True)
+            if event["name"] == name:
+                return
     raise ValueError(f"{key}: its job has ended with no event '{name}'")
 
 

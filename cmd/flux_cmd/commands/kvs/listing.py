@@ -12,8 +12,9 @@ from typer import Argument, Option
 import flux
 from flux.core.handle import Flux
 from flux.kvs._requests import key_in, kind_of, list_directory, read_link, read_value
-from flux_cmd.commands.kvs.options import Namespace, about
+from flux_cmd.commands.kvs.options import Namespace
 from flux_cmd.display.terminal import remark, shown_name, shown_value
+from flux_cmd.framework.cli import about
 from flux_common.errors import describe, plain
 from flux_common.protocol.kvs import Change
 

@@ -6,8 +6,8 @@ from typer import Argument, Option
 
 import flux
 from flux.kvs import namespace_create, namespace_list, namespace_remove
-from flux_cmd.commands.kvs.options import about
 from flux_cmd.display.terminal import shown_name
+from flux_cmd.framework.cli import about
 
 _Names = Annotated[list[str], Argument(metavar="NAME...")]
 

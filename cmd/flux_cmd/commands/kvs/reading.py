@@ -13,9 +13,9 @@ import flux
 from flux.kvs import KVSChange, get_version, wait_version
 from flux.kvs._changes import ChangeDecoder
 from flux.kvs._requests import ChangeStream, read_link
-from flux_cmd.commands.kvs.options import Keys, Namespace, Sequence, Waitcreate, about
+from flux_cmd.commands.kvs.options import Keys, Namespace, Sequence, Waitcreate
 from flux_cmd.display.terminal import shown_name, write_value
-from flux_cmd.framework.cli import warn
+from flux_cmd.framework.cli import about, warn
 from flux_common.errors import plain
 
 
@@ -84,7 +84,7 @@ def _values(
             yield change.version, change.raw
         last = change
     if not (last or resumed):
-        raise plain(errno.ENOENT)  # Its job has ended.
+        raise plain(errno.ENOENT)  # The key belongs to a job that ended without writing it.
 
 
 def readlink(

@@ -9,19 +9,35 @@ import flux
 from flux.core.handle import Flux
 from flux.kvs._changes import namespace_or_default
 from flux.kvs._requests import CommitFuture, Operation, kind_of, list_directory
-from flux_cmd.commands.kvs.options import CommitOptions, Keys, about
+from flux_cmd.commands.kvs.options import Keys, Namespace, Sequence
+from flux_cmd.framework.cli import Options, about
 from flux_common.host.reading import read_bytes
-from flux_common.protocol.kvs import Change, Target
+from flux_common.protocol.kvs import PRIMARY_NAMESPACE, Change, Target
 from flux_common.protocol.wire import MAX_MESSAGE
 
-Source = Annotated[str, Argument(metavar="SOURCE")]
-Destination = Annotated[str, Argument(metavar="DESTINATION")]
-SourceNamespace = Annotated[
-    str | None, Option("-S", "--src-namespace", metavar="NAME", help="The source's namespace.")
-]
-DestinationNamespace = Annotated[
-    str | None, Option("-D", "--dst-namespace", metavar="NAME", help="The destination's.")
-]
+
+class CommitOptions(Options):
+    namespace: Namespace = None
+    sequence: Sequence = False
+
+
+class Transfer(Options):
+    """The parameters of ``copy`` and ``move``."""
+
+    source: Annotated[str, Argument(metavar="SOURCE")]
+    destination: Annotated[str, Argument(metavar="DESTINATION")]
+    source_namespace: Annotated[
+        str | None, Option("-S", "--src-namespace", metavar="NAME", help="The source's namespace.")
+    ] = None
+    destination_namespace: Annotated[
+        str | None, Option("-D", "--dst-namespace", metavar="NAME", help="The destination's.")
+    ] = None
+
+    def commit(self, kind: Change) -> None:
+        source = Target(namespace_or_default(self.source_namespace), self.source)
+        handle, operation = flux.Flux(), Operation(self.destination, kind, source.encode())
+        with about(f"{self.source} to {self.destination}"):
+            CommitFuture(handle, [operation], self.destination_namespace).get()
 
 
 def _commit(
@@ -112,39 +128,20 @@ def link(
     _commit(flux.Flux(), options, [Operation(name, Change.LINK, data)])
 
 
-def copy(
-    source: Source,
-    destination: Destination,
-    source_namespace: SourceNamespace = None,
-    destination_namespace: DestinationNamespace = None,
-) -> None:
+def copy(transfer: Transfer) -> None:
     """Copy a key, with all that is under it.
 
     Example: flux kvs copy results backup
     """
-    _transfer(Change.COPY, source, source_namespace, destination, destination_namespace)
+    transfer.commit(Change.COPY)
 
 
-def move(
-    source: Source,
-    destination: Destination,
-    source_namespace: SourceNamespace = None,
-    destination_namespace: DestinationNamespace = None,
-) -> None:
+def move(transfer: Transfer) -> None:
     """Move a key, with all that is under it.
 
     Example: flux kvs move results old.results
     """
-    _transfer(Change.MOVE, source, source_namespace, destination, destination_namespace)
-
-
-def _transfer(
-    kind: Change, source: str, source_namespace: str | None, key: str, namespace: str | None
-) -> None:
-    origin = Target(namespace_or_default(source_namespace), source)
-    handle = flux.Flux()
-    with about(f"{source} to {key}"):
-        CommitFuture(handle, [Operation(key, kind, origin.encode())], namespace).get()
+    transfer.commit(Change.MOVE)
 
 
 def sync() -> None:
@@ -152,4 +149,4 @@ def sync() -> None:
 
     Example: flux kvs sync
     """
-    CommitFuture(flux.Flux(), [], "primary", sync=True).get()
+    CommitFuture(flux.Flux(), [], PRIMARY_NAMESPACE, sync=True).get()

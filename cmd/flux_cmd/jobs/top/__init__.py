@@ -1,1 +1,1 @@
-"""The parts of ``flux top``: what it asks of an instance, how it draws that, and its keys."""
+"""The parts of ``flux top``. Read ``session.py`` first: it draws a ``view`` on the ``screen``."""

@@ -1,19 +1,48 @@
 """The loop of ``flux top``: refresh, draw, and obey the keys."""
 
 import os
+import re
+import select
+import termios
 import time
+import tty
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from rich.console import Console
 from rich.live import Live
 
 from flux.job._instance import connect
-from flux_cmd.jobs.top import keyboard, screen
+from flux_cmd.jobs.top import screen
 from flux_cmd.jobs.top.view import View
 
+_KEY = re.compile(r"\x1b[\[O][0-9;]*[A-Za-z~]|.", re.DOTALL)
+_ARROWS = {"A": "k", "B": "j", "C": "l", "D": "h"}
 _REFRESH_SECONDS = 1.0
 # However long a refresh takes, the instance spends at most a twentieth of its time on us.
 _REST_FACTOR = 20
 _RESIZE_SECONDS = 0.25
+
+
+@contextmanager
+def _single_keys() -> Iterator[None]:
+    """Have the terminal give each key as it is pressed."""
+    before = termios.tcgetattr(0)
+    try:
+        tty.setcbreak(0, termios.TCSANOW)
+        yield
+    finally:
+        termios.tcsetattr(0, termios.TCSADRAIN, before)
+
+
+def _read_keys(timeout: float) -> list[str]:
+    """The keys pressed within the time, with the arrows as h, j, k and l."""
+    if not select.select([0], [], [], max(timeout, 0))[0]:
+        return []
+    if not (data := os.read(0, 4096)):
+        raise KeyboardInterrupt  # The terminal is gone.
+    keys = _KEY.findall(data.decode(errors="replace"))
+    return [_ARROWS.get(key[-1], "") if len(key) > 1 else key for key in keys]
 
 
 def _size() -> tuple[int, int]:
@@ -32,9 +61,9 @@ class Session:
     def run(self) -> None:
         self._refresh()
         live = Live(console=self._console, screen=True, auto_refresh=False)
-        with keyboard.unbuffered(), live:
+        with _single_keys(), live:
             while self._views:
-                # Not rich's own measure, which believes a stale LINES or COLUMNS.
+                # We measure the terminal ourselves, as rich believes a stale LINES or COLUMNS.
                 self._console.size = width, height = size = _size()
                 if time.monotonic() >= self._due:
                     self._refresh()
@@ -42,7 +71,7 @@ class Session:
                 live.update(frame, refresh=True)
                 keys: list[str] = []
                 while not keys and _size() == size and time.monotonic() < self._due:
-                    keys = keyboard.read_keys(min(self._due - time.monotonic(), _RESIZE_SECONDS))
+                    keys = _read_keys(min(self._due - time.monotonic(), _RESIZE_SECONDS))
                 for key in keys:
                     if self._views:
                         self._obey(key, self._views[-1])

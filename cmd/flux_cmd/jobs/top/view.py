@@ -1,6 +1,5 @@
 """One instance as ``flux top`` sees it. It fetches only the jobs that can be on the screen."""
 
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from flux.core.handle import Flux
@@ -22,7 +21,7 @@ class Usage(NamedTuple):
 class QueueLine(NamedTuple):
     name: str
     counts: JobStats
-    #: Which of its switches are off.
+    #: "disabled" if it takes no jobs, and "stopped" if it starts none.
     remarks: list[str]
 
 
@@ -30,7 +29,7 @@ class View:
     def __init__(self, handle: Flux, queue: str | None = None) -> None:
         self.handle = handle
         self.attrs: dict[str, str] = handle.rpc("attr.list", {}).get()
-        #: None stands for all of them.
+        #: The queue that is shown, or None for all queues.
         self.queue = queue
         self.cursor = 0
         self.usage: list[Usage] = []
@@ -92,5 +91,5 @@ class View:
 
 
 def _remarks(switches: dict[str, str | None]) -> list[str]:
-    words: Iterable[tuple[str, str]] = (("submission", "disabled"), ("scheduling", "stopped"))
+    words = (("submission", "disabled"), ("scheduling", "stopped"))
     return [word for switch, word in words if switches[switch] is not None]

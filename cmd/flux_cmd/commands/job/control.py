@@ -1,0 +1,190 @@
+"""The subcommands that signal, change and delete jobs."""
+
+import sys
+from itertools import takewhile
+from signal import strsignal
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+import flux
+from flux.job import JobID
+from flux.job._control import job_raise_async, kill_async
+from flux_cmd.display.terminal import remark
+from flux_cmd.framework import cli
+from flux_cmd.framework.values import parse_count, parse_setting, parse_signal, parse_urgency
+from flux_cmd.jobs.control import Message, States, User, act_on, has_jobs, raise_on_all
+from flux_common import constants
+from flux_common.formats.fields import set_treedict
+from flux_common.formats.units import parse_fsd
+from flux_common.host.reading import MAX_SETTINGS, read_text
+
+_URGENCY_WORDS = {
+    constants.FLUX_JOB_URGENCY_HOLD: "job held",
+    constants.FLUX_JOB_URGENCY_EXPEDITE: "job expedited",
+}
+Force = Annotated[bool, Option("-f", "--force", help="Do it. Without this, only count the jobs.")]
+Signal = Annotated[str, Option("-s", "--signal", metavar="SIGNAL", help="A name or a number.")]
+Severity = Annotated[
+    int, Option("-s", "--severity", metavar="N", min=0, max=7, help="From 0, which is fatal, to 7.")
+]
+
+
+def kill(
+    jobids: Annotated[list[str], Argument(metavar="JOBID...")], signal: Signal = "SIGTERM"
+) -> int:
+    """Send a signal, by default SIGTERM, to all the tasks of running jobs.
+
+    Example: flux job kill -s USR1 $(flux job last)
+    """
+    ids, number, handle = [JobID(text) for text in jobids], parse_signal(signal), flux.Flux()
+    return act_on(ids, lambda jobid: kill_async(handle, jobid, number), "kill")
+
+
+def killall(signal: Signal = "SIGTERM", user: User = None, force: Force = False) -> None:
+    """Send a signal, by default SIGTERM, to all running jobs.
+
+    Example: flux job killall -f -s USR1
+    """
+    number, handle = parse_signal(signal), flux.Flux()
+    count = 0
+    if has_jobs(handle, user):
+        request = {"signum": number, "dry_run": not force}
+        count = handle.rpc("job-manager.killall", request).get()["count"]
+    _report_count(count, force, strsignal(number) or "Signaled")
+
+
+def raise_(
+    words: Annotated[list[str], Argument(metavar="JOBID... [--] [MESSAGE]...")],
+    kind: Annotated[
+        str, Option("-t", "--type", metavar="TYPE", help="One word; by default cancel.")
+    ] = "cancel",
+    severity: Severity = 0,
+    message: Message = None,
+) -> int:
+    """Raise an exception on jobs. Severity 0, the default, ends them.
+
+    Example: flux job raise -s 4 -t slow $(flux job last) -- falling behind
+    """
+    # A word such as "for" is a valid id, so "--" may end the ids. The parser has dropped it.
+    after_dashes = len(sys.argv) - sys.argv.index("--") - 1 if "--" in sys.argv else 0
+    candidates = words[: len(words) - after_dashes] or words
+    ids = [JobID(word) for word in (words[0], *takewhile(_is_id, candidates[1:]))]
+    note, handle = _note_from(message, words[len(ids) :]), flux.Flux()
+    return act_on(ids, lambda job: job_raise_async(handle, job, kind, severity, note), "raise")
+
+
+def _is_id(word: str) -> bool:
+    try:
+        JobID(word)
+    except ValueError:
+        return False
+    return True
+
+
+def raiseall(
+    kind: Annotated[str, Argument(metavar="TYPE")],
+    words: Annotated[list[str] | None, Argument(metavar="[MESSAGE]...")] = None,
+    severity: Severity = 7,
+    message: Message = None,
+    states: States = None,
+    user: User = None,
+    force: Force = False,
+) -> None:
+    """Raise an exception on all active jobs. The default severity, 7, only logs it.
+
+    Example: flux job raiseall -f -s 0 -S pending maintenance the disk is full
+    """
+    note = _note_from(message, words or [])
+    exception = {"type": kind, "severity": severity, "note": note}
+    count = raise_on_all(flux.Flux(), exception, states, user, dry_run=not force)
+    _report_count(count, force, "Raised exception on")
+
+
+def urgency(
+    jobid: Annotated[str, Argument(metavar="JOBID")],
+    urgency: Annotated[str, Argument(metavar="URGENCY")],
+    verbose: Annotated[bool, Option("-v", "--verbose", help="Tell what it was before.")] = False,
+) -> None:
+    """Set a pending job's urgency: 0 to 31, hold, default or expedite.
+
+    Example: flux job urgency $(flux job last) hold
+    """
+    request = {"id": int(JobID(jobid)), "urgency": parse_urgency(urgency)}
+    answer = flux.Flux().rpc("job-manager.urgency", request)
+    with cli.about(jobid):
+        old = answer.get()["old_urgency"]
+    if verbose:
+        remark(f"old urgency: {_URGENCY_WORDS.get(old, old)}")
+
+
+def memo(
+    jobid: Annotated[str, Argument(metavar="JOBID")],
+    settings: Annotated[list[str], Argument(metavar="KEY=VALUE...")],
+) -> None:
+    """Attach notes to an active job. Listings show them as {user.KEY}.
+
+    A value is JSON or else text. null removes the key, and - is read from standard input.
+
+    Example: flux job memo $(flux job last) sweep.step=3
+    """
+    if [setting.partition("=")[2] for setting in settings].count("-") > 1:
+        raise ValueError("memo: only one value can be read from standard input")
+    notes: dict[str, Any] = {}
+    for setting in settings:
+        key, equals, value = setting.partition("=")
+        if not (key and equals):
+            raise ValueError(f"memo: {setting!r} is not KEY=VALUE")
+        text = read_text("-", MAX_SETTINGS) if value == "-" else value
+        set_treedict(notes, *parse_setting(f"{key}={text}"))
+    request = {"id": int(JobID(jobid)), "memo": notes}
+    flux.Flux().rpc("job-manager.memo", request).get()
+
+
+def purge(
+    jobids: Annotated[list[str] | None, Argument(metavar="[JOBID]...")] = None,
+    age_limit: Annotated[
+        str | None, Option("--age-limit", metavar="FSD", help="Those that ended longer ago.")
+    ] = None,
+    num_limit: Annotated[
+        str | None, Option("--num-limit", metavar="COUNT", help="All but the latest COUNT.")
+    ] = None,
+    force: Annotated[bool, Option("-f", "--force", help="Do it. Else only count.")] = False,
+) -> int:
+    """Delete the records and output of inactive jobs, and free their disk space.
+
+    A job is left alone while it is being read, or while a job that depends on it still waits.
+
+    Example: flux job purge --force --age-limit=7d
+    """
+    if jobids and (age_limit or num_limit):
+        raise ValueError("give job ids or limits, but not both")
+    request = {
+        "ids": [int(JobID(text)) for text in jobids or ()],
+        "age_limit": None if age_limit is None else parse_fsd(age_limit),
+        "num_limit": parse_count("--num-limit", num_limit),
+        "force": force,
+    }
+    reply = flux.Flux().rpc("job-manager.purge", request).get()
+    count, inactive = reply["count"], reply["inactive"]
+    if force:
+        print(f"purged {count} inactive jobs, {inactive - count} remaining")
+    else:
+        print(f"use --force to purge {count} of {inactive} inactive jobs")
+    if held := reply["held"]:
+        why = "they are being read, or a waiting job depends on them"
+        cli.warn(f"{held} jobs were not purged: {why}", "ERROR" if jobids else "WARNING")
+    return int(bool(held and jobids))
+
+
+def _note_from(message: str | None, words: list[str]) -> str:
+    if message is not None and words:
+        raise ValueError("Do not set note on command line and with --message")
+    return message or " ".join(words)
+
+
+def _report_count(count: int, forced: bool, done: str) -> None:
+    if count and forced:
+        remark(f"flux-job: {done} {count} jobs (0 errors)")
+    else:
+        remark(f"flux-job: Command matched {count} jobs{' (-f to confirm)' if count else ''}")

@@ -1,0 +1,122 @@
+"""The subcommands that tell of the present state of jobs."""
+
+import json
+import time
+from typing import Annotated
+
+from typer import Argument, Option
+
+import flux
+import flux.job
+from flux.job import JobID
+from flux.job.list import JobList, job_list_id, job_list_inactive
+from flux_cmd.display.id_spelling import respelt_record
+from flux_cmd.jobs.control import Count, User, pipelined
+from flux_common import constants
+from flux_common.errors import describe
+from flux_common.formats.eventlog import compact_json
+from flux_common.formats.units import fsd
+
+_NO_LIMIT = 0xFFFFFFFF
+
+
+def list_(
+    count: Count = 0,
+    states: Annotated[
+        str, Option("-s", "--states", metavar="STATE,...", help="By default pending,running.")
+    ] = "active",
+    user: User = None,
+    any_state: Annotated[bool, Option("-a", "--all-user", help="Inactive jobs too.")] = False,
+    everything: Annotated[bool, Option("-A", "--all", help="All jobs of all users.")] = False,
+) -> None:
+    """Print the raw attributes of jobs (RFC 43), one JSON object to a line.
+
+    Example: flux job list -a | jq .name
+    """
+    filters, user = ["all" if any_state or everything else states], "all" if everything else user
+    query = JobList(flux.Flux(), filters=filters, user=user, max_entries=count)
+    for job in query._each():
+        print(json.dumps(respelt_record(job)))
+
+
+def list_ids(
+    jobids: Annotated[list[str], Argument(metavar="JOBID...")],
+    wait_state: Annotated[
+        str, Option("-W", "--wait-state", metavar="STATE", help="First wait for this state.")
+    ] = "depend",
+) -> None:
+    """Print the raw attributes of some jobs (RFC 43), one JSON object to a line.
+
+    Example: flux job list-ids -W inactive $(flux job last) | jq .result
+    """
+    state = JobList.STATES.get(wait_state.lower(), 0)
+    if state.bit_count() != 1:
+        raise ValueError(f"Invalid state {wait_state} specified")
+    ids, handle = [JobID(text) for text in jobids], flux.Flux()
+    answers = pipelined(
+        ids, lambda job: handle.rpc("job-list.list-id", {"id": int(job), "state": state})
+    )
+    for jobid, answer in answers:
+        if isinstance(answer, OSError):
+            raise OSError(answer.errno, f"{jobid}: {describe(answer)}")
+        print(json.dumps(respelt_record(answer["job"])), flush=True)
+
+
+def list_inactive(
+    count: Count = 0,
+    since: Annotated[
+        float, Option("-s", "--since", metavar="TIMESTAMP", help="Only jobs that ended later.")
+    ] = 0.0,
+) -> None:
+    """Print the raw attributes of inactive jobs (RFC 43), one JSON object to a line.
+
+    Example: flux job list-inactive -c 10 | jq .waitstatus
+    """
+    for job in job_list_inactive(flux.Flux(), since, count).get_jobs():
+        print(json.dumps(respelt_record(job)))
+
+
+def stats() -> None:
+    """Print, as JSON, how many jobs are in each state, in all and by queue.
+
+    Example: flux job stats | jq .job_states.run
+    """
+    print(compact_json(flux.Flux().rpc("job-list.job-stats", {}).get()))
+
+
+def timeleft(
+    jobid: Annotated[str | None, Argument(metavar="[JOBID]")] = None,
+    human: Annotated[bool, Option("-H", "--human", help="Print a duration, such as 1.5h.")] = False,
+) -> None:
+    """Print the whole seconds left to a job, or to the job or instance that this runs in.
+
+    Without a time limit, that is 4294967295.
+
+    Example: test $(flux job timeleft) -gt 600 && ./one-more-round
+    """
+    handle = flux.Flux()
+    seconds = _left_to(handle, JobID(jobid)) if jobid else flux.job.timeleft(handle)
+    if human:
+        print("infinity" if seconds >= _NO_LIMIT else fsd(seconds))
+    else:
+        print(int(min(seconds, _NO_LIMIT)))
+
+
+def _left_to(handle: flux.Flux, jobid: JobID) -> float:
+    job = job_list_id(handle, jobid, ["state", "expiration"]).get_job()
+    if job["state"] & constants.FLUX_JOB_STATE_PENDING:
+        raise ValueError(f"job {jobid} has not started")
+    if job["state"] != constants.FLUX_JOB_STATE_RUN:
+        return 0.0
+    expiration: float = job.get("expiration", 0.0)
+    return max(expiration - time.time(), 0.0) if expiration else _NO_LIMIT
+
+
+def why(jobid: Annotated[str, Argument(metavar="JOBID")]) -> None:
+    """Say why a job is not running.
+
+    Example: flux job why $(flux job last)
+    """
+    from flux_cmd.jobs.diagnosis import explain
+
+    print(jobid, explain(flux.Flux(), JobID(jobid)))

@@ -1,0 +1,219 @@
+"""The subcommands that read a job's eventlogs and other stored records."""
+
+import errno
+import re
+from itertools import takewhile
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+import flux
+from flux.job import JobID
+from flux.job.kvslookup import JobInfoLookupRPC
+from flux.job.list import job_list_id
+from flux_cmd.display.event_format import EventOptions
+from flux_cmd.display.terminal import shown_value, write_value
+from flux_cmd.framework.cli import reworded
+from flux_cmd.jobs.records import EXEC_LOG, read_events, read_value
+from flux_common.formats import taskmap
+from flux_common.formats.eventlog import compact_json
+from flux_common.formats.hostlist import Hostlist
+from flux_common.formats.idset import IDset
+from flux_common.formats.units import parse_fsd
+
+#: For each node, the ranks of its tasks.
+_Layout = list[list[int]]
+_TASKMAP_FORMS = ("raw", "pmi", "multiline", "hosts")
+_JobId = Annotated[str, Argument(metavar="JOBID")]
+_PATH_HELP = "Another log of the job's: exec, output, input, or a key."
+_Path = Annotated[str, Option("-p", "--path", metavar="PATH", help=_PATH_HELP)]
+_Timeout = Annotated[
+    str, Option("-t", "--timeout", metavar="DURATION", help="Fail after this long.")
+]
+
+
+def eventlog(
+    jobid: _JobId,
+    style: EventOptions,
+    follow: Annotated[bool, Option("-F", "--follow", help="Go on until the job ends.")] = False,
+    path: _Path = "eventlog",
+) -> None:
+    """Print what has happened to a job.
+
+    Example: flux job eventlog -H $(flux job last)
+    """
+    formatter = style.formatter()
+    for event in read_events(flux.Flux(), jobid, path, follow):
+        print(formatter.line(event), flush=follow)
+
+
+def wait_event(
+    jobid: _JobId,
+    name: Annotated[str, Argument(metavar="EVENT")],
+    style: EventOptions,
+    timeout: _Timeout = "",
+    match_context: Annotated[
+        list[str] | None,
+        Option("-m", "--match-context", metavar="KEY=VALUE", help="What its context must hold."),
+    ] = None,
+    count: Annotated[
+        int, Option("-c", "--count", metavar="N", min=1, help="Wait for the Nth such event.")
+    ] = 1,
+    quiet: Annotated[bool, Option("-q", "--quiet", help="Do not print the event.")] = False,
+    verbose: Annotated[bool, Option("-v", "--verbose", help="Print the events before it.")] = False,
+    path: _Path = "eventlog",
+    waitcreate: Annotated[
+        bool, Option("-W", "--waitcreate", help="Wait for the log, if it does not exist.")
+    ] = False,
+) -> None:
+    """Wait for an event of a job, and print it. Fail if the job ends without one.
+
+    Example: flux job wait-event -t 1m $(flux job last) start
+    """
+    formatter, seconds = style.formatter(), parse_fsd(timeout or "inf")
+    wanted = [term.partition("=") for term in match_context or ()]
+    if not all(equals for _, equals, _ in wanted):
+        raise ValueError("--match-context must be KEY=VALUE")
+    with reworded(TimeoutError, f"wait-event timeout on event '{name}'"):
+        for event in read_events(flux.Flux(), jobid, path, True, waitcreate, seconds):
+            formatter.note(event)
+            if event.name == name and all(_context_has(event.context, k, v) for k, _, v in wanted):
+                count -= 1
+            if verbose if count else not quiet:
+                print(formatter.line(event), flush=True)
+            if not count:
+                return
+    raise OSError(errno.ENODATA, f"event '{name}' never received")
+
+
+def _context_has(context: dict[str, Any], key: str, text: str) -> bool:
+    return key in context and text in (context[key], compact_json(context[key]))
+
+
+def info(
+    jobid: _JobId,
+    key: Annotated[str, Argument(metavar="KEY")],
+    original: Annotated[
+        bool, Option("-o", "--original", help="The jobspec as it was submitted.")
+    ] = False,
+    base: Annotated[
+        bool, Option("-b", "--base", help="The jobspec or R without later updates.")
+    ] = False,
+) -> None:
+    """Print one of a job's records: jobspec, R, eventlog, guest.exec.eventlog or guest.output.
+
+    Example: flux job info $(flux job last) R
+    """
+    handle = flux.Flux()
+    pieces = read_value(handle, jobid, key)
+    if key not in ("jobspec", "R"):
+        write_value(pieces)
+        return
+    text = b"".join(pieces).decode()
+    # The jobspec is stored as it was submitted, and R as it is now.
+    if key == "jobspec" and not (original or base):
+        text = JobInfoLookupRPC(handle, JobID(jobid), [key], current=True).get()[key]
+    elif key == "R" and base:
+        names = [event.name for event in read_events(handle, jobid)]
+        if "resource-update" in takewhile(lambda name: name != "alloc", reversed(names)):
+            raise ValueError("--base is not supported once R has been updated")
+    print(shown_value(text))
+
+
+def hostpids(
+    jobid: _JobId,
+    delimiter: Annotated[
+        str, Option("-d", "--delimiter", metavar="TEXT", help="What goes between them; \\n too.")
+    ] = ",",
+    ranks: Annotated[
+        str, Option("-r", "--ranks", metavar="IDSET", help="Only these tasks.")
+    ] = "all",
+    timeout: _Timeout = "",
+) -> None:
+    """Print HOST:PID for each task of a job, once they have all started.
+
+    Example: flux job hostpids -r 0 $(flux job last)
+    """
+    wanted = None if ranks == "all" else IDset(ranks)
+    handle, seconds = flux.Flux(), parse_fsd(timeout or "inf")
+    events = read_events(handle, jobid, EXEC_LOG, follow=True, timeout=seconds)
+    with reworded(TimeoutError, "hostpids: timeout waiting for shell.start event"):
+        any(event.name == "shell.start" for event in events)
+    if job_list_id(handle, JobID(jobid)).get_jobinfo().state == "INACTIVE":
+        raise OSError(errno.ENOENT, f"hostpids: job {jobid} is inactive")
+    tasks = sorted(handle.rpc("job-exec.pids", {"id": int(JobID(jobid))}).get()["tasks"])
+    pairs = (f"{host}:{pid}" for rank, host, pid in tasks if wanted is None or rank in wanted)
+    print(("\n" if delimiter == "\\n" else delimiter).join(pairs))
+
+
+def taskmap_(
+    subject: Annotated[str, Argument(metavar="JOBID|TASKMAP")],
+    taskids: Annotated[
+        int | None, Option("--taskids", metavar="NODEID", help="Print the tasks of a node.")
+    ] = None,
+    ntasks: Annotated[
+        int | None, Option("--ntasks", metavar="NODEID", help="Print how many tasks a node has.")
+    ] = None,
+    nodeid: Annotated[
+        int | None, Option("--nodeid", metavar="TASKID", help="Print the node of a task.")
+    ] = None,
+    hostname: Annotated[
+        int | None, Option("--hostname", metavar="TASKID", help="Print the host of a task.")
+    ] = None,
+    to: Annotated[
+        str | None, Option("--to", metavar="FORM", help=f"Print it as {', '.join(_TASKMAP_FORMS)}.")
+    ] = None,
+) -> None:
+    """Show which tasks of a job are on which of its nodes (RFC 34), or convert a task map.
+
+    Example: flux job taskmap --to=hosts $(flux job last)
+    """
+    if sum(option is not None for option in (taskids, ntasks, nodeid, hostname, to)) > 1:
+        raise ValueError("only one of --taskids, --ntasks, --nodeid, --hostname, --to can be used")
+    if to not in (None, *_TASKMAP_FORMS):
+        raise ValueError(f"--to is {to!r}, but must be one of {', '.join(_TASKMAP_FORMS)}")
+    layout, hosts = (
+        _layout_and_hosts(subject) if _is_job(subject) else (_parse_taskmap(subject), None)
+    )
+    if hosts is None and (hostname is not None or to == "hosts"):
+        raise ValueError("taskmap: host names are known only for a job id")
+    node_of = {task: node for node, tasks in enumerate(layout) for task in tasks}
+    if (node := ntasks if taskids is None else taskids) is not None:
+        if not 0 <= node < len(layout):
+            raise ValueError(f"No taskids for node {node}")
+        print(len(layout[node]) if taskids is None else IDset(layout[node]))
+    elif (task := hostname if nodeid is None else nodeid) is not None:
+        if task not in node_of:
+            raise ValueError(f"there is no task {task}")
+        print(hosts[node_of[task]] if hosts and nodeid is None else node_of[task])
+    elif to == "raw":
+        print(";".join(str(IDset(tasks)) for tasks in layout))
+    elif to == "multiline":
+        print("\n".join(f"{task}: {node}" for task, node in sorted(node_of.items())))
+    elif to == "hosts" and hosts:
+        print("\n".join(f"{hosts[node]}: {IDset(tasks)}" for node, tasks in enumerate(layout)))
+    elif to:
+        print(taskmap.pmi_mapping(taskmap.blocks(layout)) if layout else "")
+    else:
+        print(compact_json(taskmap.blocks(layout)))
+
+
+def _is_job(text: str) -> bool:
+    """Whether the text is a job id and not a task map. ``0`` is a map, as no job has that id."""
+    return text != "0" and bool(re.fullmatch(r"[\w.]+", text))
+
+
+def _layout_and_hosts(jobid: str) -> tuple[_Layout, list[str]]:
+    handle = flux.Flux()
+    for event in read_events(handle, jobid, EXEC_LOG, follow=True):
+        if event.name == "shell.start":
+            nodelist = job_list_id(handle, JobID(jobid)).get_jobinfo().nodelist
+            return taskmap.expand(event.context["taskmap"]["map"]), list(Hostlist(nodelist))
+    raise ValueError("No taskmap found for job")
+
+
+def _parse_taskmap(text: str) -> _Layout:
+    try:
+        return taskmap.expand(taskmap.parse(text))
+    except ValueError as error:
+        raise ValueError(f"{text!r} is neither a job id nor a task map: {error}") from None

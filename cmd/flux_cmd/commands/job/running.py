@@ -1,0 +1,130 @@
+"""The subcommands that submit a jobspec, and that wait for jobs to end."""
+
+import os
+from typing import Annotated
+
+from typer import Argument, Option
+
+import flux
+import flux.job
+from flux.job import JobID
+from flux.job._wait import RESULT_KEYS
+from flux_cmd.display.id_spelling import respelt_record
+from flux_cmd.display.terminal import remark
+from flux_cmd.framework import cli
+from flux_cmd.framework.values import parse_urgency, split_commas
+from flux_cmd.jobs.control import pipelined
+from flux_common.constants import FLUX_JOBID_ANY
+from flux_common.errors import describe
+from flux_common.formats.eventlog import compact_json
+from flux_common.formats.exit_status import exit_code
+from flux_common.host.reading import read_document
+
+_CANNOT_WAIT = 2
+
+
+def submit(
+    path: Annotated[str, Argument(metavar="[JOBSPEC]")] = "-",
+    urgency: Annotated[
+        str, Option("-u", "--urgency", metavar="N", help="0 to 31, hold, default or expedite.")
+    ] = "default",
+    flags: Annotated[
+        list[str] | None, Option("-f", "--flags", metavar="FLAG,...", help="waitable, debug.")
+    ] = None,
+) -> None:
+    """Submit a jobspec in JSON, from a file or standard input, and print the job's id.
+
+    Example: flux submit --dry-run hostname | flux job submit
+    """
+    from flux.job._submission import MAX_SUBMISSION
+
+    names, level = set(split_commas(flags)), parse_urgency(urgency)
+    for name in sorted(names - {"waitable", "debug"}):
+        raise ValueError(f"the flag {name} is not supported: use waitable or debug")
+    jobspec = read_document(path, MAX_SUBMISSION)
+    print(flux.job.submit(flux.Flux(), jobspec, level, "waitable" in names, "debug" in names))
+
+
+def wait(
+    jobid: Annotated[str | None, Argument(metavar="[JOBID]")] = None,
+    everything: Annotated[bool, Option("-a", "--all", help="Wait for all waitable jobs.")] = False,
+    verbose: Annotated[
+        bool, Option("-v", "--verbose", help="With --all, tell of the jobs that succeed too.")
+    ] = False,
+) -> int:
+    """Collect the result of a job that was submitted with --flags=waitable.
+
+    With no id, wait for any such job, and print its id. The exit code is 1 if the job failed, and
+    2 if there is nothing to wait for.
+
+    Example: flux job wait --all
+    """
+    if everything and jobid:
+        raise ValueError("a job id cannot go with --all")
+    handle = flux.Flux()
+    if everything:
+        return _wait_for_all(handle, verbose)
+    try:
+        result = flux.job.wait(handle, FLUX_JOBID_ANY if jobid is None else JobID(jobid))
+    except (OSError, ValueError) as error:
+        cli.warn(error)
+        return _CANNOT_WAIT
+    if jobid is None:
+        print(result.jobid)
+    if not result.success:
+        remark(f"flux-job: {os.fsdecode(result.errstr)}")
+    return 0 if result.success else 1
+
+
+def _wait_for_all(handle: flux.Flux, verbose: bool) -> int:
+    code = 0
+    while True:
+        try:
+            result = flux.job.wait(handle)
+        except ChildProcessError:
+            return code
+        if not result.success:
+            code = 1
+            remark(f"{result.jobid}: {os.fsdecode(result.errstr)}")
+        elif verbose:
+            remark(f"{result.jobid}: job completed successfully")
+
+
+def status(
+    jobids: Annotated[list[str], Argument(metavar="JOBID...")],
+    exception_code: Annotated[
+        int,
+        Option(
+            "-e",
+            "--exception-exit-code",
+            metavar="N",
+            min=0,
+            max=255,
+            help="The code of a job that was ended by an exception and has none.",
+        ),
+    ] = 1,
+    as_json: Annotated[bool, Option("-j", "--json", help="Print each result as JSON.")] = False,
+    verbose: Annotated[
+        int, Option("-v", "--verbose", count=True, help="Tell of failures; twice, of all jobs.")
+    ] = 0,
+) -> int:
+    """Wait for jobs to end, and exit with the largest of their exit codes.
+
+    Example: flux job status $(flux submit --cc=1-8 ./step.sh)
+    """
+    ids, handle, worst = {JobID(text): text for text in jobids}, flux.Flux(), 0
+    for jobid, answer in pipelined(ids, lambda jobid: flux.job.result_async(handle, jobid)):
+        if isinstance(answer, OSError):
+            unknown = isinstance(answer, FileNotFoundError)
+            raise OSError(f"{ids[jobid]}: {'No such job' if unknown else describe(answer)}")
+        job = answer["job"]
+        code = exit_code(job.get("waitstatus", 0))
+        fatal = job.get("exception_severity") == 0
+        worst = max(worst, code or (exception_code if fatal else 0))
+        if as_json:
+            result = {key: job[key] for key in RESULT_KEYS if key in job}
+            print(compact_json(respelt_record(result)))
+        if verbose > (0 if code or fatal else 1):
+            cause = f"exception type={job['exception_type']}" if fatal else None
+            remark(f"flux-job: {jobid}: {cause or f'exited with exit code {code}'}")
+    return worst
