@@ -8,17 +8,17 @@ import asyncio
 import errno
 import syslog
 from collections.abc import Awaitable, Callable
+from enum import Enum, auto
 from functools import partial
 from typing import Any
 
-from flux_broker.loading.loader import Loader, plug_in
-from flux_broker.overlay.overlay import Overlay
+from flux_broker.loading.loader import Loader, ModulePort
+from flux_broker.overlay.overlay import Overlay, Transport
 from flux_broker.overlay.topology import TreePosition
-from flux_broker.overlay.transport import Transport
 from flux_broker.router import Router
-from flux_broker.services.instance_service import Services
+from flux_broker.services.attributes import check_quorum
+from flux_broker.services.instance_service import InstanceService
 from flux_broker.services.log import Log
-from flux_broker.services.tree_service import TreeService
 from flux_common.formats.config.settings import kill_timeouts
 from flux_common.formats.hostlist import Hostlist
 from flux_common.formats.idset import IDset
@@ -27,13 +27,25 @@ from flux_common.module import Machine, Module, Request, Turn, request, stream
 from flux_common.module.base import ENDING
 
 _HEARTBEAT_SECONDS = 2.0
-# Longer than a child needs to end its tasks. One that takes longer exits when it finds us gone.
+# How long the children may take to leave. One that takes longer exits when it finds us gone.
 _GOODBYE_TIME = "15s"
 _STRAGGLER_SECONDS = 3.0
 # While the tree heals, a broker that is leaving asks rank 0 again this often.
 _ASK_AGAIN_SECONDS = 0.5
-# Longer than rank 0 gives its initial program to end.
+# A broker that is leaving waits this much more, which lets rank 0 end its initial program.
 _LEADER_SECONDS = 25.0
+
+
+class State(Enum):
+    """The stages of a broker's life, in order. ``flux uptime`` shows their names."""
+
+    INIT = auto()  # The modules are being loaded.
+    QUORUM = auto()  # Rank 0 waits until enough brokers have joined.
+    JOIN = auto()  # Another rank waits for its parent's welcome.
+    RUN = auto()
+    CLEANUP = auto()  # Rank 0 ends the jobs, and unloads its modules.
+    FINALIZE = auto()  # Another rank unloads its modules.
+    SHUTDOWN = auto()  # The children are leaving.
 
 
 class Broker:
@@ -43,7 +55,7 @@ class Broker:
         turn: Turn,
         machine: Machine,
         transport: Transport | None,
-        place: TreePosition,
+        position: TreePosition,
         attrs: dict[str, str],
         config: dict[str, Any],
         show_log: Callable[[str], None],
@@ -51,17 +63,17 @@ class Broker:
         self.loop = loop
         self.turn = turn
         self.machine = machine
-        self.rank = place.rank
-        self.size = place.topology.size
+        self.rank = position.rank
+        self.size = position.topology.size
         self.attrs = attrs
         self.config = config
-        self._place = place
-        self._describe_place()
+        self._position = position
+        self._set_position_attributes()
         self._changed = asyncio.Event()
-        self._welcomed = False
-        # A launcher has started every child. With a host table, some may never come.
+        # A parallel launcher has started every child, so at the end each is waited for. With a host
+        # table, some may never have been started.
         launched = attrs.get("broker.boot-method") in ("simple", "pmix")
-        self._children_to_see_off = len(place.topology.children(self.rank)) if launched else 0
+        self._children_expected = len(position.topology.children(self.rank)) if launched else 0
         #: Set once the broker is to shut down.
         self.exit_code: int | None = None
         self.ending = False
@@ -70,19 +82,20 @@ class Broker:
         self.on_ready: Callable[[], None] = lambda: None
         #: What ``flux shutdown`` does. Whoever runs the initial program makes it end that.
         self.hang_up: Callable[[], None] = partial(self.stop, 0)
-        self._enter("init")
+        self._enter(State.INIT)
 
         self.router = Router(self.rank)
-        self.overlay = self.router.paths = Overlay(self, self.router, place, transport, self)
+        self.overlay = self.router.paths = Overlay(self, self.router, position, transport, self)
         self.loader = Loader(self, self.router, self._give_up)
-        self._builtin, port = plug_in(self.router, partial(Module, "broker", self))
+        # The broker's own services are parts of one module, which is never unloaded.
+        port = ModulePort(self.router, Module, "broker", self)
+        self._builtin = port.module
         self._log = Log(self._builtin, show_log)
-        services = Services(attrs, config, self.overlay)
-        tree = TreeService(place.topology, self.overlay, machine.now)
-        for part in (self, self._log, self.loader, services, tree):
+        service = InstanceService(self, self.overlay, position.topology)
+        for part in (self, self._log, self.loader, service):
             self._builtin.serve(part)
-        for service in self._builtin.services():
-            self.router.offer_service(service, port)
+        for name in self._builtin.services():
+            self.router.offer_service(name, port)
         self.overlay.membership.listeners.append(lambda _: self._changed.set())
 
     def log(self, source: str, level: int, text: str) -> None:
@@ -102,15 +115,15 @@ class Broker:
 
     def leave(self, exit_code: int) -> None:
         """On another rank: stop, once rank 0 has ended the jobs here and given them their grace."""
-        if self.state != "run":
+        if self.state is not State.RUN:
             self.stop(exit_code)
         elif self._leaving_code is None:
             self._leaving_code = exit_code
-            self._builtin.spawn(self._see_jobs_off())
+            self._builtin.spawn(self._vacate())
             patience = kill_timeouts(self.config).longest_end + _LEADER_SECONDS
             self._builtin.after(patience, partial(self.stop, exit_code))
 
-    async def _see_jobs_off(self) -> None:
+    async def _vacate(self) -> None:
         while self.exit_code is None:
             try:
                 answer = await self._builtin.rpc("job-exec.vacate", {"rank": self.rank}, 0)
@@ -134,9 +147,9 @@ class Broker:
             finally:
                 self.overlay.start()  # Even after a failure, since the children must be told.
             self.on_ready()
-            self._enter("join" if self.rank else "quorum")
+            self._enter(State.JOIN if self.rank else State.QUORUM)
             await self._wait_for_start()
-            self._enter("run")
+            self._enter(State.RUN)
             if self.rank == 0 and self.exit_code is None:
                 self._heartbeat()
                 self.stop(await program())
@@ -150,11 +163,7 @@ class Broker:
 
     def on_welcome(self, hostlist: str) -> None:
         self.attrs["hostlist"] = hostlist
-        self._welcomed = True
         self._changed.set()
-
-    def on_shutdown(self) -> None:
-        self.stop(0)
 
     def on_expelled(self, reason: str) -> None:
         if self.exit_code is None:
@@ -162,7 +171,7 @@ class Broker:
         self.stop(1)
 
     def on_child_left(self) -> None:
-        self._children_to_see_off -= 1
+        self._children_expected -= 1
         self._changed.set()
 
     @request("broker.evict")
@@ -173,11 +182,11 @@ class Broker:
     @request("broker.state")
     def _report_state(self, _: Request) -> dict[str, Any]:
         duration = self.machine.now() - self._entered
-        return {"state": self.state, "duration": duration, "ending": self.ending}
+        return {"state": self.state.name.lower(), "duration": duration, "ending": self.ending}
 
     @stream("broker.shutdown")
     def _shutdown(self, request: Request) -> None:
-        """Answers once, and the stream lasts as long as the broker does."""
+        """Answers once. The stream stays open, so the caller sees it end when the broker exits."""
         request.reply({})
         if self.rank == 0:
             self.begin_ending()
@@ -185,26 +194,24 @@ class Broker:
 
     # Life
 
-    def _enter(self, state: str) -> None:
+    def _enter(self, state: State) -> None:
         self.state, self._entered = state, self.machine.now()
 
-    def _describe_place(self) -> None:
-        place, attrs = self._place, self.attrs
+    def _set_position_attributes(self) -> None:
+        position, attrs = self._position, self.attrs
         attrs.setdefault("broker.quorum", str(self.size))
-        if int(attrs["broker.quorum"]) > self.size:
-            problem = f"broker.quorum={attrs['broker.quorum']} is more than the size, {self.size}"
-            raise OSError(errno.EINVAL, problem)
+        check_quorum(attrs, self.size)
         attrs |= {
             "rank": str(self.rank),
             "size": str(self.size),
-            "hostlist": Hostlist(place.hosts).encode(),
+            "hostlist": Hostlist(position.hosts).encode(),
             "broker.starttime": f"{self.machine.now():.2f}",
-            "tbon.level": str(len(place.ancestors)),
-            "tbon.maxlevel": str(len(place.topology.levels_below(0))),
-            "tbon.descendants": str(len(place.topology.descendants(self.rank))),
+            "tbon.level": str(len(position.ancestors)),
+            "tbon.maxlevel": str(len(position.topology.levels_below(0))),
+            "tbon.descendants": str(len(position.topology.descendants(self.rank))),
         }
-        if place.ancestors:
-            attrs["tbon.parent-endpoint"] = place.ancestors[0].endpoint
+        if position.ancestors:
+            attrs["tbon.parent-endpoint"] = position.ancestors[0].endpoint
 
     async def _until(self, condition: Callable[[], bool], seconds: float | None = None) -> bool:
         """Wait until the condition holds. False if the time ran out first."""
@@ -224,28 +231,31 @@ class Broker:
         up, quorum = self.overlay.membership.up, int(self.attrs["broker.quorum"])
         limit = self.attrs["broker.quorum-timeout"]
 
+        def is_ready() -> bool:
+            return self.overlay.joined if self.rank else len(up) >= quorum
+
         def warn() -> None:
             if self.rank == 0:
-                self.log("broker", syslog.LOG_ERR, f"quorum delayed: {self._holdup()} yet")
+                self.log("broker", syslog.LOG_ERR, f"quorum delayed: {self._cause_of_delay()} yet")
 
         patience = parse_fsd(self.attrs.get("broker.quorum-warn", "1m"))
         warning = self.loop.call_later(patience, warn)
         started = await self._until(
-            lambda: self.exit_code is not None or self._welcomed or len(up) >= quorum,
+            lambda: self.exit_code is not None or is_ready(),
             parse_fsd(limit),
         )
         warning.cancel()
         if not started:
-            problem = f"the instance could not start: {self._holdup()} within {limit}"
+            problem = f"the instance could not start: {self._cause_of_delay()} within {limit}"
             raise OSError(errno.ETIMEDOUT, f"{problem} ({self._advice()})")
 
-    def _holdup(self) -> str:
+    def _cause_of_delay(self) -> str:
         if self.rank:
-            parent = self._place.ancestors[0]
+            parent = self._position.ancestors[0]
             me = f"rank {self.rank} ({self.attrs['hostname']})"
             return f"{me} had no answer from rank {parent.rank} at {parent.endpoint}"
         missing = IDset(range(self.size)).subtract(self.overlay.membership.up)
-        hosts = Hostlist(self._place.hosts[rank] for rank in missing)
+        hosts = Hostlist(self._position.hosts[rank] for rank in missing)
         ranks = f"rank{'s' * (len(missing) > 1)} {missing} ({hosts})"
         return f"{ranks} did not join at {self.attrs['tbon.endpoint']}"
 
@@ -260,17 +270,17 @@ class Broker:
 
     async def _shut_down(self) -> None:
         # Rank 0 ends the jobs and stores their records while the other ranks can still report.
-        self._enter("cleanup" if self.rank == 0 else "finalize")
+        self._enter(State.CLEANUP if self.rank == 0 else State.FINALIZE)
         if self.rank == 0:
             self.begin_ending()
         await self.loader.unload_all()
-        self._enter("shutdown")
+        self._enter(State.SHUTDOWN)
         if self.rank == 0:
             self.overlay.shut_down_children()
         if self.overlay.shutting_down:
-            # A child that is still on its way would knock until its own time ran out.
+            # A child that has yet to connect would otherwise keep trying until its time ran out.
             await self._until(
-                lambda: len(self.overlay.children) >= self._children_to_see_off, _STRAGGLER_SECONDS
+                lambda: len(self.overlay.children) >= self._children_expected, _STRAGGLER_SECONDS
             )
             limit = parse_fsd(self.attrs.get("broker.shutdown-timeout", _GOODBYE_TIME))
             await self._until(lambda: not self.overlay.children, limit)

@@ -8,7 +8,7 @@ from instance import TIMEOUT
 # The keyboard stops the whole group over and over. Only what we spawn can be stopped by it.
 ARM_UNDER_CTRL_Z = """
 import os, signal
-from flux_broker.system.dead_mans_switch import DeadMansSwitch
+from flux_broker.system.initial_program import DeadMansSwitch
 os.setpgid(0, 0)
 signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTSTP})
 group = os.getpid()

@@ -9,7 +9,7 @@ import test_plots
 from simulator.scenario import Scenario
 from simulator.world import Violation
 
-from flux_broker.overlay import routes
+from flux_broker.overlay import membership
 from flux_broker.overlay.events import Events
 from flux_broker.router import Router
 from flux_common.protocol.launcher import (
@@ -157,7 +157,7 @@ def test_a_task_that_saves_its_work_and_exits_well_counts_as_done(plant):
 
 
 def test_the_last_report_to_arrive_is_believed(plant):
-    @plant(routes)
+    @plant(membership)
     def _recency(real, node):
         return 0
 

@@ -1,13 +1,14 @@
 """How a broker learns its rank and where its ancestors are, and begins to listen for children.
 
 Any descendant may come to need a broker as its parent, so all of them must be able to reach it,
-and all are admitted. Under a launcher that takes three rounds:
+and all are admitted. Under a parallel launcher that takes three rounds, with a barrier after each:
 
-1. Each broker puts its host and a new public key. One with descendants gets theirs, and listens
-   on a Unix socket if all share its machine, and otherwise on TCP with CURVE.
-2. Those put their endpoints, and each broker gets its ancestors'.
-3. Rank 0 says whether all are ready. Not every launcher ends the other copies when one fails.
+1. Each broker puts an ``Introduction``. One with descendants gets theirs, and listens on a Unix
+   socket if all share its node, and otherwise on TCP with CURVE.
+2. Those that listen put their ``BrokerAddress``, and each broker gets those of its ancestors.
+3. Rank 0 puts the ``Verdict``, since not every launcher ends the other copies when one fails.
 
+A broker that has failed still goes through the rounds, with no key and no endpoint.
 With a ``[bootstrap]`` table there is nothing to exchange, so brokers may start in any order.
 """
 
@@ -16,9 +17,11 @@ import errno
 import json
 import os
 import resource
+import threading
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from flux_broker.boot import certificate
 from flux_broker.boot.host_table import HostTable
@@ -27,15 +30,25 @@ from flux_broker.overlay.topology import BrokerAddress, Topology, TreePosition
 from flux_broker.overlay.zmq_transport import ZmqTransport
 
 _SPARE_DESCRIPTORS = 256
+# How long a copy that has failed waits to tell the others, before it reports its error.
+_DECLINE_SECONDS = 15.0
 
 
-class _Peer(NamedTuple):
+class Introduction(NamedTuple):
     host: str
+    #: The public half of a new CURVE key.
     key: str
-    #: Brokers with the same kernel and host name can reach each other's loopback.
-    machine: str
-    #: And if they have the same mounts, each other's Unix sockets.
+    #: The kernel and its host name. Brokers that share these can reach each other's loopback.
+    node: str
+    #: If they share the mount namespace too, they can reach each other's Unix sockets.
     mounts: str
+
+
+class Verdict(NamedTuple):
+    all_are_ready: bool
+
+
+Record = TypeVar("Record", Introduction, BrokerAddress, Verdict)
 
 
 def from_table(table: HostTable, attrs: dict[str, str], transport: ZmqTransport) -> TreePosition:
@@ -49,7 +62,7 @@ def from_table(table: HostTable, attrs: dict[str, str], transport: ZmqTransport)
         attrs["tbon.endpoint"] = table.endpoint(rank, "connect")
         transport.bind(table.endpoint(rank, "bind"), [keys.public])
     ancestors = [
-        BrokerAddress(above, table.hosts[above], table.endpoint(above, "connect"), keys.public)
+        BrokerAddress(above, table.endpoint(above, "connect"), keys.public)
         for above in topology.ancestors(rank)
     ]
     return TreePosition(rank, topology, ancestors, [] if rank else table.hosts)
@@ -58,7 +71,7 @@ def from_table(table: HostTable, attrs: dict[str, str], transport: ZmqTransport)
 def from_launcher(
     exchange: Exchange, attrs: dict[str, str], transport: ZmqTransport, prepare: Callable[[], None]
 ) -> TreePosition:
-    """If ``prepare`` or listening fails for any broker, it raises that, and the rest CalledOff."""
+    """A broker that fails to ``prepare`` or listen raises that error, and the rest CalledOff."""
     rank = exchange.rank
     topology = Topology.parse(attrs["tbon.topo"], exchange.size)
     transport.keys = certificate.Keys.generate()
@@ -68,72 +81,74 @@ def from_launcher(
     except OSError as error:
         problem = error
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    machine, mounts = f"{os.uname().nodename} {boot}", os.readlink("/proc/self/ns/mnt")
-    me = _Peer(attrs["hostname"], "" if problem else transport.keys.public, machine, mounts)
+    node, mounts = f"{os.uname().nodename} {boot}", os.readlink("/proc/self/ns/mnt")
+    me = Introduction(attrs["hostname"], "" if problem else transport.keys.public, node, mounts)
     exchange.begin()
-    exchange.put("flux.peer", _encode(*me))
+    _put(exchange, me)
     exchange.barrier()
 
-    descendants = sorted(topology.descendants(rank))
-    below = [_Peer(*_decode(exchange.get(other, "flux.peer"))) for other in descendants]
+    below = [_get(exchange, other, Introduction) for other in sorted(topology.descendants(rank))]
     if below:
-        card = BrokerAddress(rank, me.host, "")
+        address = BrokerAddress(rank, "")
         try:
-            if all(peer.key for peer in (me, *below)):
+            if all(broker.key for broker in (me, *below)):
                 _allow_descriptors(len(topology.children(rank)))
-                card = _listen(rank, me, below, attrs, transport)
+                address = _listen(rank, me, below, attrs, transport)
         except OSError as error:
             problem = error
-        attrs["tbon.endpoint"] = card.endpoint
-        exchange.put("flux.card", _encode(card.host, card.endpoint, card.key))
+        attrs["tbon.endpoint"] = address.endpoint
+        _put(exchange, address)
     exchange.barrier()
 
-    def card_of(other: int) -> BrokerAddress:
-        return BrokerAddress(other, *_decode(exchange.get(other, "flux.card")))
-
-    ancestors = [card_of(other) for other in topology.ancestors(rank)]
+    ancestors = [_get(exchange, other, BrokerAddress) for other in topology.ancestors(rank)]
     if rank == 0:
-        all_listen = all(card_of(parent).endpoint for parent in set(topology.parents))
-        exchange.put("flux.verdict", "go" if all_listen else "stop")
+        parents = (_get(exchange, parent, BrokerAddress) for parent in set(topology.parents))
+        _put(exchange, Verdict(all(parent.endpoint for parent in parents)))
     exchange.barrier()
 
-    verdict = exchange.get(0, "flux.verdict")
+    verdict = _get(exchange, 0, Verdict)
     exchange.finalize()
-    if verdict != "go":
+    if not verdict.all_are_ready:
         raise problem or CalledOff(1)
-    return TreePosition(
-        rank, topology, ancestors, [] if rank else [peer.host for peer in (me, *below)]
-    )
+    hosts = [] if rank else [broker.host for broker in (me, *below)]
+    return TreePosition(rank, topology, ancestors, hosts)
 
 
 def decline(exchange: Exchange) -> None:
-    """Go through the rounds as a broker with no key, which needs no knowledge of the tree."""
-    exchange.begin()
-    for key, value in (
-        ("flux.peer", _encode(*_Peer("", "", "", ""))),
-        ("flux.card", _encode("", "", "")),
-        ("flux.verdict", "stop"),
-    ):
-        exchange.put(key, value)
-        exchange.barrier()
-    exchange.finalize()
+    """Go through the rounds as a broker that has failed, which needs no knowledge of the tree."""
+
+    def take_part() -> None:
+        with suppress(OSError):
+            exchange.begin()
+            for record in (Introduction("", "", "", ""), BrokerAddress(0, ""), Verdict(False)):
+                _put(exchange, record)
+                exchange.barrier()
+            exchange.finalize()
+
+    thread = threading.Thread(target=take_part, name="call-off", daemon=True)
+    thread.start()
+    thread.join(_DECLINE_SECONDS)
 
 
 def _listen(
-    rank: int, me: _Peer, below: list[_Peer], attrs: dict[str, str], transport: ZmqTransport
+    rank: int,
+    me: Introduction,
+    below: list[Introduction],
+    attrs: dict[str, str],
+    transport: ZmqTransport,
 ) -> BrokerAddress:
-    one_machine = all(peer.machine == me.machine for peer in below)
-    one_view = one_machine and all(peer.mounts == me.mounts for peer in below)
-    if one_view and not int(attrs.get("tbon.prefertcp", "0")):
-        return BrokerAddress(rank, me.host, transport.bind(f"ipc://{attrs['rundir']}/tbon-{rank}"))
+    one_node = all(broker.node == me.node for broker in below)
+    same_files = one_node and all(broker.mounts == me.mounts for broker in below)
+    if same_files and not int(attrs.get("tbon.prefertcp", "0")):
+        return BrokerAddress(rank, transport.bind(f"ipc://{attrs['rundir']}/tbon-{rank}"))
     from flux_broker.boot import interfaces  # It imports psutil, which is slow.
 
     address = interfaces.choose(attrs.get("tbon.interface-hint", "default-route"))
-    if address.is_loopback and not one_machine:
+    if address.is_loopback and not one_node:
         problem = f"other hosts cannot reach {me.host} at {address}"
         raise OSError(errno.EADDRNOTAVAIL, f"{problem}: see -Stbon.interface-hint")
-    endpoint = transport.bind(interfaces.endpoint(address), [peer.key for peer in below])
-    return BrokerAddress(rank, me.host, endpoint, me.key)
+    endpoint = transport.bind(interfaces.endpoint(address), [broker.key for broker in below])
+    return BrokerAddress(rank, endpoint, me.key)
 
 
 def _allow_descriptors(children: int) -> None:
@@ -143,11 +158,11 @@ def _allow_descriptors(children: int) -> None:
     )
 
 
-def _encode(*fields: str) -> str:
-    # A space would end a PMI value.
-    return base64.b64encode(json.dumps(fields).encode()).decode()
+def _put(exchange: Exchange, record: Introduction | BrokerAddress | Verdict) -> None:
+    # In base 64, because a space would end a PMI value.
+    value = base64.b64encode(json.dumps(record).encode()).decode()
+    exchange.put(f"flux.{type(record).__name__}", value)
 
 
-def _decode(value: str) -> list[str]:
-    fields: list[str] = json.loads(base64.b64decode(value))
-    return fields
+def _get(exchange: Exchange, rank: int, kind: type[Record]) -> Record:
+    return kind(*json.loads(base64.b64decode(exchange.get(rank, f"flux.{kind.__name__}"))))

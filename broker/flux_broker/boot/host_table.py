@@ -41,17 +41,15 @@ class HostTable:
             if not entry.get("host"):
                 raise invalid("each entry of bootstrap.hosts needs a host")
             for host in Hostlist(entry["host"]):
-                self._entries[host] = self._entries[host] | entry if host in self else entry
+                earlier = self._entries.get(host)
+                self._entries[host] = earlier | entry if earlier else entry
         self.hosts = list(self._entries)
         self._ranks = {host: rank for rank, host in enumerate(self.hosts)}
         if len(self.hosts) > 1 and not self.certificate:
             raise invalid("bootstrap.curve_cert is needed for several hosts: see 'flux keygen'")
 
-    def __contains__(self, host: str) -> bool:
-        return host in self._entries
-
     def rank_of(self, host: str) -> int:
-        if host not in self:
+        if host not in self._ranks:
             raise invalid(f"{host} is not in bootstrap.hosts, which has {Hostlist(self.hosts)}")
         return self._ranks[host]
 
@@ -89,8 +87,6 @@ class HostTable:
             self.endpoint(parent, "bind")
             self.endpoint(parent, "connect")
         if self.certificate:
-            from flux_broker.boot import (
-                certificate,  # A lone broker is spared the import of ZeroMQ.
-            )
+            from flux_broker.boot import certificate  # It imports ZeroMQ, which is slow.
 
             certificate.load(self.certificate)

@@ -1,17 +1,16 @@
-"""Finds out whether a parallel launcher started this process as one of several copies."""
+"""Finds out whether a parallel launcher started this process as one of several copies.
+
+A parallel launcher is a program such as srun or mpirun. Its copies meet through PMI-1 or PMIx.
+"""
 
 import os
 import socket
-import threading
-from contextlib import suppress
 from typing import Protocol
 
 from flux_broker.boot.pmi_client import PmiClient
 from flux_common.errors import describe, invalid
 
 _ALONE = "-Sbroker.boot-method=single makes each copy an instance of its own"
-# How long a copy that has failed waits to tell the others, before it reports its error.
-_CALL_OFF_SECONDS = 15.0
 
 #: The variable in which each launcher gives its number of copies, and how to make it offer PMI.
 #: A Slurm batch script has SLURM_NTASKS too, but only the tasks of a step are copies.
@@ -35,11 +34,11 @@ _SET_BY_MPIRUN = (
 
 
 class CalledOff(Exception):
-    """The start ends with this exit code. Its cause is a signal, or is reported by another copy."""
+    """Ends the start with this exit code and no message, after a signal or another copy's error."""
 
 
 class Exchange(Protocol):
-    """What the copies put before a barrier, each can get after it."""
+    """A store of the parallel launcher's. What a copy puts before a barrier, all can get after."""
 
     method: str
     rank: int
@@ -61,7 +60,7 @@ def find() -> Exchange | None:
     environment = os.environ
     exchange: Exchange
     if "PMI_FD" in environment and (inherited := _inherited()):
-        # A lone copy says nothing, so that a script can start one instance after another.
+        # A lone copy does not use PMI, so that a script can start one instance after another.
         if inherited.size > 1:
             return inherited
         inherited.close()
@@ -76,26 +75,13 @@ def find() -> Exchange | None:
 
         exchange = PmixClient()
     else:
-        _refuse_strangers()
+        _refuse_copies_without_pmi()
         return None
     if exchange.size > 1:
         return exchange
     exchange.begin()
     exchange.finalize()
     return None
-
-
-def call_off(exchange: Exchange) -> None:
-    """Tell the other copies that this one cannot start. Launchers would let them wait for it."""
-    from flux_broker.boot import bootstrap
-
-    def tell() -> None:
-        with suppress(OSError):
-            bootstrap.decline(exchange)
-
-    thread = threading.Thread(target=tell, name="call-off", daemon=True)
-    thread.start()
-    thread.join(_CALL_OFF_SECONDS)
 
 
 def forget() -> None:
@@ -113,7 +99,7 @@ def _copies() -> tuple[str, int | None]:
     return "", None
 
 
-def _refuse_strangers() -> None:
+def _refuse_copies_without_pmi() -> None:
     variable, copies = _copies()
     if "PMI_FD" in os.environ and (size := int(os.environ["PMI_SIZE"])) > 1:
         problem = f"the launcher started {size} copies, but a program in between has closed PMI_FD"

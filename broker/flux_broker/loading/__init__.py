@@ -1,0 +1,1 @@
+"""Loads, restarts and unloads built-in modules and users' own. Read ``loader`` first."""

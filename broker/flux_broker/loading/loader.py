@@ -1,4 +1,4 @@
-"""Loads and unloads the modules that ``etc/modules.toml`` lists, and users' own files."""
+"""Loads and unloads the modules that ``etc/modules.toml`` lists, and users' own modules."""
 
 import asyncio
 import errno
@@ -9,21 +9,19 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import tomli
 
-from flux_broker.loading.file_module import FileModule
+from flux_broker.loading.user_module import UserModule
 from flux_broker.router import Port, Router
 from flux_broker.services.local_socket import Client
-from flux_common.errors import describe, invalid
+from flux_common.errors import describe, invalid, plain
 from flux_common.module import Host, Module, Request, request
 from flux_common.module.base import ENDING, LOADED
 from flux_common.protocol.wire import EVENT, Message
 
-M = TypeVar("M", bound=Module)
-
-# For a module to stop once it has drained. It is reached only when something is stuck.
+# How long a module may take to stop once it has drained. Only one that is stuck takes so long.
 _STOP_SECONDS = 30
 # A module that meets a fault so many times in a row, each this soon after the last, is given up.
 _MAX_RESTARTS = 10
@@ -32,6 +30,8 @@ _RESTART_SPAN_SECONDS = 10.0
 
 @dataclass(frozen=True)
 class Listing:
+    """A built-in module as ``modules.toml`` lists it."""
+
     name: str
     entry: str
     ranks: str
@@ -50,7 +50,13 @@ def catalogue() -> list[Listing]:
 
 
 class ModulePort(Port):
-    module: Module
+    """Makes a built-in module, and attaches it to the router. Its services are not offered yet."""
+
+    def __init__(self, router: Router, module_class: type[Module], name: str, host: Host) -> None:
+        super().__init__()
+        self.module = module_class(name, host, partial(router.receive, self))
+        self.module.note_backlog = self.note_backlog
+        router.attach(self)
 
     def deliver(self, message: Message) -> None:
         self.module.deliver(message)
@@ -59,17 +65,8 @@ class ModulePort(Port):
         return topic not in (LOADED, ENDING) and self.module.wants(topic)
 
 
-def plug_in(router: Router, make: Callable[[Callable[[Message], None]], M]) -> tuple[M, ModulePort]:
-    """Make a module and give it a port. Its services are not offered yet."""
-    port = ModulePort()
-    port.module = module = make(partial(router.receive, port))
-    module.note_backlog = port.note_backlog
-    router.attach(port)
-    return module, port
-
-
 class Loader:
-    """``give_up`` ends the broker, for want of a module that will not run."""
+    """``give_up`` ends the broker. It is called when a module cannot be started again."""
 
     def __init__(self, host: Host, router: Router, give_up: Callable[[], None]) -> None:
         self._give_up = give_up
@@ -80,7 +77,7 @@ class Loader:
         self._router = router
         self._listings = [m for m in catalogue() if host.rank == 0 or m.ranks == "all"]
         self._loaded: dict[str, ModulePort] = {}
-        self._files: dict[str, FileModule] = {}
+        self._user_modules: dict[str, UserModule] = {}
         self._one_at_a_time = asyncio.Lock()
         self._finished = False
 
@@ -94,7 +91,7 @@ class Loader:
     async def unload_all(self) -> None:
         self._finished = True
         # Users' modules go first, since they may need the others to finish their work.
-        await asyncio.gather(*(module.stop() for module in list(self._files.values())))
+        await asyncio.gather(*(module.stop() for module in list(self._user_modules.values())))
         async with self._one_at_a_time:
             for listing in reversed(self._listings):
                 if listing.name in self._loaded:
@@ -107,7 +104,8 @@ class Loader:
             await self._load(listing, args)
 
     async def _load(self, listing: Listing, args: list[str]) -> None:
-        module, port = plug_in(self._router, partial(listing.resolve(), listing.name, self._host))
+        port = ModulePort(self._router, listing.resolve(), listing.name, self._host)
+        module = port.module
         module.restart = partial(self._restart_soon, port, args)
         try:
             await module.start(args)
@@ -154,34 +152,34 @@ class Loader:
         for module in self.loaded():
             module.deliver(Message(EVENT, topic, payload))
 
-    async def load_file(self, name: str, path: str, args: list[str]) -> None:
-        """It takes as long as the module likes, and holds up no other loading or unloading."""
+    async def _load_user_module(self, name: str, path: str, args: list[str]) -> None:
+        """A user's module may take any time to start, so this holds up no other module."""
         if not re.fullmatch(r"[\w-]{1,64}", name):
             raise invalid(f"{name!r} cannot be a module's name; give one word with --name")
         self._check_loadable(name)
-        module = FileModule(self._host, name, path, args, partial(self._files.pop, name))
-        self._files[name] = module
+        module = UserModule(self._host, name, path, args, partial(self._user_modules.pop, name))
+        self._user_modules[name] = module
         await module.started()
         self._announce(name)
 
     def _check_loadable(self, name: str) -> None:
         if self._finished:
             raise OSError(errno.ESHUTDOWN, "the instance is shutting down")
-        if name in self._loaded or name in self._files:
-            raise OSError(errno.EEXIST, "File exists")
+        if name in self._loaded or name in self._user_modules:
+            raise plain(errno.EEXIST)
 
     def _announce(self, name: str) -> None:
         self._host.log("broker", syslog.LOG_DEBUG, f"loaded module {name}")
         self.tell_modules(LOADED, {"name": name})
 
     async def unload(self, name: str, kill: bool = False) -> None:
-        if name in self._files:
-            await self._files[name].stop(kill)
+        if name in self._user_modules:
+            await self._user_modules[name].stop(kill)
             return
         name = self._listing(name).name
         async with self._one_at_a_time:
             if name not in self._loaded:
-                raise OSError(errno.ENOENT, "No such file or directory")
+                raise plain(errno.ENOENT)
             await self._unload(name)
 
     def _listing(self, name: str) -> Listing:
@@ -215,7 +213,7 @@ class Loader:
     async def _load_request(self, request: Request) -> None:
         name, args = request.get("name", str), [str(a) for a in request.get("args", list, [])]
         if path := request.get("path", str, None):
-            await self.load_file(name, path, args)
+            await self._load_user_module(name, path, args)
         else:
             await self.load(name, args)
 
@@ -229,7 +227,7 @@ class Loader:
             self._row(name, type(port.module).__module__, "R", port, port.module.last_active)
             for name, port in self._loaded.items()
         ]
-        for name, module in self._files.items():
+        for name, module in self._user_modules.items():
             state = "F" if module.stopping else "R" if module.running else "I"
             port = self._router.services.get(name) or Port()
             active = port.last_active if isinstance(port, Client) else self._host.loop.time()

@@ -1,4 +1,4 @@
-"""The process that runs a user's module. ``file_module`` is the broker's side of it.
+"""The process that runs a user's module. ``user_module`` is the broker's side of it.
 
 The module is an ordinary client. Beside that, a control socket brings one frame, ``{name, path,
 args, uri}``, and takes ``["pid", pid]``, ``["running", None]``, and at last ``["done", None]``

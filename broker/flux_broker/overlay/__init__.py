@@ -1,0 +1,1 @@
+"""The tree of connections between brokers, and who is in it. Read ``overlay`` first."""

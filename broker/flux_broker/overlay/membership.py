@@ -12,11 +12,41 @@ changed. ``why`` has the reason for each loss. A snapshot also has the nodes tha
 from collections.abc import Callable
 from typing import Any
 
+from flux_broker.overlay.link import Link
+
 #: What a broker says of itself: its ``host``, its process's ``life``, when that ``started``, and
 #: what it offers to jobs. On the way up it gains the ``parent`` that it is attached to, and the
 #: ``path`` (see ``routes``).
 Node = dict[str, Any]
 Change = dict[str, Any]
+
+
+def _recency(node: Node) -> tuple[float, int]:
+    return node["started"], -node["path"]
+
+
+class Routes:
+    def __init__(self, level: int) -> None:
+        self.links: dict[int, Link] = {}
+        self.nodes: dict[int, Node] = {}
+        self._level_bit = 1 << level
+
+    def add(self, link: Link, nodes: dict[int, Node]) -> dict[int, Node]:
+        """Route these ranks by ``link``. Returns those for which that is not stale news."""
+        news = {}
+        for rank, node in nodes.items():
+            node["path"] |= self._level_bit
+            if self.links.get(rank, link) is link or _recency(node) >= _recency(self.nodes[rank]):
+                self.links[rank] = link
+                self.nodes[rank] = news[rank] = node
+        return news
+
+    def remove(self, link: Link, ranks: list[int]) -> list[int]:
+        """Forget those of the ranks that ``link`` leads to. The others have moved elsewhere."""
+        removed = [rank for rank in ranks if self.links.get(rank) is link]
+        for rank in removed:
+            del self.links[rank], self.nodes[rank]
+        return removed
 
 
 class Membership:

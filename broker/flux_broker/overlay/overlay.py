@@ -24,10 +24,8 @@ from typing import Any, Protocol
 
 from flux_broker.overlay.events import Events
 from flux_broker.overlay.link import CROWDED, WINDOW, Header, Kind, Link
-from flux_broker.overlay.membership import Membership, Node
-from flux_broker.overlay.routes import Routes
-from flux_broker.overlay.topology import TreePosition
-from flux_broker.overlay.transport import Transport
+from flux_broker.overlay.membership import Membership, Node, Routes
+from flux_broker.overlay.topology import BrokerAddress, TreePosition
 from flux_broker.router import Port, Router
 from flux_common.formats.units import parse_fsd
 from flux_common.module import Host
@@ -48,12 +46,28 @@ _PROBE_SECONDS = 0.02
 _SILENT = "it stopped answering"
 
 
+class Transport(Protocol):
+    """The network. It keeps order, may lose packets when a connection breaks, and never blocks."""
+
+    def start(self, receiver: "Overlay") -> None: ...
+
+    def connect(self, parent: BrokerAddress) -> None:
+        """Leave the present parent, if any, and keep trying to reach this one."""
+
+    def send_up(self, packet: bytes) -> None: ...
+
+    def send_down(self, address: bytes, packet: bytes) -> bool:
+        """False when that child's connection is gone."""
+
+    def close(self) -> None: ...
+
+
 class Owner(Protocol):
     """What the overlay tells the broker's life cycle."""
 
     def on_welcome(self, hostlist: str) -> None: ...
 
-    def on_shutdown(self) -> None: ...
+    def stop(self, exit_code: int) -> None: ...
 
     def on_expelled(self, reason: str) -> None:
         """This broker is no longer part of the instance."""
@@ -66,32 +80,34 @@ class Overlay:
         self,
         host: Host,
         router: Router,
-        place: TreePosition,
+        position: TreePosition,
         transport: Transport | None,
         owner: Owner,
     ) -> None:
         timeout = parse_fsd(host.attrs["tbon.peer-timeout"])
         self.children: dict[int, Link] = {}
-        self.events = Events(len(place.topology.levels_below(place.rank)) > 1, self._pass_event)
+        self.events = Events(
+            len(position.topology.levels_below(position.rank)) > 1, self._pass_event
+        )
         self.membership = Membership(_TICKS_TO_TIMEOUT, self._evict)
         self._host = host
         self._router = router
-        self._place = place
+        self._position = position
         self._transport = transport
         self._owner = owner
         self._tick_seconds = timeout / _TICKS_TO_TIMEOUT
         endpoint = (
-            place.ancestors[0].endpoint if place.rank else host.attrs.get("tbon.endpoint", "")
+            position.ancestors[0].endpoint if position.rank else host.attrs.get("tbon.endpoint", "")
         )
         local = endpoint.startswith("ipc:")
         self._reconnect_seconds = _LOCAL_RECONNECT_SECONDS if local else _RECONNECT_SECONDS
-        self._untried = list(place.ancestors)
+        self._untried = list(position.ancestors)
         self._parent: Link | None = None
-        self._routes = Routes(len(place.ancestors))
+        self._routes = Routes(len(position.ancestors))
         self._me: Node = {}
         self._retired_lives: dict[int, Kind] = {}
         self._early_hellos: dict[Link, dict[str, Any]] = {}
-        self._joined = place.rank == 0
+        self.joined = position.rank == 0
         self.shutting_down = False
         self._closed = False
         self._events_taken = 0
@@ -105,7 +121,7 @@ class Overlay:
             "life": host.machine.token(),
             "started": host.machine.now(),
             "parent": None,
-            "path": 1 << len(self._place.ancestors),
+            "path": 1 << len(self._position.ancestors),
         }
         if self._transport:
             self._transport.start(self)
@@ -184,6 +200,7 @@ class Overlay:
             self._suspect(self._parent)
 
     def child_hung_up(self) -> None:
+        """Some child's connection has closed. Sending to each tells which."""
         self._after(_PROBE_SECONDS, self._probe_children)
 
     # Links
@@ -233,7 +250,7 @@ class Overlay:
         for link in self._links():
             link.silent_ticks += 1
             adopting = link is self._parent and not link.welcomed
-            if adopting and not self._joined:
+            if adopting and not self.joined:
                 link.pulse()  # The life cycle sets the time for a first join.
             elif link.silent_ticks > (
                 _TICKS_TO_ADOPT if adopting and self._untried else _TICKS_TO_TIMEOUT
@@ -292,13 +309,13 @@ class Overlay:
 
     def _try_next_ancestor(self) -> None:
         assert self._transport
-        card = self._untried.pop(0)
-        self._transport.connect(card)
-        self._parent = self._new_link(card.rank, self._host.machine.token())
+        address = self._untried.pop(0)
+        self._transport.connect(address)
+        self._parent = self._new_link(address.rank, self._host.machine.token())
         self._router.outlets["log.append"] = self._parent
         self._make_room_for_children()
-        seen = self.events.latest if self._joined else None
-        self._me["parent"] = card.rank
+        seen = self.events.latest if self.joined else None
+        self._me["parent"] = address.rank
         nodes = {self._host.rank: self._me, **self._routes.nodes}
         self._parent.deliver(Message(CONTROL, "hello", {"nodes": nodes, "seen": seen}))
 
@@ -310,8 +327,8 @@ class Overlay:
 
     def _on_welcome(self, link: Link, latest: int, hostlist: str) -> None:
         link.welcomed = True
-        if not self._joined:
-            self._joined = True
+        if not self.joined:
+            self.joined = True
             self.events.latest = latest
             self._owner.on_welcome(hostlist)
             for child, hello in list(self._early_hellos.items()):
@@ -322,9 +339,9 @@ class Overlay:
 
     def _on_control(self, link: Link, topic: str, payload: Any) -> None:
         match topic:
-            case "hello" if not self._joined and payload["seen"] is None:
+            case "hello" if not self.joined and payload["seen"] is None:
                 self._early_hellos[link] = payload
-            case "hello" if not self._joined:
+            case "hello" if not self.joined:
                 self._lose(link, "this broker cannot adopt it before it has joined")
             case "hello":
                 self._on_hello(link, payload)
@@ -341,7 +358,7 @@ class Overlay:
                 self._lose(link, "it has shut down", syslog.LOG_DEBUG)
             case "shutdown":
                 self.shut_down_children()
-                self._owner.on_shutdown()
+                self._owner.stop(0)
 
     def _on_hello(self, link: Link, hello: dict[str, Any]) -> None:
         missed = [] if hello["seen"] is None else self.events.since(hello["seen"])

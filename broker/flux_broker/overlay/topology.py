@@ -1,6 +1,6 @@
-"""The shape of the tree, and what a broker learns about its place in it at bootstrap."""
+"""The shape of the tree, and what a broker learns about its position in it at bootstrap."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from flux_common.errors import invalid
 
@@ -62,19 +62,16 @@ class Topology:
         return [below for level in self.levels_below(rank) for below in level]
 
 
-@dataclass(frozen=True, slots=True)
-class BrokerAddress:
+class BrokerAddress(NamedTuple):
     """How to reach a broker."""
 
     rank: int
-    host: str
     endpoint: str
     #: Its public CURVE key, or nothing when the endpoint needs none.
     key: str = ""
 
 
-@dataclass(frozen=True, slots=True)
-class TreePosition:
+class TreePosition(NamedTuple):
     rank: int
     topology: Topology
     #: From the parent up to rank 0: a broker that loses its parent tries the next.

@@ -19,8 +19,8 @@ import zmq
 from zmq.utils import z85
 
 from flux_broker.boot.certificate import Keys
+from flux_broker.overlay.overlay import Overlay
 from flux_broker.overlay.topology import BrokerAddress
-from flux_broker.overlay.transport import Receiver
 from flux_broker.system.rundir import make_room_for_socket
 from flux_common.formats.units import parse_fsd
 
@@ -86,7 +86,7 @@ class ZmqTransport:
     keys: Keys
     #: Whether names are looked up as IPv6 addresses.
     ipv6 = False
-    _receiver: Receiver
+    _receiver: Overlay
 
     def __init__(
         self,
@@ -135,7 +135,7 @@ class ZmqTransport:
         self._socket_file = path
         return router.getsockopt_string(zmq.LAST_ENDPOINT)
 
-    def start(self, receiver: Receiver) -> None:
+    def start(self, receiver: Overlay) -> None:
         self._receiver = receiver
         if self._zap:
             self._gate = _Watched(self._loop, self._zap, self._check_key)
@@ -184,7 +184,7 @@ class ZmqTransport:
         if self._gate:
             self._gate.close(0)
         # With a monitor, libzmq now and then never ends a context, whatever the linger (its
-        # issues 1279 and 2330). By then the goodbye has had its time, and we are exiting.
+        # issues 1279 and 2330). The goodbye has had its time by then, so we need not wait.
         ending = threading.Thread(target=self._context.destroy, args=(0,), daemon=True)
         ending.start()
         ending.join(2 * _GOODBYE_MILLISECONDS / 1000)

@@ -1,0 +1,1 @@
+"""What a broker serves itself, without any loaded module. Read ``local_socket`` first."""

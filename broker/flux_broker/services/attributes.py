@@ -12,29 +12,19 @@ from flux_common.formats.units import parse_fsd
 from flux_common.version import VERSION
 
 
-def _positive_duration(text: str) -> None:
-    if not parse_fsd(text):
-        raise ValueError("it must be above zero")
+def _rule(holds: Callable[[str], object], wanted: str) -> Callable[[str], None]:
+    def check(text: str) -> None:
+        if not holds(text):
+            raise ValueError(f"it must be {wanted}")
+
+    return check
 
 
-def _positive_number(text: str) -> None:
-    if not text.isdecimal() or not int(text):
-        raise ValueError("it must be a whole number above zero")
-
-
-def _whole_number(text: str) -> None:
-    if not text.isdecimal():
-        raise ValueError("it must be a whole number")
-
-
-def _switch(text: str) -> None:
-    if text not in ("0", "1"):
-        raise ValueError("it must be 0 or 1")
-
-
-def _level(text: str) -> None:
-    if text not in map(str, range(-1, 8)):
-        raise ValueError("it must be a syslog level, from 0 to 7")
+_positive_duration = _rule(parse_fsd, "above zero")
+_positive_number = _rule(lambda text: text.isdecimal() and int(text), "a whole number above zero")
+_whole_number = _rule(str.isdecimal, "a whole number")
+_switch = _rule(lambda text: text in ("0", "1"), "0 or 1")
+_level = _rule(lambda text: text in map(str, range(-1, 8)), "a syslog level, from 0 to 7")
 
 
 def _path(text: str) -> None:
@@ -79,8 +69,10 @@ _SETTINGS: dict[str, tuple[str | None, Callable[[str], object]]] = {
     "tbon.tcp_user_timeout": (None, parse_fsd),
     "tbon.topo": (None, str),
 }
+#: The settings that take effect when they are changed in a running broker.
 _LIVE_SETTINGS = {"log-forward-level", "log-level", "log-stderr-level"}
 
+#: The attributes that the broker finds out itself, and that no user may set.
 _FACTS = {
     *("broker.pid", "broker.starttime", "config.path", "hostlist"),
     *("instance-level", "jobid", "jobid-path", "local-uri", "parent-uri", "rank"),
@@ -132,6 +124,11 @@ def initial(given: dict[str, str]) -> dict[str, str]:
         "security.owner": str(os.geteuid()),
         "version": VERSION,
     }
+
+
+def check_quorum(attrs: dict[str, str], size: int) -> None:
+    if int(attrs.get("broker.quorum", size)) > size:
+        raise invalid(f"broker.quorum={attrs['broker.quorum']} is more than the size, {size}")
 
 
 def update(attrs: dict[str, str], name: str, value: str, force: bool) -> None:

@@ -4,16 +4,22 @@ import errno
 from typing import Any
 
 from flux_broker.overlay.overlay import Overlay
+from flux_broker.overlay.topology import Topology
 from flux_broker.services import attributes
 from flux_broker.services.config_check import check_config, config_warnings
-from flux_common.module import Request, event, request, stream
+from flux_common.module import Host, Request, event, request, stream
 
 
-class Services:
-    def __init__(self, attrs: dict[str, str], config: dict[str, Any], overlay: Overlay) -> None:
-        self._attrs = attrs
-        self._config = config
+class InstanceService:
+    def __init__(self, host: Host, overlay: Overlay, topology: Topology) -> None:
+        self._host = host
+        self._attrs = host.attrs
+        self._config = host.config
         self._overlay = overlay
+        self._topology = topology
+        self._began = host.machine.now()
+        self._changed_at: dict[int, float] = {}
+        overlay.membership.listeners.append(self._note_change)
 
     @request("attr.get")
     def _get_attribute(self, request: Request) -> dict[str, str]:
@@ -38,7 +44,7 @@ class Services:
     @request("config.load")
     def _load_config(self, request: Request) -> dict[str, list[str]]:
         """Replace the configuration on every rank, or refuse it whole."""
-        self._require_leader()
+        self._require_rank_0()
         if not isinstance(request.payload, dict):
             raise OSError(errno.EPROTO, "the configuration must be a table")
         check_config(request.payload)
@@ -49,7 +55,7 @@ class Services:
 
     @event("config.changed")
     def _follow_config(self, config: Any) -> None:
-        if self._attrs["rank"] != "0" and isinstance(config, dict):
+        if self._host.rank and isinstance(config, dict):
             self._replace_config(config)
 
     def _replace_config(self, config: dict[str, Any]) -> None:
@@ -59,18 +65,35 @@ class Services:
 
     @request("event.publish")
     def _publish(self, request: Request) -> dict[str, int]:
-        self._require_leader()
+        self._require_rank_0()
         topic = request.get("topic", str)
         return {"seq": self._overlay.events.publish(topic, request.payload.get("payload"))}
 
     @stream("overlay.members")
     def _watch_members(self, request: Request) -> None:
-        self._require_leader()
+        self._require_rank_0()
         membership = self._overlay.membership
         request.reply(membership.snapshot())
         membership.listeners.append(request.reply)
         request.on_cancel = lambda: membership.listeners.remove(request.reply)
 
-    def _require_leader(self) -> None:
-        if self._attrs["rank"] != "0":
+    def _note_change(self, change: Any) -> None:
+        ranks = [*change["lost"], *change["detached"], *change["up"]]
+        self._changed_at |= dict.fromkeys(ranks, self._host.machine.now())
+
+    @request("overlay.tree")
+    def _describe_tree(self, _: Request) -> dict[str, Any]:
+        return self._overlay.membership.snapshot() | {
+            "parents": self._topology.parents,
+            "began": self._began,
+            "changed": dict(self._changed_at),
+            "now": self._host.machine.now(),
+        }
+
+    @request("overlay.disconnect")
+    def _disconnect(self, request: Request) -> None:
+        self._overlay.disconnect(request.get("rank", int))
+
+    def _require_rank_0(self) -> None:
+        if self._host.rank:
             raise OSError(errno.EPROTO, "that request is for rank 0")

@@ -1,0 +1,1 @@
+"""The real processes, signals and sockets around a broker. Read ``process`` first."""

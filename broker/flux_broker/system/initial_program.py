@@ -11,15 +11,19 @@ import threading
 from contextlib import suppress
 
 from flux_broker.system import signals
-from flux_broker.system.dead_mans_switch import DeadMansSwitch
 from flux_broker.system.machine import call_from_thread
 from flux_common.errors import describe, invalid
+from flux_common.formats.exit_status import exit_code
 from flux_common.host.leftovers import Tripwire
 
 # How long the program may take to end after it was told to, before it is killed.
 _GRACE_SECONDS = 20.0
 # A program that has lost its broker first gets the time to find that out, and to say so.
 _WHEN_ORPHANED = [(3.0, "HUP"), (0.0, "CONT"), (_GRACE_SECONDS, "KILL")]
+# A batch system sends TERM to every process, and Linux sends HUP to an orphan that it resumes.
+_WAIT = "trap '' TSTP TERM HUP; exec >/dev/null 2>&1; read _"
+# The id is looked at every second, so it cannot have passed to another process meanwhile.
+_LINGER = 'n={seconds}; while kill -s 0 -- "$0" || exit; [ $((n -= 1)) -ge 0 ]; do sleep 1; done'
 
 
 def check(command: list[str]) -> None:
@@ -38,7 +42,7 @@ def in_foreground() -> bool:
 
 
 class InitialProgram:
-    """No words make an interactive shell, and one word is a line for it, or a program's path.
+    """An empty command runs an interactive shell. One word is a program's path or a shell line.
 
     In the foreground of a terminal the program stays in our process group, so that it can read
     and gets Ctrl-C and Ctrl-Z with us. Elsewhere it has its own, and gets signals through us, once.
@@ -128,7 +132,7 @@ class InitialProgram:
                 raise OSError(errno.ENOENT, f"{words[0]}: {problem}") from None
             if error.errno != errno.ENOEXEC:
                 raise
-        # A script without #!.
+        # The file is a script without a #! line, which only a shell will run.
         line = f"exec {shlex.join(words)}"
         return self._spawn([shell if len(words) == 1 else "/bin/sh", "-c", line])
 
@@ -156,5 +160,42 @@ class InitialProgram:
     def _reap(self) -> None:
         if self._switch:
             self._switch.disarm()
-        code = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
-        self._exit_code.set_result(code if code >= 0 else 128 - code)
+        self._exit_code.set_result(exit_code(os.waitpid(self._pid, 0)[1]))
+
+
+class DeadMansSwitch:
+    """Ends the initial program when its broker is gone, even if the broker was killed.
+
+    A shell waits for the end of a pipe that only the broker holds open. If the shell is killed as
+    well, a tripwire that they both hold kills the program at once.
+
+    ``target`` is a process id, or minus that of a group. Each step is seconds and a signal.
+    """
+
+    def __init__(self, target: int, steps: list[tuple[float, str]]) -> None:
+        script = _WAIT
+        for seconds, name in steps:
+            script += f'; {_LINGER.format(seconds=round(seconds))}; kill -s {name} -- "$0"'
+        self._tripwire = Tripwire(signal.SIGKILL)
+        self._tripwire.aim(-target)
+        theirs, self._held_open = os.pipe()
+        self._pid = os.posix_spawn(
+            "/bin/sh",
+            ["sh", "-c", script, str(target)],
+            {},
+            file_actions=[
+                (os.POSIX_SPAWN_DUP2, end, number)
+                for end, number in zip((theirs, *self._tripwire.ends), (0, 3, 4), strict=True)
+            ],
+            setpgroup=0,
+            # A Ctrl-Z from before it left our group would stop it where fg cannot resume it,
+            # and us with it, since we wait for its exec.
+            setsigmask={signal.SIGTSTP, signal.SIGTERM},
+        )
+        os.close(theirs)
+
+    def disarm(self) -> None:
+        self._tripwire.remove()
+        os.kill(self._pid, signal.SIGKILL)
+        os.waitpid(self._pid, 0)
+        os.close(self._held_open)

@@ -16,21 +16,23 @@ from typing import Any, TextIO
 
 from flux_broker.boot import nesting, parallel_launchers
 from flux_broker.boot.host_table import HostTable
-from flux_broker.broker import Broker
+from flux_broker.boot.parallel_launchers import CalledOff, Exchange
+from flux_broker.broker import Broker, State
+from flux_broker.overlay.overlay import Transport
 from flux_broker.overlay.topology import Topology, TreePosition
-from flux_broker.overlay.transport import Transport
 from flux_broker.services.config_check import config_warnings
 from flux_broker.services.local_socket import Listener
 from flux_broker.system import initial_program, signals
 from flux_broker.system.machine import RealMachine, Thread, call_from_thread
 from flux_broker.system.rundir import make_room_for_socket, rundir
+from flux_common.formats.exit_status import SIGNAL_BASE
 from flux_common.formats.units import parse_fsd
 from flux_common.module import Turn
 
 
 @dataclass(frozen=True)
-class Launch:
-    """What ``flux start`` was asked for."""
+class BrokerSetup:
+    """What a broker begins with, once its arguments have been read and checked."""
 
     attrs: dict[str, str]
     config: dict[str, Any]
@@ -44,56 +46,65 @@ class Launch:
         return "broker.rc2_none" not in self.attrs
 
 
-def run_broker(launch: Launch, exchange: parallel_launchers.Exchange | None) -> int:
+def run_broker(setup: BrokerSetup, exchange: Exchange | None) -> int:
     signals.block()
-    launch.attrs["broker.pid"] = str(os.getpid())
+    setup.attrs["broker.pid"] = str(os.getpid())
     with ExitStack() as cleanup:
         try:
-            return _Process(launch, cleanup).run(exchange)
-        except parallel_launchers.CalledOff as ending:
+            return _Process(setup, cleanup).run(exchange)
+        except CalledOff as ending:
             return int(ending.args[0])
 
 
+def call_off(exchange: Exchange | None) -> None:
+    """Tell the parallel launcher's other copies, if there are any, that this one cannot start."""
+    if exchange:
+        from flux_broker.boot import bootstrap  # A lone broker is spared the import of ZeroMQ.
+
+        bootstrap.decline(exchange)
+
+
 class _Process:
-    def __init__(self, launch: Launch, cleanup: ExitStack) -> None:
-        self._launch = launch
-        self._attrs = attrs = launch.attrs
+    def __init__(self, setup: BrokerSetup, cleanup: ExitStack) -> None:
+        self._setup = setup
+        self._attrs = attrs = setup.attrs
         self._cleanup = cleanup
         self._loop = loop = cleanup.enter_context(closing(asyncio.new_event_loop()))
         self._program = initial_program.InitialProgram(
-            loop, launch.command, "flux-start", "broker.rc2_pgrp" in attrs, ends_with_us=True
+            loop, setup.command, "flux-start", "broker.rc2_pgrp" in attrs, ends_with_us=True
         )
         self._broker: Broker | None = None
         self._transport: Transport | None = None
         self._log_files: list[TextIO] = [sys.stderr]
         self._told_to_end: asyncio.Future[int] = loop.create_future()
-        self._place: asyncio.Future[TreePosition] = loop.create_future()
+        self._bootstrapped: asyncio.Future[TreePosition | Exception] = loop.create_future()
 
-    def run(self, exchange: parallel_launchers.Exchange | None) -> int:
-        launch, attrs, loop, cleanup = self._launch, self._attrs, self._loop, self._cleanup
+    def run(self, exchange: Exchange | None) -> int:
+        setup, attrs, loop, cleanup = self._setup, self._attrs, self._loop, self._cleanup
         directory = rundir(attrs.get("rundir"), attrs.get("rundir-cleanup"))
         try:
             attrs["rundir"], _ = cleanup.enter_context(directory)
         except OSError:
-            if exchange:
-                parallel_launchers.call_off(exchange)
+            call_off(exchange)
             raise
         signals.watch(partial(call_from_thread, loop, self._on_signal))
-        place = self._bootstrap(exchange)
-        if launch.verbose:
-            _describe(place, attrs)
+        position = self._bootstrap(exchange)
+        if setup.verbose:
+            _describe(position, attrs)
         parallel_launchers.forget()
-        attrs["size"] = str(place.topology.size)
-        nesting.enter(attrs, place.rank)
-        socket_path = self._socket_path(place.rank)
+        attrs["size"] = str(position.topology.size)
+        nesting.enter(attrs, position.rank)
+        socket_path = self._socket_path(position.rank)
         os.environ["FLUX_URI"] = attrs["local-uri"] = f"local://{socket_path}"
 
         turn = Turn(loop)
         machine = RealMachine(loop, turn)
-        if place.rank:
+        if position.rank:
             machine.give_way()
         show_log = partial(_show, self._log_files)
-        broker = Broker(loop, turn, machine, self._transport, place, attrs, launch.config, show_log)
+        broker = Broker(
+            loop, turn, machine, self._transport, position, attrs, setup.config, show_log
+        )
         self._broker = broker
         machine.log = broker.log
         broker.hang_up = self._hang_up
@@ -101,17 +112,17 @@ class _Process:
         listener = Listener(broker, broker.router, socket_path)
         cleanup.callback(listener.close)
         broker.on_ready = listener.start_accepting
-        # Jobs make many small objects and almost no cycles.
+        # Jobs make many small objects and almost no cycles, so collect garbage less often.
         gc.freeze()
         gc.set_threshold(20_000, 20, 100)
-        return loop.run_until_complete(broker.run(self._lead))
+        return loop.run_until_complete(broker.run(self._run_program))
 
-    async def _lead(self) -> int:
+    async def _run_program(self) -> int:
         """What rank 0 does once the instance is up."""
         if "jobid" in self._attrs:
             self._program.is_nested = True
             await self._loop.run_in_executor(None, nesting.announce, self._attrs)
-        if self._launch.has_program and not self._told_to_end.done():
+        if self._setup.has_program and not self._told_to_end.done():
             return await self._program.run()
         return await self._told_to_end
 
@@ -119,18 +130,18 @@ class _Process:
         return f"{self._attrs['rundir']}/local-{rank}"
 
     def _prepare(self, rank: int) -> None:
-        """What may fail on one rank alone is done while the others can still be told."""
+        """Do what may fail on one rank alone, while the other ranks can still be told of it."""
         make_room_for_socket(self._socket_path(rank))
-        for warning in config_warnings(self._launch.config) if rank == 0 else ():
+        for warning in config_warnings(self._setup.config) if rank == 0 else ():
             _show([sys.stderr], f"flux-start: WARNING: {warning}")
-        if rank == 0 and self._launch.has_program:
-            initial_program.check(self._launch.command)
+        if rank == 0 and self._setup.has_program:
+            initial_program.check(self._setup.command)
         if rank == 0 and (path := self._attrs.get("log-filename")):
             file = open(path, "a", encoding="utf-8", errors="backslashreplace")  # noqa: SIM115
             self._log_files.append(self._cleanup.enter_context(file))
 
-    def _bootstrap(self, exchange: parallel_launchers.Exchange | None) -> TreePosition:
-        attrs, table = self._attrs, self._launch.table
+    def _bootstrap(self, exchange: Exchange | None) -> TreePosition:
+        attrs, table = self._attrs, self._setup.table
         attrs["broker.boot-method"] = (
             "config" if table else exchange.method if exchange else "single"
         )
@@ -150,9 +161,7 @@ class _Process:
         meet = partial(bootstrap.from_launcher, exchange, attrs, transport, prepare)
         return self._wait_for(meet, exchange)
 
-    def _wait_for(
-        self, meet: Callable[[], TreePosition], exchange: parallel_launchers.Exchange
-    ) -> TreePosition:
+    def _wait_for(self, meet: Callable[[], TreePosition], exchange: Exchange) -> TreePosition:
         """A barrier blocks, so it runs on a thread while we watch the clock and the signals."""
         limit = self._attrs["broker.quorum-timeout"]
         problem = (
@@ -160,25 +169,24 @@ class _Process:
             f"rest of the launcher's {exchange.size} copies, which must all run flux start"
         )
         timer = self._loop.call_later(
-            parse_fsd(limit), self._settle, OSError(errno.ETIMEDOUT, problem)
+            parse_fsd(limit), self._end_bootstrap, OSError(errno.ETIMEDOUT, problem)
         )
         with closing(Thread(self._loop, "bootstrap")) as thread:
-            thread.submit(meet, self._settle, self._settle)
-            self._loop.run_until_complete(self._place)
+            thread.submit(meet, self._end_bootstrap, self._end_bootstrap)
+            outcome = self._loop.run_until_complete(self._bootstrapped)
         timer.cancel()
-        return self._place.result()
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
 
-    def _settle(self, outcome: TreePosition | Exception) -> None:
-        if self._place.done():
-            return
-        if isinstance(outcome, TreePosition):
-            self._place.set_result(outcome)
-        else:
-            self._place.set_exception(outcome)
+    def _end_bootstrap(self, outcome: TreePosition | Exception) -> None:
+        if not self._bootstrapped.done():
+            self._bootstrapped.set_result(outcome)
 
     def _on_signal(self, number: int, from_keyboard: bool) -> None:
+        """First the broker reacts. Then the initial program gets the signal, or we end."""
         broker = self._broker
-        if broker and broker.state == "run" and "jobid" in self._attrs:
+        if broker and broker.state is State.RUN and "jobid" in self._attrs:
             if broker.rank:
                 return  # A job's signal reaches every broker, and rank 0 leads.
             if nesting.ends_the_job(self._attrs, number):
@@ -186,7 +194,7 @@ class _Process:
             else:
                 self._loop.run_in_executor(None, nesting.signal_jobs, self._attrs, number)
         elif broker and number in signals.ENDING and broker.rank:
-            broker.leave(128 + number)
+            broker.leave(SIGNAL_BASE + number)
             return
         elif broker and number in signals.ENDING and not from_keyboard:
             broker.begin_ending(signal.SIGTERM)
@@ -195,17 +203,17 @@ class _Process:
         elif number not in signals.ENDING:
             pass
         elif broker:
-            self._end(128 + number)
-        elif self._place.done():
+            self._end(SIGNAL_BASE + number)
+        elif self._bootstrapped.done():
             self._loop.call_soon(self._on_signal, number, from_keyboard)
         else:
-            self._settle(parallel_launchers.CalledOff(128 + number))
+            self._end_bootstrap(CalledOff(SIGNAL_BASE + number))
 
     def _hang_up(self) -> None:
         if self._program.started:
             self._program.hang_up()
         else:
-            self._end(128 + signal.SIGHUP if self._launch.has_program else 0)
+            self._end(SIGNAL_BASE + signal.SIGHUP if self._setup.has_program else 0)
 
     def _end(self, code: int) -> None:
         assert self._broker
@@ -218,10 +226,10 @@ class _Process:
         self._broker.log(source, level, text)
 
 
-def _describe(place: TreePosition, attrs: dict[str, str]) -> None:
-    words = [f"rank {place.rank} of {place.topology.size} on {attrs['hostname']}"]
+def _describe(position: TreePosition, attrs: dict[str, str]) -> None:
+    words = [f"rank {position.rank} of {position.topology.size} on {attrs['hostname']}"]
     words += [f"boot method {attrs['broker.boot-method']}"]
-    words += [f"parent at {parent.endpoint}" for parent in place.ancestors[:1]]
+    words += [f"parent at {parent.endpoint}" for parent in position.ancestors[:1]]
     words += [f"listening at {attrs['tbon.endpoint']}"] if "tbon.endpoint" in attrs else []
     _show([sys.stderr], f"flux-start: {', '.join(words)}")
 
@@ -232,7 +240,7 @@ def _show(files: list[TextIO], line: str) -> None:
             file.write(f"{line}\n")  # In one piece: other brokers may share the file.
             file.flush()
         except OSError:
-            pass  # Nobody is listening, and the ring still has the line.
+            pass  # Nobody is reading the file, and flux dmesg still has the line.
 
 
 def _log_fault(broker: Broker, _: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:

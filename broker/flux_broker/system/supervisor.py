@@ -1,4 +1,4 @@
-"""``flux start -s N``: forks N brokers on this host, boots them over PMI-1, and sees them out.
+"""``flux start -s N``: forks N brokers on this node, serves PMI-1 to them, and waits for them.
 
 Everything is imported once, before the forks, so brokers start at once and share their code.
 """
@@ -18,9 +18,10 @@ from dataclasses import dataclass
 from flux_broker.boot.pmi_client import PmiClient
 from flux_broker.loading.loader import catalogue
 from flux_broker.system import initial_program, signals
-from flux_broker.system.process import Launch, run_broker
+from flux_broker.system.process import BrokerSetup, run_broker
 from flux_broker.system.rundir import rundir
 from flux_common.errors import describe
+from flux_common.formats.exit_status import SIGNAL_BASE, exit_code
 from flux_common.host import hardware, pmi_wire
 from flux_common.host.leftovers import Lifeline, remove_tree, signal_at_parents_death
 
@@ -33,25 +34,27 @@ _LONGEST_WAIT = 86400.0
 class LocalInstance:
     size: int
     #: The name that each broker takes for its host, if not the real one.
-    hosts: list[str]
-    only_leader_starts: bool
+    hosts: list[str] | None = None
+    only_leader_starts: bool = False
     #: Whether the exit of any broker, not only of rank 0, ends the instance.
-    any_exit_ends: bool
-    exit_seconds: float
+    any_exit_ends: bool = False
+    #: How long the other brokers may outlive the one that ends the instance.
+    exit_seconds: float = 20.0
+    existing_rundir: str | None = None
 
 
-def run_instance(launch: Launch, plan: LocalInstance) -> int:
+def run_instance(setup: BrokerSetup, plan: LocalInstance) -> int:
     for listing in catalogue():
         listing.resolve()
     if plan.size > 1:
         importlib.import_module("flux_broker.boot.bootstrap")
-    hardware.gpus()  # Compiles its patterns once for all.
+    hardware.gpus()  # This compiles its patterns, once for all the brokers.
     gc.freeze()
     signals.block()
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGCHLD})
-    attrs = launch.attrs
+    attrs = setup.attrs
     with rundir(attrs.get("rundir"), attrs.pop("rundir-cleanup", None)) as (attrs["rundir"], ours):
-        brokers = _Brokers(launch, plan, ours)
+        brokers = _Brokers(setup, plan, ours)
         try:
             brokers.start()
             brokers.wait_for_leader()
@@ -61,21 +64,21 @@ def run_instance(launch: Launch, plan: LocalInstance) -> int:
 
 
 class _Brokers:
-    def __init__(self, launch: Launch, plan: LocalInstance, removes_rundir: bool) -> None:
+    def __init__(self, setup: BrokerSetup, plan: LocalInstance, removes_rundir: bool) -> None:
         #: The exit code of each rank that has exited.
         self.codes: dict[int, int] = {}
-        self._launch = launch
+        self._setup = setup
         self._plan = plan
         self._removes_rundir = removes_rundir
-        self._ranks: dict[int, int] = {}
+        self._rank_of_pid: dict[int, int] = {}
         self._connections: list[socket.socket] = []
-        # Each is named for those who hold it.
+        # Each lifeline is named for the processes that hold it, and breaks when they have ended.
         self._supervisor, self._leader, self._both = Lifeline(), Lifeline(), Lifeline()
 
     def start(self) -> None:
         try:
             for rank in range(1 if self._plan.only_leader_starts else self._plan.size):
-                self._ranks[self._fork(rank)] = rank
+                self._rank_of_pid[self._fork(rank)] = rank
             self._leader.let_go()
             _serve_pmi(self._connections)
         finally:
@@ -83,7 +86,7 @@ class _Brokers:
                 connection.close()
 
     def wait_for_leader(self) -> None:
-        leader = next(iter(self._ranks))
+        leader = next(iter(self._rank_of_pid))
         deadline, told = float("inf"), False
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTSTP})
         while self._reap() and 0 not in self.codes:
@@ -100,38 +103,37 @@ class _Brokers:
                 deadline, told = float("inf"), True
 
     def end_the_rest(self) -> None:
-        for pid in self._ranks:
+        for pid in self._rank_of_pid:
             os.kill(pid, signal.SIGTERM)
             os.kill(pid, signal.SIGCONT)
         deadline = time.monotonic() + max(self._plan.exit_seconds, _LEAST_EXIT_SECONDS)
         while self._reap() and (left := deadline - time.monotonic()) > 0:
             signal.sigtimedwait({signal.SIGCHLD}, min(left, _LONGEST_WAIT))
-        for pid, rank in self._ranks.items():
+        for pid, rank in self._rank_of_pid.items():
             os.kill(pid, signal.SIGKILL)
             os.waitpid(pid, 0)
-            self.codes[rank] = 128 + signal.SIGKILL
+            self.codes[rank] = SIGNAL_BASE + signal.SIGKILL
 
     def _suspend(self) -> None:
-        """Ctrl-Z stops every broker, or the followers would come to take rank 0 for dead."""
-        for pid in self._ranks:
+        """Ctrl-Z stops every broker, or the others would take rank 0 for dead."""
+        for pid in self._rank_of_pid:
             os.kill(pid, signal.SIGSTOP)
         signal.raise_signal(signal.SIGTSTP)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTSTP})  # Returns when we are resumed.
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTSTP})
-        for pid in self._ranks:
+        for pid in self._rank_of_pid:
             os.kill(pid, signal.SIGCONT)
 
     def _reap(self) -> bool:
-        """Whether any broker is left."""
-        while self._ranks and (reaped := os.waitpid(-1, os.WNOHANG))[0]:
-            if reaped[0] in self._ranks:
-                code = os.waitstatus_to_exitcode(reaped[1])
-                self.codes[self._ranks.pop(reaped[0])] = code if code >= 0 else 128 - code
-        return bool(self._ranks)
+        """Collect the brokers that have exited, and say whether any is left."""
+        while self._rank_of_pid and (reaped := os.waitpid(-1, os.WNOHANG))[0]:
+            if reaped[0] in self._rank_of_pid:
+                self.codes[self._rank_of_pid.pop(reaped[0])] = exit_code(reaped[1])
+        return bool(self._rank_of_pid)
 
     def _fork(self, rank: int) -> int:
         theirs = None
-        if self._plan.size > 1 and not self._launch.table:
+        if self._plan.size > 1 and not self._setup.table:
             ours, theirs = socket.socketpair()
             self._connections.append(ours)
         supervisor = os.getpid()
@@ -150,7 +152,7 @@ class _Brokers:
             traceback.print_exc()
         finally:
             if rank == 0 and self._removes_rundir and os.getppid() != supervisor:
-                remove_tree(self._launch.attrs["rundir"])
+                remove_tree(self._setup.attrs["rundir"])
             os._exit(code)
 
     def _be_broker(self, rank: int, pmi: socket.socket | None) -> int:
@@ -169,8 +171,8 @@ class _Brokers:
             self._leader.hang_on(signal.SIGCONT)
             self._both.hang_on(signal.SIGKILL)
         if self._plan.hosts:
-            self._launch.attrs["hostname"] = self._plan.hosts[rank]
-        return run_broker(self._launch, PmiClient(pmi, rank, self._plan.size) if pmi else None)
+            self._setup.attrs["hostname"] = self._plan.hosts[rank]
+        return run_broker(self._setup, PmiClient(pmi, rank, self._plan.size) if pmi else None)
 
 
 def _serve_pmi(connections: list[socket.socket]) -> None:

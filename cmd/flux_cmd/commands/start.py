@@ -1,21 +1,34 @@
-import os
-from contextlib import suppress
 from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from flux_broker.boot import parallel_launchers
-from flux_broker.overlay.topology import Topology
-from flux_broker.system.process import Launch, run_broker
-from flux_broker.system.supervisor import LocalInstance, run_instance
+from flux_broker.start import BrokerArguments, start
+from flux_broker.system.supervisor import LocalInstance
 from flux_cmd.framework.cli import Options
-from flux_cmd.instance.starting import BrokerOptions, find_other_copies, prepare
 from flux_common.formats.hostlist import Hostlist
 from flux_common.formats.units import parse_fsd
 
 _MAX_SIZE = 1 << 20
-# Each takes some megabytes, so a slip of the finger could take a login node down.
-_MAX_PROCESSES = 4096
+
+
+class BrokerOptions(Options):
+    settings: Annotated[
+        list[str] | None, Option("-S", "--setattr", metavar="NAME=VALUE", help="Set an attribute.")
+    ] = None
+    config_path: Annotated[
+        str | None,
+        Option(
+            "-c", "--config-path", metavar="PATH", help="Read a TOML file, or a folder of them."
+        ),
+    ] = None
+    conf: Annotated[
+        list[str] | None,
+        Option("--conf", metavar="VALUE", help="Add configuration: KEY=VALUE, text, or a file."),
+    ] = None
+    verbose: Annotated[
+        str | None,
+        Option("-v", "--verbose", metavar="[LEVEL]", help="Print each broker's rank and address."),
+    ] = None
 
 
 class TestOptions(Options):
@@ -72,69 +85,45 @@ def main(
     """
     if not test.size and (stray := [name for name in test.given if name.startswith("--test-")]):
         raise ValueError(f"{stray[0]} needs --test-size")
+    arguments = BrokerArguments(
+        command=command or [],
+        settings=options.settings or [],
+        config_path=options.config_path,
+        conf=options.conf or [],
+        verbose=options.verbose not in (None, "0"),
+        check_only=noexec,
+    )
     for text in broker_options or []:
-        options.add(text)
-    try:
-        launch = prepare(options, command or [], _implied_attributes(test, rundir))
-        plan = _plan(test, test.size, launch) if test.size else None
-    except (OSError, ValueError):
-        # A file may be missing on this host alone.
-        with suppress(OSError):
-            if not noexec and (others := parallel_launchers.find()):
-                parallel_launchers.call_off(others)
-        raise
-    if noexec:
-        return 0
-    exchange = find_other_copies(launch)
-    if plan and not exchange:
-        return run_instance(launch, plan)
-    if plan and exchange:
-        if plan.size != exchange.size:
-            raise ValueError(
-                f"--test-size is {plan.size}, but the launcher started {exchange.size} copies: "
-                "make them equal, or leave --test-size out"
-            )
-        if plan.hosts:
-            launch.attrs["hostname"] = plan.hosts[exchange.rank]
-    return run_broker(launch, exchange)
-
-
-def _implied_attributes(test: TestOptions, rundir: str | None) -> dict[str, str]:
-    if test.test_rundir and not os.path.isdir(test.test_rundir):
-        raise ValueError(f"--test-rundir: {test.test_rundir} is not a directory")
-    implied = {
-        "rundir": rundir if test.test_rundir is None else test.test_rundir,
-        "rundir-cleanup": "1" if test.cleanup else None,
-        "tbon.prefertcp": None if test.clique == "single" else "1",
-    }
-    return {name: value for name, value in implied.items() if value is not None}
-
-
-def _plan(test: TestOptions, size: int, launch: Launch) -> LocalInstance:
-    """Checks here, once, what every broker would otherwise complain of."""
-    table, topology = launch.table, launch.attrs["tbon.topo"]
-    hosts = list(Hostlist(test.hosts or ""))
-    if test.hosts is not None and len(hosts) != size:
-        raise ValueError(f"--test-size is {size}, but --test-hosts names {len(hosts)}")
-    if table and (len(table.hosts) or 1) != size:
-        raise ValueError(f"--test-size is {size}, but bootstrap.hosts names {len(table.hosts)}")
-    if table and table.hosts:
-        if hosts not in ([], table.hosts):
-            raise ValueError(f"--test-hosts is not bootstrap.hosts, {Hostlist(table.hosts)}")
-        hosts = table.hosts
-        table.check(topology)
-    else:
-        Topology.parse(topology, 1)
-    only_leader = test.start_mode == "leader"
-    if only_leader and size > 1 and not table:
-        raise ValueError(
-            "--test-start-mode=leader needs a [bootstrap] table for the rest to join by"
+        _add_broker_options(arguments, text)
+    if rundir is not None:
+        arguments.settings.append(f"rundir={rundir}")
+    if test.cleanup:
+        arguments.settings.append("rundir-cleanup=1")
+    if test.clique != "single":
+        arguments.settings.append("tbon.prefertcp=1")
+    if test.size:
+        arguments.local = LocalInstance(
+            size=test.size,
+            hosts=None if test.hosts is None else list(Hostlist(test.hosts)),
+            only_leader_starts=test.start_mode == "leader",
+            any_exit_ends=test.exit_mode == "any",
+            exit_seconds=parse_fsd(test.exit_timeout),
+            existing_rundir=test.test_rundir,
         )
-    if size > _MAX_PROCESSES and not only_leader:
-        raise ValueError(
-            f"--test-size is {size}, but one host runs at most {_MAX_PROCESSES} brokers"
-        )
-    if (quorum := int(launch.attrs.get("broker.quorum", size))) > size:
-        raise ValueError(f"broker.quorum={quorum} is more than the size, {size}")
-    seconds = parse_fsd(test.exit_timeout)
-    return LocalInstance(size, hosts, only_leader, test.exit_mode == "any", seconds)
+    return start(arguments)
+
+
+def _add_broker_options(arguments: BrokerArguments, comma_separated: str) -> None:
+    words = (word for word in comma_separated.split(",") if word)
+    for word in words:
+        name, _, value = word.partition("=") if word.startswith("--") else (word[:2], "", word[2:])
+        if name in ("-v", "--verbose"):
+            arguments.verbose = value != "0"
+        elif name in ("-S", "--setattr"):
+            arguments.settings.append(value or next(words, ""))
+        elif name in ("-c", "--config-path"):
+            arguments.config_path = value or next(words, "")
+        elif name == "--conf":
+            arguments.conf.append(value or next(words, ""))
+        else:
+            raise ValueError(f"the broker option {word} is not supported")

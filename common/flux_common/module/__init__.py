@@ -1,23 +1,20 @@
-"""The framework for the modules that run inside a broker's loop. Private."""
+"""What the modules that run inside a broker's loop are written with. Private.
 
-from flux_common.module.base import Module
-from flux_common.module.handlers import LATER, Request, event, request, stream
-from flux_common.module.seams import Helper, Host, Machine, Worker
-from flux_common.module.subscription import Subscription
-from flux_common.module.turn import Stage, Turn
+Read ``base`` first: it has the class that every module extends. ``handlers`` has the decorators
+that make a method answer a topic, ``turn`` says when work is done, and ``seams`` lists all that a
+module may touch outside itself.
+"""
 
-__all__ = [
-    "LATER",
-    "Helper",
-    "Host",
-    "Machine",
-    "Module",
-    "Request",
-    "Stage",
-    "Subscription",
-    "Turn",
-    "Worker",
-    "event",
-    "request",
-    "stream",
-]
+from flux_common.module.base import Module as Module
+from flux_common.module.base import Subscription as Subscription
+from flux_common.module.handlers import LATER as LATER
+from flux_common.module.handlers import Request as Request
+from flux_common.module.handlers import event as event
+from flux_common.module.handlers import request as request
+from flux_common.module.handlers import stream as stream
+from flux_common.module.seams import Helper as Helper
+from flux_common.module.seams import Host as Host
+from flux_common.module.seams import Machine as Machine
+from flux_common.module.seams import Worker as Worker
+from flux_common.module.turn import Stage as Stage
+from flux_common.module.turn import Turn as Turn

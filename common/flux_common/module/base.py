@@ -37,9 +37,8 @@ from flux_common.protocol.wire import (
 
 #: The topic of the event that a broker gives its own modules when one has been loaded.
 LOADED = "module.loaded"
-#: Likewise on rank 0, at the first sign of the instance's end. It has the ``signal``, or zero.
+#: The event that rank 0 gives its own modules as the instance begins to end, with the ``signal``.
 ENDING = "module.ending"
-
 
 _MAX_FAULT_NOTE = 500
 
@@ -65,7 +64,7 @@ class Module:
         self.now = host.machine.now
         self._emit = emit
         self._inbox: deque[Message] = deque()
-        #: By topic, and by whether it streams. A topic may have both kinds.
+        #: The key is the topic and whether the handler streams. A topic may have both kinds.
         self._handlers: dict[tuple[str, bool], Callable[[Request], Any]] = {}
         self._listeners: list[tuple[str, Callable[[Any], None]]] = []
         self._requests: dict[int, Request] = {}
@@ -75,7 +74,7 @@ class Module:
         self._counts = dict.fromkeys((REQUEST, RESPONSE, EVENT, CONTROL), 0)
         self._closed = False
         self.last_active = host.loop.time()
-        #: Tell this how many bytes of accepted work wait here, so that senders can be held back.
+        #: Call this with the bytes of accepted work that wait here, so that senders are held back.
         self.note_backlog: Callable[[int], None] = lambda _: None
         #: Has the broker start the module again. It is told whether a job has taken the blame.
         self.restart: Callable[[bool], None] = lambda _: None
@@ -169,7 +168,7 @@ class Module:
         return self._start_task(work, self.fault)
 
     def fault(self, error: BaseException) -> None:
-        """For a fault that belongs to no job."""
+        """Deal with a fault that belongs to no job: log it, and start the module again."""
         self.log_fault(error)
         self.start_again()
 
@@ -300,7 +299,7 @@ class Module:
                 try:
                     on_event(message.payload)
                 except Exception as error:
-                    # Only the broker can send these two.
+                    # Only the broker sends these two events, so no sender can be to blame.
                     (self.fault if message.topic in (LOADED, ENDING) else self.log_fault)(error)
 
     def _on_control(self, message: Message) -> None:
@@ -345,3 +344,37 @@ class Module:
         names = ("request", "response", "event", "control")
         received = dict(zip(names, self._counts.values(), strict=True))
         return {"rx": received, "pending_requests": len(self._requests) - 1, **self.stats()}
+
+
+class Subscription:
+    """A standing stream from another module of this broker, which may come and go.
+
+    The stream is opened now, and again whenever a module has been loaded since it broke.
+    """
+
+    def __init__(
+        self,
+        module: Module,
+        topic: str,
+        on_item: Callable[[Any], None],
+        on_break: Callable[[], None] = lambda: None,
+        greeting: Callable[[], Any] = lambda: None,
+    ) -> None:
+        self._module = module
+        self._topic = topic
+        self._on_item = on_item
+        self._on_break = on_break
+        self._greeting = greeting
+        self._tag = 0
+        module.listen(LOADED, lambda _: self._open())
+        self._open()
+
+    def _open(self) -> None:
+        if not self._tag:
+            self._tag = self._module.call(
+                self._topic, self._greeting(), self._on_item, self._broke, streaming=True
+            )
+
+    def _broke(self, _: OSError) -> None:
+        self._tag = 0
+        self._on_break()

@@ -9,7 +9,8 @@ without regard to credit, for streams that are bounded in some other way.
 
 ``@event``: gets the payload of each event whose topic starts with the prefix.
 
-An ``OSError`` from a handler is the error reply.
+An ``OSError`` from a handler is the error reply. *Credit* is the number of items that a stream may
+still send before its caller has to ask for more.
 """
 
 import asyncio

@@ -5,7 +5,7 @@ the clock, starts a thread or a process, or draws a random number on its own.
 """
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
 from flux_common.module.turn import Turn
@@ -45,7 +45,7 @@ class Machine(Protocol):
         """A random 63-bit number."""
 
     def describe(self) -> dict[str, Any]:
-        """What this node offers to jobs: the numbers of ``cores`` and ``gpus``."""
+        """What this node offers to jobs: its ``cores``, ``gpus`` and bytes of ``memory``."""
 
     def start_worker(self, name: str) -> Worker: ...
 
@@ -56,32 +56,17 @@ class Machine(Protocol):
 
 
 class Host(Protocol):
-    """The broker, as its modules see it."""
+    """The broker, as its modules see it. They only read these attributes."""
 
-    @property
-    def rank(self) -> int: ...
-
-    @property
-    def size(self) -> int: ...
-
-    @property
-    def attrs(self) -> Mapping[str, str]: ...
-
-    @property
-    def config(self) -> Mapping[str, Any]: ...
-
-    @property
-    def loop(self) -> asyncio.AbstractEventLoop: ...
-
-    @property
-    def turn(self) -> Turn: ...
-
-    @property
-    def machine(self) -> Machine: ...
-
-    @property
-    def ending(self) -> bool:
-        """On rank 0: whether there has been a sign that the instance is about to end."""
+    rank: int
+    size: int
+    attrs: dict[str, str]
+    config: dict[str, Any]
+    loop: asyncio.AbstractEventLoop
+    turn: Turn
+    machine: Machine
+    #: On rank 0: whether there has been a sign that the instance is about to end.
+    ending: bool
 
     def log(self, source: str, level: int, text: str) -> None:
         """Log a line at a syslog level."""

@@ -1,9 +1,9 @@
-"""Drain input, then work once.
+"""A turn is one pass of a broker's loop: it reads all its input, and then does the work once.
 
 Handlers only note what has to be done. When the loop has read all that was waiting, the turn
 runs the noted callbacks, each once, always from the earliest stage that has any. So work that
 causes more work settles before anything is committed, and one commit and one packet for each
-peer carry the whole turn. There are no timers: an idle broker answers at once.
+link carry the whole turn. There are no timers: an idle broker answers at once.
 """
 
 import asyncio

@@ -48,14 +48,12 @@ class Process:
         self.transport = Transport(allocation.network, loop, rank)
         self._allocation = allocation
         self._program_ended = asyncio.Event()
-        ancestors = [
-            BrokerAddress(r, f"node{r}", f"sim://{r}") for r in allocation.topology.ancestors(rank)
-        ]
+        ancestors = [BrokerAddress(r, f"sim://{r}") for r in allocation.topology.ancestors(rank)]
         hosts = [] if rank else [f"node{r}" for r in range(shape.size)]
-        place = TreePosition(rank, allocation.topology, ancestors, hosts)
+        position = TreePosition(rank, allocation.topology, ancestors, hosts)
         attrs = allocation.attrs | {"hostname": f"node{rank}", "tbon.endpoint": f"sim://{rank}"}
         self.broker = _TalkingBroker(
-            loop, Turn(loop), self.machine, self.transport, place, attrs, {}, lambda line: None
+            loop, Turn(loop), self.machine, self.transport, position, attrs, {}, lambda line: None
         )
         loop.create_task(self.broker.run(self._program)).add_done_callback(self._returned)
 

@@ -84,7 +84,7 @@ class Connection:
 
 
 class Transport:
-    """The ``flux_broker.overlay.transport.Transport`` of one simulated process."""
+    """The ``flux_broker.overlay.overlay.Transport`` of one simulated process."""
 
     def __init__(self, network, loop, rank):
         self.rank = rank
@@ -150,12 +150,12 @@ class Transport:
             self.uplink = None
             connection.up.send(connection.parent.child_closed, connection)
 
-    def _dial(self, card):
-        if self._wanted is not card or self.uplink:
+    def _dial(self, address):
+        if self._wanted is not address or self.uplink:
             return
-        parent = self._network.listening.get(card.rank)
-        if not parent or self._network.separates(self.rank, card.rank):
-            self._world.after(0.2, self._dial, card)
+        parent = self._network.listening.get(address.rank)
+        if not parent or self._network.separates(self.rank, address.rank):
+            self._world.after(0.2, self._dial, address)
             return
         self.uplink = Connection(self._network, self, parent)
         parent._children[self.uplink.address] = self.uplink

@@ -11,7 +11,7 @@ from flux_common.module import Host
 from flux_common.protocol.wire import dumps, loads
 
 
-class FileModule:
+class UserModule:
     """``on_exit`` runs once the process is gone, for whatever reason."""
 
     def __init__(
