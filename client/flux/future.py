@@ -9,17 +9,15 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, Generic, TypeVar
 
+from flux.core._handle_type import Handle
 from flux_common.errors import describe, plain
-
-if TYPE_CHECKING:
-    from flux.core.handle import Flux
 
 F = TypeVar("F", bound="Future")
 
 
-class Future:
+class Future(Generic[Handle]):
     """``get`` waits for the present result, and ``reset`` moves on to the next of a stream."""
 
     # Most futures never change these.
@@ -33,15 +31,15 @@ class Future:
     #: Told at once of new results, for futures built on this one. It must not run a user's code.
     _on_results: Callable[[], None] | None = None
 
-    def __init__(self, flux_handle: "Flux") -> None:
+    def __init__(self, flux_handle: Handle) -> None:
         self._handle = flux_handle
         self._results: deque[Any] = deque()
 
-    def get_flux(self) -> "Flux":
+    def get_flux(self) -> Handle:
         return self._handle
 
     def get_reactor(self) -> object:
-        return self._handle.get_reactor()
+        return self._handle._reactor
 
     def __enter__(self: F) -> F:
         return self
@@ -165,17 +163,17 @@ class Future:
             self.cancel()
 
 
-class WaitAllFuture(Future):
+class WaitAllFuture(Future[Handle]):
     """Ready when all of its children are. Their errors stay with them."""
 
-    def __init__(self, children: Iterable[Future] | None = None) -> None:
-        self.children: list[Future] = []
+    def __init__(self, children: Iterable[Future[Handle]] | None = None) -> None:
+        self.children: list[Future[Handle]] = []
         self._waiting: set[Future] = set()
         self._results = deque([None])
         for child in children or ():
             self.push(child)
 
-    def push(self, child: Future, name: str | None = None) -> None:
+    def push(self, child: Future[Handle], name: str | None = None) -> None:
         if self.children and child._handle is not self._handle:
             raise ValueError("the children of a WaitAllFuture must share one handle")
         self._handle = child._handle

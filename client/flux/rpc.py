@@ -1,18 +1,16 @@
 """A request, and the future of its responses."""
 
 import errno
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from flux.core._handle_type import Handle
 from flux.future import Future
 from flux.message import decode_payload, encode_payload
 from flux_common.constants import FLUX_NODEID_ANY, FLUX_RPC_NORESPONSE
 from flux_common.protocol.wire import REQUEST, STREAM_WINDOW, STREAMING, Message
 
-if TYPE_CHECKING:
-    from flux.core.handle import Flux
 
-
-class RPC(Future):
+class RPC(Future[Handle]):
     """A stream ends with an ``OSError``, whose errno is ENODATA when all went well."""
 
     _credit_owed = _tag = 0
@@ -20,7 +18,7 @@ class RPC(Future):
 
     def __init__(
         self,
-        flux_handle: "Flux",
+        flux_handle: Handle,
         topic: str | bytes,
         payload: Any = None,
         nodeid: int = FLUX_NODEID_ANY,

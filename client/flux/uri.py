@@ -6,7 +6,8 @@ from urllib.parse import parse_qs
 
 from flux.core import _dialing
 from flux.core.handle import Flux
-from flux.job import JobID, event_watch
+from flux.job._id import JobID
+from flux.job.event import event_watch
 from flux_common.constants import FLUX_JOB_STATE_RUN
 from flux_common.errors import invalid
 

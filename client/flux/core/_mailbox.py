@@ -7,7 +7,7 @@ much, requests are refused. What cannot be refused ends the connection, so that 
 import errno
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from flux.core._connection import Connection
 from flux.core._reactor import Reactor
@@ -16,12 +16,18 @@ from flux.message import Message
 from flux_common.errors import describe
 from flux_common.protocol import wire
 
-if TYPE_CHECKING:
-    from flux.core.watchers import MessageWatcher
-
 # With more requests than this to handle, the reactor reads no more, and so their senders wait.
 _BUSY_BYTES = 1 << 20
 _CROWDED_BYTES = wire.MAX_BACKLOG * 3 // 4
+
+
+class _Watcher(Protocol):
+    type_mask: int
+    topic_glob: str
+
+    def matches(self, message: Message) -> bool: ...
+
+    def deliver(self, message: Message) -> None: ...
 
 
 class Mailbox:
@@ -29,7 +35,7 @@ class Mailbox:
     reactor: Reactor
 
     def __init__(self) -> None:
-        self.watchers: list[MessageWatcher] = []
+        self.watchers: list[_Watcher] = []
         self._messages: deque[Message] = deque()
         self.unanswered: dict[int, Message] = {}
         self._due = False

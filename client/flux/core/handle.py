@@ -68,7 +68,7 @@ class Flux:
         payload: Any = None,
         nodeid: int = FLUX_NODEID_ANY,
         flags: int = 0,
-    ) -> RPC:
+    ) -> "RPC[Flux]":
         """Send a request now, and return the future of its response."""
         return RPC(self, topic, payload, nodeid, flags)
 
@@ -142,11 +142,11 @@ class Flux:
 
     # Services
 
-    def service_register(self, name: str) -> RPC:
+    def service_register(self, name: str) -> "RPC[Flux]":
         """Have the requests for ``name.*`` that reach this broker sent to this handle."""
         return self.rpc("service.add", {"service": name})
 
-    def service_unregister(self, name: str) -> RPC:
+    def service_unregister(self, name: str) -> "RPC[Flux]":
         return self.rpc("service.remove", {"service": name})
 
     def respond(self, message: Message, payload: Any = None) -> int:
@@ -195,37 +195,37 @@ class Flux:
         args: Any = None,
         match_tag: int = constants.FLUX_MATCHTAG_NONE,
         rolemask: int | None = None,
-    ) -> "watchers.MessageWatcher":
+    ) -> "watchers.MessageWatcher[Flux]":
         return flux.core.watchers.MessageWatcher(self, type_mask, callback, topic_glob, args)
 
     def timer_watcher_create(
         self, after: float, callback: _Callback, repeat: float = 0.0, args: Any = None
-    ) -> "watchers.TimerWatcher":
+    ) -> "watchers.TimerWatcher[Flux]":
         return flux.core.watchers.TimerWatcher(self, after, callback, repeat, args)
 
     def fd_watcher_create(
         self, fd_int: int, callback: _Callback, events: int | None = None, args: Any = None
-    ) -> "watchers.FDWatcher":
+    ) -> "watchers.FDWatcher[Flux]":
         if events is None:
             events = constants.FLUX_POLLIN | constants.FLUX_POLLOUT | constants.FLUX_POLLERR
         return flux.core.watchers.FDWatcher(self, fd_int, events, callback, args)
 
     def signal_watcher_create(
         self, signum: int, callback: _Callback, args: Any = None
-    ) -> "watchers.SignalWatcher":
+    ) -> "watchers.SignalWatcher[Flux]":
         return flux.core.watchers.SignalWatcher(self, signum, callback, args)
 
     def prepare_watcher_create(
         self, callback: _Callback, args: Any = None
-    ) -> "watchers.PrepareWatcher":
+    ) -> "watchers.PrepareWatcher[Flux]":
         return flux.core.watchers.PrepareWatcher(self, callback, args)
 
     def check_watcher_create(
         self, callback: _Callback, args: Any = None
-    ) -> "watchers.CheckWatcher":
+    ) -> "watchers.CheckWatcher[Flux]":
         return flux.core.watchers.CheckWatcher(self, callback, args)
 
     def idle_watcher_create(
         self, callback: _Callback | None = None, args: Any = None
-    ) -> "watchers.IdleWatcher":
+    ) -> "watchers.IdleWatcher[Flux]":
         return flux.core.watchers.IdleWatcher(self, callback, args)

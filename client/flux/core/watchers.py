@@ -9,13 +9,11 @@ import signal
 import time
 from collections.abc import Callable
 from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, Generic, TypeVar
 
+from flux.core._handle_type import Handle
 from flux.message import Message
 from flux_common import constants
-
-if TYPE_CHECKING:
-    from flux.core.handle import Flux
 
 W = TypeVar("W", bound="Watcher")
 Callback = Callable[..., object]
@@ -27,10 +25,10 @@ _POLL_EVENTS = {
 }
 
 
-class Watcher:
+class Watcher(Generic[Handle]):
     """Also a context manager, which starts and stops it."""
 
-    def __init__(self, flux_handle: "Flux", callback: Callback | None, args: Any = None) -> None:
+    def __init__(self, flux_handle: Handle, callback: Callback | None, args: Any = None) -> None:
         self.flux_handle = flux_handle
         self.callback = callback
         self.args = args
@@ -87,12 +85,12 @@ class Watcher:
         raise NotImplementedError
 
 
-class TimerWatcher(Watcher):
+class TimerWatcher(Watcher[Handle]):
     """Calls ``callback(handle, watcher, 0, args)`` after some seconds, then every ``repeat``."""
 
     def __init__(
         self,
-        flux_handle: "Flux",
+        flux_handle: Handle,
         after: float,
         callback: Callback,
         repeat: float = 0,
@@ -128,11 +126,11 @@ class TimerWatcher(Watcher):
         self._call(0)
 
 
-class FDWatcher(Watcher):
+class FDWatcher(Watcher[Handle]):
     """Calls ``callback(handle, watcher, fd, events, args)`` while a descriptor is ready."""
 
     def __init__(
-        self, flux_handle: "Flux", fd_int: int, events: int, callback: Callback, args: Any = None
+        self, flux_handle: Handle, fd_int: int, events: int, callback: Callback, args: Any = None
     ) -> None:
         super().__init__(flux_handle, callback, args)
         self.fd_int = fd_int
@@ -149,11 +147,11 @@ class FDWatcher(Watcher):
         self._call(self.fd_int, sum(ours for ours, theirs in _POLL_EVENTS.items() if theirs & came))
 
 
-class SignalWatcher(Watcher):
+class SignalWatcher(Watcher[Handle]):
     """Calls ``callback(handle, watcher, signum, args)``. For the main thread only."""
 
     def __init__(
-        self, flux_handle: "Flux", signal_int: int, callback: Callback, args: Any = None
+        self, flux_handle: Handle, signal_int: int, callback: Callback, args: Any = None
     ) -> None:
         super().__init__(flux_handle, callback, args)
         self.signal_int = signal.Signals(signal_int).value
@@ -174,7 +172,7 @@ class SignalWatcher(Watcher):
         self._call(self.signal_int)
 
 
-class _RoundWatcher(Watcher):
+class _RoundWatcher(Watcher[Handle]):
     def _group(self) -> dict[object, Callable[[], None]]:
         raise NotImplementedError
 
@@ -185,25 +183,25 @@ class _RoundWatcher(Watcher):
         del self._group()[self]
 
 
-class PrepareWatcher(_RoundWatcher):
+class PrepareWatcher(_RoundWatcher[Handle]):
     """Calls ``callback(handle, watcher, 0, args)`` before each wait of the reactor."""
 
     def _group(self) -> dict[object, Callable[[], None]]:
         return self._reactor.before_wait
 
 
-class CheckWatcher(_RoundWatcher):
+class CheckWatcher(_RoundWatcher[Handle]):
     """Calls ``callback(handle, watcher, 0, args)`` after each wait of the reactor."""
 
     def _group(self) -> dict[object, Callable[[], None]]:
         return self._reactor.after_wait
 
 
-class IdleWatcher(_RoundWatcher):
+class IdleWatcher(_RoundWatcher[Handle]):
     """Keeps the reactor from waiting, and calls back when it has nothing else to do."""
 
     def __init__(
-        self, flux_handle: "Flux", callback: Callback | None = None, args: Any = None
+        self, flux_handle: Handle, callback: Callback | None = None, args: Any = None
     ) -> None:
         super().__init__(flux_handle, callback, args)
 
@@ -211,7 +209,7 @@ class IdleWatcher(_RoundWatcher):
         return self._reactor.idlers
 
 
-class MessageWatcher(Watcher):
+class MessageWatcher(Watcher[Handle]):
     """Calls ``callback(handle, watcher, message, args)`` for events or requests.
 
     A request whose callback raises is answered with the error, and the reactor raises it too.
@@ -219,7 +217,7 @@ class MessageWatcher(Watcher):
 
     def __init__(
         self,
-        flux_handle: "Flux",
+        flux_handle: Handle,
         type_mask: int,
         callback: Callback,
         topic_glob: str | bytes | None = "*",

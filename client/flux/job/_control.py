@@ -10,7 +10,7 @@ from flux.rpc import RPC
 from flux_common.constants import FLUX_RPC_NORESPONSE, FLUX_RPC_STREAMING
 
 
-def kill_async(flux_handle: Flux, jobid: int, signum: int | None = None) -> RPC:
+def kill_async(flux_handle: Flux, jobid: int, signum: int | None = None) -> RPC[Flux]:
     payload = {"id": int(JobID(jobid)), "signum": int(signum or signal.SIGTERM)}
     return flux_handle.rpc("job-manager.kill", payload)
 
@@ -22,7 +22,7 @@ def kill(flux_handle: Flux, jobid: int, signum: int | None = None) -> None:
 
 def job_raise_async(
     flux_handle: Flux, jobid: int, exc_type: str, severity: int = 0, note: str | None = None
-) -> RPC:
+) -> RPC[Flux]:
     payload = {"id": int(JobID(jobid)), "type": exc_type, "severity": severity, "note": note}
     return flux_handle.rpc("job-manager.raise", payload)
 
@@ -34,7 +34,7 @@ def job_raise(
     job_raise_async(flux_handle, jobid, exc_type, severity, note).get()
 
 
-def cancel_async(flux_handle: Flux, jobid: int, reason: str | None = None) -> RPC:
+def cancel_async(flux_handle: Flux, jobid: int, reason: str | None = None) -> RPC[Flux]:
     return job_raise_async(flux_handle, jobid, "cancel", 0, reason)
 
 

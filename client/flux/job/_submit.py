@@ -9,7 +9,7 @@ from flux.rpc import RPC
 from flux_common import constants
 
 
-class SubmitFuture(RPC):
+class SubmitFuture(RPC[Flux]):
     def _decode(self, payload: Any) -> list[Any]:
         (answer,) = payload["ids"]
         return [JobID(answer) if isinstance(answer, int) else OSError(*answer)]

@@ -22,7 +22,7 @@ class JobWaitResult(NamedTuple):
     errstr: bytes
 
 
-class JobWaitFuture(RPC):
+class JobWaitFuture(RPC[Flux]):
     def _decode(self, payload: Any) -> list[Any]:
         text = payload["errstr"].encode(errors="surrogateescape")
         return [JobWaitResult(JobID(payload["id"]), payload["success"], text)]
@@ -49,7 +49,7 @@ def wait(flux_handle: Flux, jobid: int = FLUX_JOBID_ANY) -> JobWaitResult:
         future.cancel()  # After Ctrl-C, it would take the result that the next call waits for.
 
 
-class JobResultFuture(RPC):
+class JobResultFuture(RPC[Flux]):
     def get_dict(self) -> dict[str, Any]:
         job = self.get()["job"]
         return {key: job[key] for key in RESULT_KEYS if key in job}

@@ -87,7 +87,7 @@ class _EventLines:
         raise invalid("the key does not hold an eventlog")
 
 
-class JobEventWatchFuture(RPC):
+class JobEventWatchFuture(RPC[Flux]):
     def __init__(self, flux_handle: Flux, read_request: dict[str, Any]) -> None:
         self._lines = _EventLines()
         super().__init__(flux_handle, "kvs.read", read_request, flags=FLUX_RPC_STREAMING)

@@ -55,7 +55,7 @@ def _events(job: dict[str, Any]) -> list[JournalEvent]:
     ]
 
 
-class JournalStream(RPC):
+class JournalStream(RPC[Flux]):
     """The past comes a job at a time, so it is gathered, and handed on in the order of time."""
 
     def __init__(self, flux_handle: Flux, full: bool, since: float, sentinel: bool) -> None:

@@ -18,7 +18,7 @@ from flux_common.formats.fields import set_treedict
 _JSON_KEYS = ("jobspec", "R")
 
 
-class StoredText(RPC):
+class StoredText(RPC[Flux]):
     def __init__(self, flux_handle: Flux, key: str) -> None:
         self._pieces: list[bytes] = []
         super().__init__(flux_handle, "kvs.read", {"key": key}, flags=FLUX_RPC_STREAMING)
@@ -32,7 +32,7 @@ class StoredText(RPC):
         return b"".join(self._pieces).decode(errors="surrogateescape")
 
 
-class JobInfoLookupRPC(WaitAllFuture):
+class JobInfoLookupRPC(WaitAllFuture[Flux]):
     """Some keys of one job. With ``current``, the jobspec has the job's updates applied."""
 
     def __init__(

@@ -23,7 +23,7 @@ def _names(names: _Names) -> list[str]:
     return [names] if isinstance(names, str) else list(names or ())
 
 
-class JobListRPC(RPC):
+class JobListRPC(RPC[Flux]):
     """One listing, gathered from as many messages as it takes."""
 
     def __init__(self, flux_handle: Flux, request: dict[str, Any]) -> None:
@@ -51,7 +51,7 @@ class JobListRPC(RPC):
         return list(map(JobInfo, self.get_jobs()))
 
 
-class JobListIdRPC(RPC):
+class JobListIdRPC(RPC[Flux]):
     def get_job(self) -> _Job:
         job: _Job = self.get()["job"]
         return job

@@ -44,7 +44,7 @@ __all__ = [
 Output = tuple[str, str]
 
 
-class JobOutputEventWatch(Future):
+class JobOutputEventWatch(Future[Flux]):
     """The events of the output log, and the job's exceptions, until the job is over.
 
     With ``nowait``, a job that has no output log yet is an error.

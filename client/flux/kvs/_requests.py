@@ -19,7 +19,7 @@ class Operation(NamedTuple):
     data: bytes = b""
 
 
-class CommitFuture(RPC):
+class CommitFuture(RPC[Flux]):
     """Its result is the commit's version."""
 
     def __init__(
@@ -40,7 +40,7 @@ class CommitFuture(RPC):
         return [payload["version"]]
 
 
-class ChangeStream(RPC):
+class ChangeStream(RPC[Flux]):
     """Its results are ``KVSChange``s."""
 
     def __init__(self, handle: Flux, decoder: ChangeDecoder) -> None:

@@ -70,7 +70,7 @@ def _labelled(resources: ResourceSet, state: str) -> ResourceSet:
     return resources
 
 
-class ResourceListRPC(RPC):
+class ResourceListRPC(RPC["Flux"]):
     def _decode(self, payload: Any) -> Any:
         everything = ResourceSet(payload["R"]).remove_ranks(payload["exclude"])
         allocated = ResourceSet(payload["allocated"]).remove_ranks(payload["exclude"])

@@ -71,7 +71,7 @@ class ResourceStatus:
         return next((info for info in self.drain_info if rank in info.ranks), None)
 
 
-class ResourceStatusRPC(RPC):
+class ResourceStatusRPC(RPC["Flux"]):
     def _decode(self, payload: Any) -> list[Any]:
         return [ResourceStatus(payload, ResourceSet(payload["allocated"]).ranks)]
 
