@@ -1,4 +1,8 @@
-"""Program against a Flux instance. ``flux.Flux()`` connects to it."""
+"""Program against a Flux instance. ``flux.Flux()`` connects to it.
+
+``flux.job`` submits and follows jobs, ``flux.kvs`` stores data, and ``flux.aio`` does both for
+asyncio. Each is imported when it is first used. In the source, read ``core/handle.py`` first.
+"""
 
 from typing import TYPE_CHECKING
 

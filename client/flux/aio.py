@@ -10,7 +10,7 @@ It runs in the caller's own loop. Underneath are the futures of the blocking han
 connection the loop drives. A task that is cancelled cancels the request that it
 waits for, but not the job. If the broker is lost, everything that waits raises ``OSError``.
 
-While the broker takes no more from this handle, tasks wait their turn before they make a request.
+While the broker is not reading from this handle, tasks that make a request wait in line.
 """
 
 import asyncio
@@ -118,8 +118,8 @@ class Flux:
         self._connection = connection = handle._connection
         self._descriptor = connection.fileno()
         self._subscriptions: list[Subscription] = []
-        #: Calls of ``wait`` that were cancelled. Each may have been given a result all the same.
-        self._given_up: list[job.JobWaitFuture] = []
+        #: The requests of ``wait`` calls that were cancelled. Each may still receive a result.
+        self._cancelled_waits: list[job.JobWaitFuture] = []
         self._writable = asyncio.Event()
         self._one_writer = asyncio.Lock()
         self._waiting_writers = 0
@@ -143,8 +143,8 @@ class Flux:
         self._connection.exchange()
         self._writable.set()
 
-    async def _room(self) -> None:
-        """Wait until all that was written has gone, and all who came earlier have written."""
+    async def _wait_until_writable(self) -> None:
+        """Wait until the socket has taken all that was written, by earlier tasks too."""
         connection = self._connection
         if not (connection.unsent or self._waiting_writers):
             return
@@ -174,7 +174,7 @@ class Flux:
     # Requests and events
 
     async def rpc(self, topic: str, payload: Any = None, nodeid: int = FLUX_NODEID_ANY) -> Any:
-        await self._room()
+        await self._wait_until_writable()
         return (await _ready(self._handle.rpc(topic, payload, nodeid))).get()
 
     def stream(
@@ -205,12 +205,12 @@ class Flux:
         self, jobspec: Any, urgency: int = FLUX_JOB_URGENCY_DEFAULT, waitable: bool = False
     ) -> job.JobID:
         """Returns once the job is stored."""
-        await self._room()
+        await self._wait_until_writable()
         return (await _ready(job.submit_async(self._handle, jobspec, urgency, waitable))).get_id()
 
     async def result(self, jobid: int) -> job.JobInfo:
         """Wait for a job to become inactive."""
-        await self._room()
+        await self._wait_until_writable()
         return (await _ready(job.result_async(self._handle, jobid))).get_info()
 
     async def run(self, jobspec: Any, urgency: int = FLUX_JOB_URGENCY_DEFAULT) -> job.JobInfo:
@@ -220,32 +220,34 @@ class Flux:
     async def wait(self, jobid: int = FLUX_JOBID_ANY) -> job.JobWaitResult:
         """As ``flux.job.wait``: collect a waitable job, or any."""
         wanted = job.JobID(jobid)
-        await self._room()
-        while not all(future._results for future in self._given_up):
-            await self.rpc("job-manager.ping")  # What it answered before has then come too.
-        self._given_up = [future for future in self._given_up if not future.error_string()]
-        for future in self._given_up:
+        await self._wait_until_writable()
+        while not all(future._results for future in self._cancelled_waits):
+            await self.rpc("job-manager.ping")  # Its earlier responses arrive before this one.
+        self._cancelled_waits = [
+            future for future in self._cancelled_waits if not future.error_string()
+        ]
+        for future in self._cancelled_waits:
             if wanted in (FLUX_JOBID_ANY, future.get_status().jobid):
-                self._given_up.remove(future)
+                self._cancelled_waits.remove(future)
                 return future.get_status()
         future = job.wait_async(self._handle, wanted)
         try:
             return (await _ready(future)).get_status()
         except asyncio.CancelledError:
-            self._given_up.append(future)
+            self._cancelled_waits.append(future)
             raise
 
     async def cancel(self, jobid: int, reason: str | None = None) -> None:
-        await self._room()
-        await self._done(job.cancel_async(self._handle, jobid, reason))
+        await self._wait_until_writable()
+        (await _ready(job.cancel_async(self._handle, jobid, reason))).get()
 
     async def kill(self, jobid: int, signum: int | None = None) -> None:
-        await self._room()
-        await self._done(job.kill_async(self._handle, jobid, signum))
+        await self._wait_until_writable()
+        (await _ready(job.kill_async(self._handle, jobid, signum))).get()
 
     async def jobs(self, **filters: Any) -> list[job.JobInfo]:
         """List jobs. The arguments are those of ``flux.job.job_list``."""
-        await self._room()
+        await self._wait_until_writable()
         return (await _ready(job.job_list(self._handle, **filters))).get_jobinfos()
 
     def events(
@@ -265,17 +267,17 @@ class Flux:
     # The KVS
 
     async def kvs_get(self, key: str, namespace: str | None = None) -> Any:
-        await self._room()
+        await self._wait_until_writable()
         stream = ChangeStream(self._handle, ChangeDecoder(key, namespace, watch=False))
         return decode_value((await _ready(stream)).first_value())
 
     async def kvs_put(self, values: Mapping[str, Any], namespace: str | None = None) -> int:
         """Store all the values in one commit, and return its version."""
-        await self._room()
+        await self._wait_until_writable()
         transaction = KVSTxn(self._handle, namespace=namespace)
         for key, value in values.items():
             transaction.put(key, value)
-        return int(await self._done(transaction.commit_async()))
+        return int((await _ready(transaction.commit_async())).get())
 
     def kvs_watch(
         self, key: str, from_version: int | None = None, namespace: str | None = None
@@ -283,10 +285,6 @@ class Flux:
         """A key's value and each later change; or only each change after ``from_version``."""
         decoder = ChangeDecoder(key, namespace, from_version, waitcreate=True)
         return _each(ChangeStream(self._handle, decoder))
-
-    @staticmethod
-    async def _done(future: Future) -> Any:
-        return (await _ready(future)).get()
 
 
 class _Connecting:

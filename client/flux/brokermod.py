@@ -20,18 +20,18 @@ from flux_common.protocol.log import LEVEL_NAMES
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-class _Handles(NamedTuple):
+class _Route(NamedTuple):
     kind: int
     topic: str
     prefix: bool
 
 
-def _marker(handles: _Handles) -> Callable[[F], F]:
-    if not isinstance(handles.topic, str):
+def _marker(route: _Route) -> Callable[[F], F]:
+    if not isinstance(route.topic, str):
         raise TypeError('a handler needs its topic, as in @request_handler("get")')
 
     def mark(method: F) -> F:
-        method.__dict__.setdefault("_handles", []).append(handles)
+        method.__dict__.setdefault("_routes", []).append(route)
         return method
 
     return mark
@@ -42,12 +42,12 @@ def request_handler(topic: str, prefix: bool = True, allow_guest: bool = False) 
 
     It answers, now or later, with ``self.handle.respond``. An instance has no guests.
     """
-    return _marker(_Handles(FLUX_MSGTYPE_REQUEST, topic, prefix))
+    return _marker(_Route(FLUX_MSGTYPE_REQUEST, topic, prefix))
 
 
 def event_handler(topic: str, prefix: bool = True) -> Callable[[F], F]:
     """Call ``method(message)`` for events of ``NAME.topic``, or of ``topic`` without ``prefix``."""
-    return _marker(_Handles(FLUX_MSGTYPE_EVENT, topic, prefix))
+    return _marker(_Route(FLUX_MSGTYPE_EVENT, topic, prefix))
 
 
 class BrokerLogger:
@@ -93,7 +93,7 @@ class BrokerLogger:
 
 
 class BrokerModule:
-    """A module with decorated handlers.
+    """A module whose methods are marked with ``request_handler`` or ``event_handler``.
 
     An ``OSError`` from a request's handler is the answer to that request. Any other exception
     from a handler is logged too. The module goes on in both cases.
@@ -105,10 +105,9 @@ class BrokerModule:
         self.__handle, self.__name, self.__args = h, h._module_name, args
         self.log = BrokerLogger(h)
         for attribute in dir(type(self)):
-            for handles in getattr(getattr(type(self), attribute), "__dict__", {}).get(
-                "_handles", ()
-            ):
-                self.__serve(handles, getattr(self, attribute))
+            marks = getattr(getattr(type(self), attribute), "__dict__", {})
+            for route in marks.get("_routes", ()):
+                self.__serve(route, getattr(self, attribute))
 
     @property
     def handle(self) -> Flux:
@@ -138,11 +137,11 @@ class BrokerModule:
     def stop_error(self) -> None:
         self.handle.reactor_stop_error()
 
-    def __serve(self, handles: _Handles, method: Callable[[Message], object]) -> None:
-        topic = f"{self.name}.{handles.topic}" if handles.prefix else handles.topic
-        if handles.kind == FLUX_MSGTYPE_EVENT:
+    def __serve(self, route: _Route, method: Callable[[Message], object]) -> None:
+        topic = f"{self.name}.{route.topic}" if route.prefix else route.topic
+        if route.kind == FLUX_MSGTYPE_EVENT:
             self.handle.event_subscribe(topic.partition("*")[0])
-        self.handle.msg_watcher_create(self.__call, handles.kind, topic, method).start()
+        self.handle.msg_watcher_create(self.__call, route.kind, topic, method).start()
 
     def __call(
         self, handle: Flux, _: object, message: Message, method: Callable[[Message], object]

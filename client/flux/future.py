@@ -20,7 +20,7 @@ F = TypeVar("F", bound="Future")
 class Future(Generic[Handle]):
     """``get`` waits for the present result, and ``reset`` moves on to the next of a stream."""
 
-    # Most futures never change these.
+    # Most futures never change these, so they are defaults of the class and cost nothing to set up.
     _callback: Callable[[], object] | None = None
     _called_back = False
     _timeout = -1.0
@@ -28,7 +28,7 @@ class Future(Generic[Handle]):
     _cancel_timer: Callable[[], None] | None = None
     #: True once no more results can come.
     _ended = False
-    #: Told at once of new results, for futures built on this one. It must not run a user's code.
+    #: A future that is built on this one is told of new results here. It must run no user's code.
     _on_results: Callable[[], None] | None = None
 
     def __init__(self, flux_handle: Handle) -> None:

@@ -14,7 +14,7 @@ class RPC(Future[Handle]):
     """A stream ends with an ``OSError``, whose errno is ENODATA when all went well."""
 
     _credit_owed = _tag = 0
-    _refused = False
+    _undecodable = False
 
     def __init__(
         self,
@@ -53,11 +53,11 @@ class RPC(Future[Handle]):
         self._return_credit()
 
     def _decode(self, payload: Any) -> list[Any]:
-        """The results that one response holds. Subclasses know better."""
+        """The results that one response holds. Subclasses override this."""
         return [payload]
 
     def _receive(self, response: Message) -> None:
-        if self._refused:
+        if self._undecodable:
             return
         if response.errnum:
             self._fulfill(response.error())
@@ -66,8 +66,8 @@ class RPC(Future[Handle]):
         self._ended = not self._streaming
         try:
             results = self._decode(response.payload)
-        except Exception as error:  # It is this future's own, and must not hurt the others.
-            results, self._refused = [error], True
+        except Exception as error:  # It becomes this future's result, and harms no other.
+            results, self._undecodable = [error], True
             self._session.cancel(self._tag)
         self._fulfill(*results)
         self._return_credit()

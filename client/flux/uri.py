@@ -84,7 +84,7 @@ def _connect(uri: JobURI, local: bool) -> Flux:
 
 
 def _parent(uri: JobURI, local: bool) -> JobURI:
-    """The top instance is its own parent."""
+    """For the outermost instance, this returns ``uri`` itself."""
     with _connect(uri, local) as handle:
         try:
             parent = handle.attr_get("parent-uri")

@@ -197,7 +197,7 @@ def test_listings_and_stats_work_from_the_reactor(handle, everything):
 
 
 def test_an_instance_that_never_answers_has_empty_fields(tmp_path, monkeypatch):
-    monkeypatch.setattr("flux.job._instance._PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr("flux.job._instance._ANSWER_SECONDS", 0.05)
     monkeypatch.chdir(tmp_path)
     with socket.create_server("stuck", family=socket.AF_UNIX) as server:
         annotations = {"user": {"uri": "local://stuck"}}

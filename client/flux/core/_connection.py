@@ -18,12 +18,13 @@ from flux.core import _interrupts
 from flux.core._dialing import open_socket
 from flux.core._session import Listener, Session
 
-# With more, the allocator would map and unmap memory for every read.
+# With a larger buffer, the allocator would map and unmap memory for every read.
 _READ_SIZE = 120 << 10
-# A program that only sends must not leave the answers to pile up in its broker.
+# We also read now and then while we write, or responses would pile up in the broker.
 _WRITES_PER_READ = 256
-# Threads should not share a handle. If they do, one may read the answer that another polls for.
-_LOOK_AGAIN_SECONDS = 1.0
+# Threads should not share a handle. If they do, one may read the response that another waits for,
+# so no wait is longer than this.
+_POLL_SECONDS = 1.0
 
 
 class Connection:
@@ -32,7 +33,7 @@ class Connection:
         #: Set by an event loop that calls ``exchange`` itself. Writing then never waits.
         self.on_full: Callable[[], None] | None = None
         self.unsent: deque[memoryview] = deque()
-        #: Whether so many requests are yet to be handled that only a wait should read more.
+        #: True while many requests are unhandled. We then read only to get an awaited response.
         self.busy = False
         self._socket = open_socket(url)
         self._writes = 0
@@ -43,11 +44,11 @@ class Connection:
         return self._socket.fileno()
 
     def wait(self, until: Callable[[], object], seconds: float = -1) -> bool:
-        """Hand on what arrives until the condition holds. False if the time ran out first."""
+        """Receive messages until the condition holds. Returns False if the time runs out first."""
         deadline = time.monotonic() + (seconds if seconds >= 0 else float("inf"))
         while not until():
             self.session.check()
-            if self._poll(min(deadline - time.monotonic(), _LOOK_AGAIN_SECONDS)):
+            if self._poll(min(deadline - time.monotonic(), _POLL_SECONDS)):
                 self.exchange()
             if time.monotonic() >= deadline:
                 return bool(until())
@@ -57,7 +58,7 @@ class Connection:
         """Read what has come, and write what fits."""
         with self._lock:
             if self._exchanging:
-                return  # A receiver has written something, which goes out below.
+                return  # A receiver has called us. The outer call sends what it wrote.
             guarded = _interrupts.guard()
             try:
                 self._exchange(read)
@@ -96,7 +97,7 @@ class Connection:
             data = b""
         self.session.feed(data)
         if self.session.error:
-            with suppress(OSError):  # The broker need keep nothing more for this handle.
+            with suppress(OSError):  # This lets the broker drop what it holds for us.
                 self._socket.shutdown(socket.SHUT_RDWR)
         return True
 
@@ -125,7 +126,7 @@ class Connection:
         self._writes += 1
         self.exchange(read=not (self._writes % _WRITES_PER_READ or self.busy))
         while self.unsent and not (self.on_full or self._exchanging):
-            self._poll(_LOOK_AGAIN_SECONDS)
+            self._poll(_POLL_SECONDS)
             self.exchange()
 
     def _poll(self, seconds: float) -> bool:

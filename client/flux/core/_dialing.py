@@ -52,7 +52,7 @@ def open_socket(url: str | bytes | None) -> socket.socket:
 
 def open_local(path: str) -> socket.socket:
     connection = socket.socket(socket.AF_UNIX)
-    connection.setblocking(True)  # Whatever the program has told socket.setdefaulttimeout.
+    connection.setblocking(True)  # The program may have called socket.setdefaulttimeout.
     try:
         connection.connect(path)
     except OSError as error:

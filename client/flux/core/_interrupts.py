@@ -13,9 +13,9 @@ from typing import Any, TypeVar
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_LONGEST_POLL = 86400.0
-# What runs between the reactor and a user's callback.
-_BOOKKEEPERS = frozenset(
+_MAX_POLL_SECONDS = 86400.0
+# The modules whose code runs between the reactor and a user's callback.
+_SHIELDED_MODULES = frozenset(
     {"flux.core._reactor", "flux.core._mailbox", "flux.core.watchers", "flux.future", "fnmatch"}
 )
 
@@ -25,7 +25,7 @@ _held_for: int | None = None
 
 
 def atomic(function: F) -> F:
-    """Marks a function that is not interrupted, nor is anything that it calls. It may not wait."""
+    """Hold interrupts while this function, or anything that it calls, runs. It must not wait."""
     _atomic.add(function.__code__)
     return function
 
@@ -36,7 +36,7 @@ def guard() -> bool:
         return False
     try:
         _signal.signal(_signal.SIGINT, _on_interrupt)
-    except ValueError:  # Only the main thread may, and only it is interrupted.
+    except ValueError:  # This is not the main thread, so it is never interrupted.
         return False
     return True
 
@@ -54,15 +54,15 @@ def check() -> None:
 
 
 def poll(poller: "select.poll", seconds: float) -> list[tuple[int, int]]:
-    """The one way to wait, and no interrupt is held across it."""
+    """All of a handle's waiting is done here. An interrupt that is being held is raised first."""
     check()
-    return poller.poll(min(max(seconds, 0), _LONGEST_POLL) * 1000)
+    return poller.poll(min(max(seconds, 0), _MAX_POLL_SECONDS) * 1000)
 
 
 def _on_interrupt(_: int, frame: FrameType | None) -> None:
     global _held_for
-    # One that is held already may be stuck behind a long callback, so a second is not.
-    hold = frame and not _held_for and frame.f_globals.get("__name__") in _BOOKKEEPERS
+    # A held interrupt may be stuck behind a long callback, so a second one is raised at once.
+    hold = frame and not _held_for and frame.f_globals.get("__name__") in _SHIELDED_MODULES
     while frame and not hold:
         hold, frame = frame.f_code in _atomic, frame.f_back
     _held_for = get_ident() if hold else None

@@ -1,7 +1,8 @@
 """The events and requests that reach a handle, until a watcher or ``recv`` takes them.
 
-A handle must read on while it waits for a response, so all else piles up here. Once there is too
-much, requests are refused. What cannot be refused ends the connection, so that there is no gap.
+A handle must keep reading while it waits for a response, so all other messages pile up here. When
+there are too many, requests get an error. An event cannot get one, so it ends the connection
+instead: the program must never miss an event without knowing.
 """
 
 import errno
@@ -16,9 +17,9 @@ from flux.message import Message
 from flux_common.errors import describe
 from flux_common.protocol import wire
 
-# With more requests than this to handle, the reactor reads no more, and so their senders wait.
+# With more bytes of requests than this, the reactor stops reading, which makes their senders wait.
 _BUSY_BYTES = 1 << 20
-_CROWDED_BYTES = wire.MAX_BACKLOG * 3 // 4
+_REFUSING_BYTES = wire.MAX_BACKLOG * 3 // 4
 
 
 class _Watcher(Protocol):
@@ -38,7 +39,7 @@ class Mailbox:
         self.watchers: list[_Watcher] = []
         self._messages: deque[Message] = deque()
         self.unanswered: dict[int, Message] = {}
-        self._due = False
+        self._dispatch_scheduled = False
         self._bytes = 0
         self._request_bytes = 0
 
@@ -52,8 +53,8 @@ class Mailbox:
         message = Message._received(received, size)
         if message._tag:
             self.unanswered[message._tag] = message
-            if self._bytes > _CROWDED_BYTES:
-                sentence = f"the service of {message.topic} has over {_CROWDED_BYTES >> 20} MiB"
+            if self._bytes > _REFUSING_BYTES:
+                sentence = f"the service of {message.topic} has over {_REFUSING_BYTES >> 20} MiB"
                 self.refuse(message, errno.ENOBUFS, f"{sentence} of messages left unread")
                 return
         elif self._bytes > wire.MAX_BACKLOG:
@@ -82,7 +83,7 @@ class Mailbox:
         return any(map(wanted, self._messages))
 
     def answer(self, request: Message, payload: Any) -> None:
-        """Whatever follows the last answer is ignored."""
+        """Respond to a request, unless it has had its last response already."""
         if request._tag in self.unanswered:
             self.connection.session.send(wire.Message(wire.RESPONSE, "", payload, request._tag))
             if not request.streaming:
@@ -93,12 +94,12 @@ class Mailbox:
             self.connection.session.send(wire.error_response(request._tag, errnum, sentence))
 
     def schedule(self) -> None:
-        if self._messages and not self._due:
-            self._due = True
+        if self._messages and not self._dispatch_scheduled:
+            self._dispatch_scheduled = True
             self.reactor.soon(self._dispatch)
 
     def _dispatch(self) -> None:
-        self._due = False
+        self._dispatch_scheduled = False
         # While nothing watches for events, they are kept for `event_recv`.
         watched = any(watcher.type_mask & wire.EVENT for watcher in self.watchers)
         if not (message := self.take(lambda some: watched or some.type == wire.REQUEST)):
@@ -111,7 +112,7 @@ class Mailbox:
         elif not watchers:
             self.refuse(message, errno.ENOSYS, f"Unknown service method '{message.topic}'")
         else:
-            # The latest watcher of just that topic, or else the latest of any that match.
+            # The newest watcher of exactly this topic gets it, or else the newest that matches.
             exact = [watcher for watcher in watchers if watcher.topic_glob == message.topic]
             try:
                 (exact or watchers)[-1].deliver(message)

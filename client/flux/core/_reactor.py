@@ -15,25 +15,25 @@ from flux.core._connection import Connection
 
 Callback = Callable[[], None]
 
-_ALWAYS = select.POLLERR | select.POLLHUP | select.POLLNVAL
+_ALWAYS_REPORTED = select.POLLERR | select.POLLHUP | select.POLLNVAL
 
 
 class Reactor:
     def __init__(self, connection: Connection) -> None:
         #: Whatever keeps ``run`` going, such as a future with a callback.
         self.active: set[object] = set()
-        #: By owner: a descriptor, the poll events wanted, and what to tell of those that came.
+        #: For each owner, a descriptor, the poll events to wait for, and the callback for them.
         self.descriptors: dict[object, tuple[int, int, Callable[[int], None]]] = {}
-        #: By owner: what to call in every round, before and after its wait.
+        #: For each owner, what to call in every round of the loop, before and after its wait.
         self.before_wait: dict[object, Callback] = {}
         self.after_wait: dict[object, Callback] = {}
-        #: While there are any, the loop does not wait.
+        #: These are called when nothing else is due. While there are any, the loop never waits.
         self.idlers: dict[object, Callback] = {}
         self.running = False
         self._connection = connection
         self._ready: deque[Callback] = deque()
         self._timers: list[tuple[float, int, list[Callback]]] = []
-        self._order = itertools.count()
+        self._timer_numbers = itertools.count()
         self._stopped = False
 
     def soon(self, callback: Callback) -> None:
@@ -42,7 +42,9 @@ class Reactor:
     def after(self, seconds: float, callback: Callback) -> Callback:
         """Returns the function that cancels the timer."""
         holder = [callback]
-        heapq.heappush(self._timers, (time.monotonic() + seconds, next(self._order), holder))
+        heapq.heappush(
+            self._timers, (time.monotonic() + seconds, next(self._timer_numbers), holder)
+        )
         return holder.clear
 
     def watch(self, descriptor: int, callback: Callback, events: int = select.POLLIN) -> None:
@@ -122,11 +124,13 @@ class Reactor:
         while timers and not timers[0][2]:
             heapq.heappop(timers)
         seconds = timers[0][0] - time.monotonic() if timers else float("inf")
-        came = dict(_interrupts.poll(poller, seconds if block and self.active else 0))
-        if connection.fileno() in came:
+        occurred = dict(_interrupts.poll(poller, seconds if block and self.active else 0))
+        if connection.fileno() in occurred:
             connection.exchange(read=not connection.busy)
         for owner, (descriptor, events, callback) in list(self.descriptors.items()):
-            if (some := came.get(descriptor, 0) & (events | _ALWAYS)) and owner in self.descriptors:
+            if (
+                some := occurred.get(descriptor, 0) & (events | _ALWAYS_REPORTED)
+            ) and owner in self.descriptors:
                 callback(some)
         now = time.monotonic()
         while timers and timers[0][0] <= now:

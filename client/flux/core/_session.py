@@ -17,9 +17,10 @@ from flux_common.protocol.wire import (
 )
 
 Receiver = Callable[[Message], None]
-#: Also gets about how much memory the message takes.
+#: A listener also gets an estimate of the memory that the message takes.
 Listener = Callable[[Message, int], None]
 
+# The bytes that a message takes in memory besides its encoded size.
 _MESSAGE_COST = 512
 
 
@@ -85,10 +86,11 @@ class Session:
                 self.fail(message.error())
             elif message.kind != RESPONSE:
                 self.on_message(message, size + _MESSAGE_COST)
-            elif entry := self._pending.get(message.tag):
-                if message.errnum or not entry[1]:
+            elif pending := self._pending.get(message.tag):
+                receiver, streaming = pending
+                if message.errnum or not streaming:
                     del self._pending[message.tag]
-                entry[0](message)
+                receiver(message)
 
     def fail(self, error: OSError) -> None:
         if self.error:

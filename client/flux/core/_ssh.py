@@ -22,14 +22,14 @@ GREETING = b"\0flux-relay "
 
 # No user or host starts with a dash, so none can pass for an option of ssh.
 _AUTHORITY = re.compile(r"(\w[\w.@-]*@)?(?:(\w[\w.-]*)|\[([0-9a-fA-F:.]+)\])(?::([0-9]{1,5}))?")
-_MOST_CHATTER = 1 << 20
+_MAX_BYTES_BEFORE_GREETING = 1 << 20
 # Ctrl-C is for the program that we serve, which may still need its connection. ssh stays in our
 # process group all the same, so that it can ask for a password.
 _IGNORING_CTRL_C = ["/bin/sh", "-c", 'trap "" INT; exec "$@"', "flux"]
 
 
 def relay(authority: str, path: str, *options: str) -> socket.socket:
-    """ssh ends when the socket is closed."""
+    """A socket that leads to the broker. Closing it ends ssh."""
     command = _command(authority, ["relay", *options, "--", path])
     ours, theirs = socket.socketpair()
     ours.setblocking(True)
@@ -37,8 +37,10 @@ def relay(authority: str, path: str, *options: str) -> socket.socket:
         theirs.setblocking(True)
         stdio = theirs.fileno()
         ssh = subprocess.Popen(command, stdin=stdio, stdout=stdio, stderr=subprocess.PIPE)
-    said: deque[bytes] = deque(maxlen=3)
-    reaper = threading.Thread(target=_reap, args=(ssh, ssh.stderr, said), name="ssh", daemon=True)
+    last_errors: deque[bytes] = deque(maxlen=3)
+    reaper = threading.Thread(
+        target=_reap, args=(ssh, ssh.stderr, last_errors), name="ssh", daemon=True
+    )
     reaper.start()
     try:
         status = _read_greeting(ours)
@@ -47,7 +49,7 @@ def relay(authority: str, path: str, *options: str) -> socket.socket:
         if status is None:
             # A shared master connection keeps ssh's standard error open, so the wait is bounded.
             reaper.join(2)
-            reason = b" ".join(line.strip() for line in list(said)).decode(errors="replace")
+            reason = b" ".join(line.strip() for line in list(last_errors)).decode(errors="replace")
             status = f"{errno.EHOSTUNREACH} {reason or 'ssh did not start flux relay'}"
         number, _, sentence = status.partition(" ")
         raise OSError(int(number), f"Unable to connect to Flux on {authority}: {sentence}")
@@ -77,18 +79,19 @@ def _command(authority: str, words: list[str]) -> list[str]:
     ]
 
 
-def _reap(ssh: "subprocess.Popen[bytes]", errors: IO[bytes], said: deque[bytes]) -> None:
-    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # They are the program's.
+def _reap(ssh: "subprocess.Popen[bytes]", errors: IO[bytes], last_errors: deque[bytes]) -> None:
+    # Signals are meant for the user's program, so this thread must not take them.
+    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     with errors:
         for line in errors:
-            said.append(line)
+            last_errors.append(line)
     ssh.wait()
 
 
 def _read_greeting(connection: socket.socket) -> str | None:
-    """A byte at a time, since what follows is not ours to take."""
+    """Reads a byte at a time, since what follows the greeting is for the handle."""
     line = bytearray()
-    for _ in range(_MOST_CHATTER):
+    for _ in range(_MAX_BYTES_BEFORE_GREETING):
         if not (byte := connection.recv(1)):
             break
         if byte != b"\n":

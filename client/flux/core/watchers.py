@@ -9,6 +9,7 @@ import signal
 import time
 from collections.abc import Callable
 from fnmatch import fnmatchcase
+from operator import attrgetter
 from typing import Any, Generic, TypeVar
 
 from flux.core._handle_type import Handle
@@ -26,7 +27,7 @@ _POLL_EVENTS = {
 
 
 class Watcher(Generic[Handle]):
-    """Also a context manager, which starts and stops it."""
+    """A watcher is also a context manager, which starts and stops it."""
 
     def __init__(self, flux_handle: Handle, callback: Callback | None, args: Any = None) -> None:
         self.flux_handle = flux_handle
@@ -38,16 +39,16 @@ class Watcher(Generic[Handle]):
 
     def start(self: W) -> W:
         if not self._started:
-            self._enter()
+            self._register()
             self._started = True
-            self._count()
+            self._update_active()
         return self
 
     def stop(self: W) -> W:
         if self._started:
             self._started = False
-            self._leave()
-            self._count()
+            self._unregister()
+            self._update_active()
         return self
 
     def destroy(self) -> None:
@@ -56,12 +57,12 @@ class Watcher(Generic[Handle]):
     def unref(self: W) -> W:
         """Let the reactor end although this watcher is started."""
         self._referenced = False
-        self._count()
+        self._update_active()
         return self
 
     def ref(self: W) -> W:
         self._referenced = True
-        self._count()
+        self._update_active()
         return self
 
     def __enter__(self: W) -> W:
@@ -70,7 +71,7 @@ class Watcher(Generic[Handle]):
     def __exit__(self, *_: object) -> None:
         self.stop()
 
-    def _count(self) -> None:
+    def _update_active(self) -> None:
         active = self._reactor.active
         (active.add if self._started and self._referenced else active.discard)(self)
 
@@ -78,10 +79,10 @@ class Watcher(Generic[Handle]):
         if self.callback:
             self.callback(self.flux_handle, self, *details, self.args)
 
-    def _enter(self) -> None:
+    def _register(self) -> None:
         raise NotImplementedError
 
-    def _leave(self) -> None:
+    def _unregister(self) -> None:
         raise NotImplementedError
 
 
@@ -109,11 +110,11 @@ class TimerWatcher(Watcher[Handle]):
         if self._started:
             self.stop().start()
 
-    def _enter(self) -> None:
+    def _register(self) -> None:
         self._due = time.monotonic() + self.after
         self._cancel = self._reactor.after(self.after, self._fire)
 
-    def _leave(self) -> None:
+    def _unregister(self) -> None:
         self._cancel()
 
     def _fire(self) -> None:
@@ -136,15 +137,17 @@ class FDWatcher(Watcher[Handle]):
         self.fd_int = fd_int
         self.events = events
 
-    def _enter(self) -> None:
+    def _register(self) -> None:
         wanted = sum(theirs for ours, theirs in _POLL_EVENTS.items() if ours & self.events)
         self._reactor.descriptors[self] = (self.fd_int, wanted, self._fire)
 
-    def _leave(self) -> None:
+    def _unregister(self) -> None:
         del self._reactor.descriptors[self]
 
-    def _fire(self, came: int) -> None:
-        self._call(self.fd_int, sum(ours for ours, theirs in _POLL_EVENTS.items() if theirs & came))
+    def _fire(self, occurred: int) -> None:
+        self._call(
+            self.fd_int, sum(ours for ours, theirs in _POLL_EVENTS.items() if theirs & occurred)
+        )
 
 
 class SignalWatcher(Watcher[Handle]):
@@ -156,57 +159,54 @@ class SignalWatcher(Watcher[Handle]):
         super().__init__(flux_handle, callback, args)
         self.signal_int = signal.Signals(signal_int).value
 
-    def _enter(self) -> None:
+    def _register(self) -> None:
         self._previous = signal.signal(self.signal_int, signal.getsignal(self.signal_int))
-        self._bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK | os.EFD_SEMAPHORE)
-        signal.signal(self.signal_int, lambda *_: os.eventfd_write(self._bell, 1))
-        self._reactor.descriptors[self] = (self._bell, select.POLLIN, self._fire)
+        self._wakeup = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK | os.EFD_SEMAPHORE)
+        signal.signal(self.signal_int, lambda *_: os.eventfd_write(self._wakeup, 1))
+        self._reactor.descriptors[self] = (self._wakeup, select.POLLIN, self._fire)
 
-    def _leave(self) -> None:
+    def _unregister(self) -> None:
         signal.signal(self.signal_int, self._previous)
         del self._reactor.descriptors[self]
-        os.close(self._bell)
+        os.close(self._wakeup)
 
     def _fire(self, _: int) -> None:
-        os.eventfd_read(self._bell)
+        os.eventfd_read(self._wakeup)
         self._call(self.signal_int)
 
 
 class _RoundWatcher(Watcher[Handle]):
-    def _group(self) -> dict[object, Callable[[], None]]:
-        raise NotImplementedError
+    #: Picks the reactor's table of callbacks that this kind of watcher goes in.
+    _table: "attrgetter[dict[object, Callback]]"
 
-    def _enter(self) -> None:
-        self._group()[self] = lambda: self._call(0)
+    def _register(self) -> None:
+        self._table(self._reactor)[self] = lambda: self._call(0)
 
-    def _leave(self) -> None:
-        del self._group()[self]
+    def _unregister(self) -> None:
+        del self._table(self._reactor)[self]
 
 
 class PrepareWatcher(_RoundWatcher[Handle]):
     """Calls ``callback(handle, watcher, 0, args)`` before each wait of the reactor."""
 
-    def _group(self) -> dict[object, Callable[[], None]]:
-        return self._reactor.before_wait
+    _table = attrgetter("before_wait")
 
 
 class CheckWatcher(_RoundWatcher[Handle]):
     """Calls ``callback(handle, watcher, 0, args)`` after each wait of the reactor."""
 
-    def _group(self) -> dict[object, Callable[[], None]]:
-        return self._reactor.after_wait
+    _table = attrgetter("after_wait")
 
 
 class IdleWatcher(_RoundWatcher[Handle]):
     """Keeps the reactor from waiting, and calls back when it has nothing else to do."""
 
+    _table = attrgetter("idlers")
+
     def __init__(
         self, flux_handle: Handle, callback: Callback | None = None, args: Any = None
     ) -> None:
         super().__init__(flux_handle, callback, args)
-
-    def _group(self) -> dict[object, Callable[[], None]]:
-        return self._reactor.idlers
 
 
 class MessageWatcher(Watcher[Handle]):
@@ -234,9 +234,9 @@ class MessageWatcher(Watcher[Handle]):
         if self._started:
             self._call(message)
 
-    def _enter(self) -> None:
+    def _register(self) -> None:
         self.flux_handle._mailbox.watchers.append(self)
         self.flux_handle._mailbox.schedule()
 
-    def _leave(self) -> None:
+    def _unregister(self) -> None:
         self.flux_handle._mailbox.watchers.remove(self)

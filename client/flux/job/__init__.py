@@ -1,4 +1,8 @@
-"""Submit, watch and control jobs."""
+"""Submit, watch and control jobs.
+
+Read ``_submit.py`` first, then ``_wait.py``. A name is imported from its file when it is first
+used, so a new one goes in both lists below: the first is for type checkers.
+"""
 
 import sys
 from typing import TYPE_CHECKING

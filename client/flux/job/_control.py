@@ -1,4 +1,4 @@
-"""Signalling and canceling jobs."""
+"""Signalling and canceling jobs, and keeping them from being purged."""
 
 import os
 import signal
@@ -43,10 +43,11 @@ def cancel(flux_handle: Flux, jobid: int, reason: str | None = None) -> None:
 
 
 class Hold:
-    """It lasts until ``close``, or until the handle's connection ends.
+    """Keeps jobs from being purged while a command has yet to read them.
 
-    With ``existing``, it holds every job that there is now. A submission that gives the hold's
-    ``name`` as its ``hold`` has its jobs held from their first moment.
+    It lasts until ``close``, or until the handle's connection ends. With ``existing``, it holds
+    every job that there is now. A submission whose ``hold`` is this one's ``name`` has its jobs
+    held from their first moment.
     """
 
     def __init__(self, handle: Flux, ids: Iterable[int] = (), existing: bool = False) -> None:
@@ -65,7 +66,7 @@ class Hold:
         self._stream.cancel()
 
     def _change(self, topic: str, ids: Iterable[int]) -> None:
-        # What has been received is still worth showing when the connection has ended.
+        # A lost connection raises no error here, so that the command can show what it received.
         if not self._handle._connection.session.error:
             request = {"name": self.name, "ids": [*map(int, ids)]}
             self._handle.rpc(topic, request, flags=FLUX_RPC_NORESPONSE)

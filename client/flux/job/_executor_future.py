@@ -18,14 +18,13 @@ _Event = tuple[float, str, dict[str, Any] | None]
 
 
 def _guarded(callback: Callable[..., object], *args: Any) -> None:
-    """A callback that raises is logged, and affects nothing else."""
+    """Run a callback. If it raises, that is logged, and affects nothing else."""
     try:
         callback(*args)
-    except KeyboardInterrupt:
-        if threading.current_thread() is threading.main_thread():
+    except BaseException as error:
+        in_main_thread = threading.current_thread() is threading.main_thread()
+        if isinstance(error, KeyboardInterrupt) and in_main_thread:
             raise
-        _LOGGER.exception("the callback %r raised", callback)
-    except BaseException:
         _LOGGER.exception("the callback %r raised", callback)
 
 
@@ -111,7 +110,7 @@ class FluxExecutorFuture(concurrent.futures.Future[int]):
         if timeout is None and threading.get_ident() == self.__thread and not self.done():
             raise RuntimeError("a callback cannot wait for a future of its own executor")
 
-    # For the executor's thread
+    # Only the executor's thread calls these.
 
     def _set_jobid(self, jobid: JobID | None) -> None:
         with self._condition:
@@ -140,7 +139,7 @@ class FluxExecutorFuture(concurrent.futures.Future[int]):
             self._settle(JobException(event_of(*seen)))
 
     def _settle(self, outcome: int | BaseException) -> None:
-        """The first outcome stands."""
+        """Set the result or the exception, unless the future has one already."""
         if self.done():
             return
         if isinstance(outcome, BaseException):

@@ -6,16 +6,16 @@ from flux.core.handle import Flux
 from flux.job.stats import JobStats
 from flux.resource.list import resource_list
 
-#: How far listings descend. A memo can name any URI, so there could be a cycle.
+#: How far listings descend into nested instances. A job's memo can name any URI, even in a cycle.
 MAX_INSTANCE_DEPTH = 32
-_PATIENCE_SECONDS = 15.0
+_ANSWER_SECONDS = 15.0
 
 
 def connect(uri: object) -> Flux:
-    """A handle to an instance that answers. One that is stuck must not hold up a listing."""
+    """Connect, and check that the instance answers, so that a stuck one cannot hang a listing."""
     handle = Flux(str(uri))
     try:
-        handle.rpc("attr.get", {"name": "rank"}).wait_for(_PATIENCE_SECONDS)
+        handle.rpc("attr.get", {"name": "rank"}).wait_for(_ANSWER_SECONDS)
     except TimeoutError:
         handle.close()
         raise OSError(errno.ETIMEDOUT, f"the instance at {uri} does not answer") from None

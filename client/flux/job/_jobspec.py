@@ -26,8 +26,8 @@ def _resources(
         inside.append({"type": "gpu", "count": _at_least_one("the GPU count", gpus)})
     slot = {"type": "slot", "count": slots, "with": inside, "label": "task"}
     if nodes is not None:
-        only_us = {"exclusive": True} if exclusive else {}
-        return [{"type": "node", "count": nodes, **only_us, "with": [slot]}]
+        exclusivity = {"exclusive": True} if exclusive else {}
+        return [{"type": "node", "count": nodes, **exclusivity, "with": [slot]}]
     if exclusive:
         raise ValueError("exclusive can only be set with a node count")
     return [slot]
@@ -44,7 +44,9 @@ class JobspecV1(Jobspec):
             raise ValueError("attributes.system.duration is a required key, and must be a number")
 
     @classmethod
-    def _of(cls: type[J], command: Sequence[str], resources: list[Table], count: Table) -> J:
+    def _from_parts(
+        cls: type[J], command: Sequence[str], resources: list[Table], count: Table
+    ) -> J:
         check_command(command)
         tasks = [{"command": list(command), "slot": "task", "count": count}]
         return cls(resources, tasks, {"system": {"duration": 0}})
@@ -81,7 +83,7 @@ class JobspecV1(Jobspec):
             if num_tasks % num_nodes:
                 count = {"total": num_tasks}
         resources = _resources(num_nodes, slots, cores_per_task, gpus_per_task, exclusive)
-        jobspec = cls._of(command, resources, count)
+        jobspec = cls._from_parts(command, resources, count)
         jobspec.environment = user_environment() if environment is None else environment
         properties = {
             "duration": duration,
@@ -218,7 +220,7 @@ def validate_jobspec(
 ) -> tuple[bool, Jobspec]:
     """Returns ``(True, jobspec)``, or raises the ``ValueError`` or ``TypeError`` that says why not.
 
-    Version 1 gets the checks of a submission, but for those that depend on the instance.
+    Version 1 is checked as at submission, except for what depends on the instance.
     """
     from flux.job._submission import split
     from flux_common.formats.jobspec.spec import parse_spec

@@ -15,8 +15,9 @@ from flux_common.errors import invalid
 from flux_common.formats.eventlog import compact_json
 from flux_common.formats.fields import get_treedict
 
+#: The size of a jobspec and its environment together. The instance has a limit for each alone.
 MAX_SUBMISSION = 24 << 20
-# Few enough that the jobs which run already are not held up while these are taken in.
+# Requests are small, so that the job manager can serve running jobs between them.
 _JOBS_PER_REQUEST = 32
 _BYTES_PER_REQUEST = 1 << 20
 
@@ -31,7 +32,7 @@ class Submission(NamedTuple):
     flags: int = 0
 
 
-# Job after job has the same environment, and comparing it costs a tenth of encoding it.
+# Most jobs have the environment of the one before, and comparing costs a tenth of encoding.
 _latest_environment: tuple[dict[str, Any], str] = ({}, "{}")
 
 
@@ -74,7 +75,7 @@ def prepare(
     pre_signed: bool = False,
     novalidate: bool = False,
 ) -> Submission:
-    """Refuses here whatever could spoil a request that this job shares with others."""
+    """Encode a job. Whatever would fail a whole request, and so other jobs, is refused here."""
     if pre_signed:
         raise invalid("pre_signed is not supported: an instance has one user, and signs nothing")
     if jobspec is None:

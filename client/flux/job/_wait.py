@@ -46,7 +46,7 @@ def wait(flux_handle: Flux, jobid: int = FLUX_JOBID_ANY) -> JobWaitResult:
     try:
         return future.get_status()
     finally:
-        future.cancel()  # After Ctrl-C, it would take the result that the next call waits for.
+        future.cancel()  # Else, after Ctrl-C, this request would take the next call's result.
 
 
 class JobResultFuture(RPC[Flux]):

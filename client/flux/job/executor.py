@@ -25,7 +25,7 @@ __all__ = ["FluxExecutor", "FluxExecutorFuture"]
 
 _numbers = itertools.count()
 _unfinished: "weakref.WeakSet[_ExecutorThread]" = weakref.WeakSet()
-_BATCHES_UNANSWERED = 2
+_MAX_UNANSWERED_BATCHES = 2
 _JOBS_PER_BATCH = 256
 _EVENT_NAMES = sorted(MAIN_EVENTS)
 
@@ -72,7 +72,7 @@ class FluxExecutor:
         prefix = thread_name_prefix or f"FluxExecutor-{next(_numbers)}"
         handles = [Flux(*handle_args, **(handle_kwargs or {})) for _ in range(threads)]
         self._threads = [_ExecutorThread(one, f"{prefix}-{n}") for n, one in enumerate(handles)]
-        self._turns = itertools.cycle(self._threads)
+        self._thread_cycle = itertools.cycle(self._threads)
         for thread in self._threads:
             thread.start()
             _unfinished.add(thread)
@@ -91,16 +91,16 @@ class FluxExecutor:
         try:
             submission = prepare(jobspec, urgency, waitable, debug, pre_signed, novalidate)
         except OSError as error:
-            return next(self._turns).add(error)
-        return next(self._turns).add(submission)
+            return next(self._thread_cycle).add(error)
+        return next(self._thread_cycle).add(submission)
 
     def attach(self, jobid: int | str) -> FluxExecutorFuture:
         """The future of a job that exists already. It gets all the job's events."""
         try:
             parsed = JobID(jobid)
         except ValueError as error:
-            return next(self._turns).add(error)
-        return next(self._turns).add(parsed)
+            return next(self._thread_cycle).add(error)
+        return next(self._thread_cycle).add(parsed)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Take no more jobs. ``wait`` lasts until all are inactive and their callbacks have run.
@@ -126,26 +126,33 @@ class FluxExecutor:
             self.shutdown()
 
     def _abandon(self) -> None:
-        """One Ctrl-C is enough: nothing more is sent, and nothing waits for what was."""
+        """After Ctrl-C, send no more jobs, and do not wait at exit for those that were sent."""
         _close(self._threads, cancel_futures=True)
         _unfinished.difference_update(self._threads)
 
 
 class _ExecutorThread(threading.Thread):
+    """Sends jobs in batches, and follows each to its end.
+
+    A batch is one stream, which brings the ids and then the events of all its jobs. Few batches are
+    unanswered at a time, so they grow when the instance is busy, and a lone job leaves at once. If
+    a stream breaks, as when the job manager is reloaded, we read its jobs' stored eventlogs.
+    """
+
     def __init__(self, handle: Flux, name: str) -> None:
         # The executor joins it at exit. As a daemon it cannot keep an interrupted program alive.
         super().__init__(name=name, daemon=True)
         self._flux = handle
         self._session = handle._connection.session
         self._lock = threading.RLock()
-        self._bell = os.eventfd(0, os.EFD_CLOEXEC)
-        self._rung = self._closing = False
+        self._wakeup = os.eventfd(0, os.EFD_CLOEXEC)
+        self._woken = self._closing = False
         self._broken: BaseException | None = None
         self._queue: deque[tuple[FluxExecutorFuture, Submission | JobID]] = deque()
-        self._taken: set[FluxExecutorFuture] = set()
+        self._in_progress: set[FluxExecutorFuture] = set()
         self._unanswered = 0
 
-    # For any thread
+    # Any thread may call these.
 
     def add(self, work: Submission | JobID | Exception) -> FluxExecutorFuture:
         future = FluxExecutorFuture(self.ident)
@@ -159,30 +166,30 @@ class _ExecutorThread(threading.Thread):
             if isinstance(work, Exception):
                 future.set_exception(work)
             else:
-                self._ring()
+                self._wake()
                 self._queue.append((future, work))
         return future
 
     def close(self, cancel_futures: bool = False) -> None:
-        """End once all jobs have."""
+        """Take no more jobs, and end the thread when all its jobs have ended."""
         with self._lock:
             unsent = [future for future, _ in self._queue] if cancel_futures else []
-            self._ring()
+            self._wake()
             self._closing = True
         for future in unsent:
             future.cancel()
 
-    def _ring(self) -> None:
-        if not self._rung and self._bell >= 0:
-            os.eventfd_write(self._bell, 1)
-            self._rung = True
+    def _wake(self) -> None:
+        if not self._woken and self._wakeup >= 0:
+            os.eventfd_write(self._wakeup, 1)
+            self._woken = True
 
-    # In the thread
+    # The rest runs in this thread.
 
     def run(self) -> None:
         reactor = self._flux._reactor
         reactor.active.add(self)
-        reactor.watch(self._bell, self._on_bell)
+        reactor.watch(self._wakeup, self._on_wakeup)
         reactor.before_wait[self] = self._send
         try:
             reactor.run()
@@ -190,71 +197,75 @@ class _ExecutorThread(threading.Thread):
             self._fail_all(error)
         finally:
             with self._lock:
-                os.close(self._bell)
-                self._bell = -1
+                os.close(self._wakeup)
+                self._wakeup = -1
             self._flux.close()
 
-    def _on_bell(self) -> None:
+    def _on_wakeup(self) -> None:
         with self._lock:
-            os.eventfd_read(self._bell)
-            self._rung = False
+            os.eventfd_read(self._wakeup)
+            self._woken = False
 
     def _fail_all(self, error: BaseException) -> None:
         with self._lock:
             self._broken = error
             queued, self._queue = self._queue, deque()
-        self._taken.update(future for future, _ in queued if future.set_running_or_notify_cancel())
-        for future in list(self._taken):
-            self._drop(future, error)
+        self._in_progress.update(
+            future for future, _ in queued if future.set_running_or_notify_cancel()
+        )
+        for future in list(self._in_progress):
+            self._fail(future, error)
 
-    def _drop(self, future: FluxExecutorFuture, error: BaseException) -> None:
-        self._taken.discard(future)
+    def _fail(self, future: FluxExecutorFuture, error: BaseException) -> None:
+        self._in_progress.discard(future)
         future._settle(error)
 
     def _send(self) -> None:
-        while self._queue and self._unanswered < _BATCHES_UNANSWERED and not self._session.error:
+        while (
+            self._queue and self._unanswered < _MAX_UNANSWERED_BATCHES and not self._session.error
+        ):
             self._send_batch()
         with self._lock:
-            if self._closing and not self._queue and not self._taken:
+            if self._closing and not self._queue and not self._in_progress:
                 self._flux.reactor_stop()
 
     def _send_batch(self) -> None:
         with self._lock:
-            some = [self._queue.popleft() for _ in range(min(len(self._queue), _JOBS_PER_BATCH))]
-        some = [item for item in some if item[0].set_running_or_notify_cancel()]
-        self._taken.update(future for future, _ in some)
-        futures = deque(future for future, work in some if isinstance(work, Submission))
-        for payload in requests(work for _, work in some if isinstance(work, Submission)):
+            entries = [self._queue.popleft() for _ in range(min(len(self._queue), _JOBS_PER_BATCH))]
+        entries = [item for item in entries if item[0].set_running_or_notify_cancel()]
+        self._in_progress.update(future for future, _ in entries)
+        futures = deque(future for future, work in entries if isinstance(work, Submission))
+        for payload in requests(work for _, work in entries if isinstance(work, Submission)):
             batch = [futures.popleft() for _ in payload["jobs"]]
             payload["events"] = _EVENT_NAMES
             stream = self._flux.rpc("job-manager.submit-follow", payload, flags=FLUX_RPC_STREAMING)
-            stream.then(self._on_news, batch, {})
+            stream.then(self._on_response, batch, {})
             self._unanswered += 1
-        for future, work in some:
+        for future, work in entries:
             if isinstance(work, JobID):
                 future._set_jobid(work)
                 self._watch_eventlog(future, work)
 
-    def _on_news(
+    def _on_response(
         self, stream: RPC, batch: list[FluxExecutorFuture], jobs: dict[int, FluxExecutorFuture]
     ) -> None:
         try:
-            news = stream.get()
+            response = stream.get()
         except OSError as error:
             self._unanswered -= bool(batch)
             for future in batch:
-                self._drop(future, error)
+                self._fail(future, error)
             for jobid, future in jobs.items():
                 self._watch_eventlog(future, jobid)
             return
         stream.reset()
-        if "ids" in news:
-            self._on_ids(batch, news["ids"], jobs)
-        for jobid, timestamp, name, context in news.get("events", ()):
+        if "ids" in response:
+            self._on_ids(batch, response["ids"], jobs)
+        for jobid, timestamp, name, context in response.get("events", ()):
             future = jobs[jobid]
             future._add_event(timestamp, name, context)
             if name == "clean":
-                self._taken.discard(jobs.pop(jobid))
+                self._in_progress.discard(jobs.pop(jobid))
 
     def _on_ids(
         self, batch: list[FluxExecutorFuture], ids: list[Any], jobs: dict[int, FluxExecutorFuture]
@@ -265,12 +276,12 @@ class _ExecutorThread(threading.Thread):
                 jobs[answer] = future
                 future._set_jobid(JobID(answer))
             else:
-                self._drop(future, OSError(*answer))
+                self._fail(future, OSError(*answer))
         batch.clear()
 
     def _watch_eventlog(self, future: FluxExecutorFuture, jobid: int) -> None:
         if self._session.error:
-            self._drop(future, self._session.error)
+            self._fail(future, self._session.error)
         else:
             event_watch_async(self._flux, jobid).then(self._on_logged, future, [])
 
@@ -281,10 +292,10 @@ class _ExecutorThread(threading.Thread):
             event = watch.get_event()
         except OSError as error:
             unknown = ValueError(f"job ID does not match any job: {describe(error)}")
-            self._drop(future, unknown if error.errno == errno.ENOENT else error)
+            self._fail(future, unknown if error.errno == errno.ENOENT else error)
             return
         if event is None:
-            self._drop(future, OSError(errno.EPROTO, "the job's eventlog ended with no result"))
+            self._fail(future, OSError(errno.EPROTO, "the job's eventlog ended with no result"))
         elif event.name in MAIN_EVENTS:
             logged.append(event.name)
             if len(logged) > future._events_seen():

@@ -1,4 +1,4 @@
-"""What a listing tells of a job, in the forms that people read."""
+"""A job as listings show it, with the names of its states and results."""
 
 import json
 import os
@@ -62,7 +62,7 @@ def get_username(userid: int) -> str:
 
 
 class ExceptionInfo(NamedTuple):
-    """A job's most severe exception. What there is nothing to say about is an empty string."""
+    """A job's most severe exception. A field with no value is an empty string."""
 
     occurred: bool | str
     severity: int | str

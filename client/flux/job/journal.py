@@ -56,7 +56,7 @@ def _events(job: dict[str, Any]) -> list[JournalEvent]:
 
 
 class JournalStream(RPC[Flux]):
-    """The past comes a job at a time, so it is gathered, and handed on in the order of time."""
+    """Past events arrive a job at a time, so they are first gathered and sorted by time."""
 
     def __init__(self, flux_handle: Flux, full: bool, since: float, sentinel: bool) -> None:
         self._past: list[JournalEvent] | None = []

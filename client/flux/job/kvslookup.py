@@ -13,12 +13,15 @@ from flux.job._id import JobID
 from flux.job.event import EventLogEvent
 from flux.rpc import RPC
 from flux_common.constants import FLUX_RPC_STREAMING
+from flux_common.formats.eventlog import compact_json
 from flux_common.formats.fields import set_treedict
 
 _JSON_KEYS = ("jobspec", "R")
 
 
 class StoredText(RPC[Flux]):
+    """Reads the value of one key, which may come in many responses."""
+
     def __init__(self, flux_handle: Flux, key: str) -> None:
         self._pieces: list[bytes] = []
         super().__init__(flux_handle, "kvs.read", {"key": key}, flags=FLUX_RPC_STREAMING)
@@ -55,7 +58,7 @@ class JobInfoLookupRPC(WaitAllFuture[Flux]):
             for event in map(EventLogEvent, self._values["eventlog"].text().splitlines()):
                 for key, value in event.context.items() if event.name == "jobspec-update" else ():
                     set_treedict(jobspec, key, value)
-            found["jobspec"] = json.dumps(jobspec, separators=(",", ":"))
+            found["jobspec"] = compact_json(jobspec)
         return {"id": int(self.jobid), **found}
 
     def get_decode(self) -> dict[str, Any]:
@@ -70,7 +73,7 @@ def job_info_lookup(
 
 
 class JobKVSLookup:
-    """Looks up the same keys of many jobs. Those that lack any are told of in ``errors``."""
+    """Looks up the same keys of many jobs. ``errors`` names the jobs that lack any of them."""
 
     def __init__(
         self,

@@ -61,7 +61,7 @@ class JobListIdRPC(RPC[Flux]):
 
 
 class JobListIdsFuture(JobListRPC):
-    """Some jobs, asked for by id. Those that do not exist are told of in ``errors``."""
+    """Some jobs, asked for by id. ``errors`` names those that do not exist."""
 
     def __init__(self, flux_handle: Flux, ids: Iterable[int | str], attrs: Iterable[str]) -> None:
         self._ids = {int(JobID(jobid)): jobid for jobid in ids}

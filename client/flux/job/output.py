@@ -89,13 +89,13 @@ class JobOutputEventWatch(Future[Flux]):
         return []
 
     def _pull(self) -> None:
-        """Take from the logs only when there is nothing to give, so they wait for the reader."""
+        """Take events from the logs only when we hold none, so a slow reader slows the streams."""
         while not self._results and (log := next((x for x in self._logs if x._results), None)):
             try:
                 event = log.get_event(autoreset=False)
                 if event is not None:
                     self._fulfill(*self._take(event))
-                    log.reset()  # Last, because it may read more, and so come here again.
+                    log.reset()  # This is last, since it may read more and so call _pull again.
                 elif log in self._logs:
                     self._logs.remove(log)
                     if not self._logs:
@@ -148,7 +148,7 @@ class JobOutputWatch(JobOutputEventWatch):
         return []
 
 
-def _mended(text: str) -> str:
+def _rejoin_characters(text: str) -> str:
     """Join the halves of characters that were split between two events."""
     return text.encode(errors="surrogateescape").decode(errors="surrogateescape")
 
@@ -175,19 +175,22 @@ class JobOutputWatchLines(JobOutputWatch):
 
     def _convert(self, event: EventLogEvent) -> list[Any]:
         if not isinstance(event, OutputEvent):
-            said = super()._convert(event)
-            return [self._line(stream, "", x) for stream, text in said for x in lines_of(text)]
+            messages = super()._convert(event)
+            return [self._line(stream, "", x) for stream, text in messages for x in lines_of(text)]
         source, text = (event.stream, str(event.rank)), event.data or ""
         self._unfinished.setdefault(source, []).append(text)
         if "\n" not in text and not event.eof:
             return []
-        lines = lines_of(_mended("".join(self._unfinished.pop(source))))
+        lines = lines_of(_rejoin_characters("".join(self._unfinished.pop(source))))
         if not (event.eof or text.endswith("\n")):
             self._unfinished[source] = [lines.pop()]
         return [self._line(*source, line) for line in lines]
 
     def _last_results(self) -> list[Any]:
-        rests = ((source, _mended("".join(parts))) for source, parts in self._unfinished.items())
+        rests = (
+            (source, _rejoin_characters("".join(parts)))
+            for source, parts in self._unfinished.items()
+        )
         return [self._line(*source, text) for source, text in rests if text]
 
     def _line(self, stream: str, rank: str, line: str) -> Output:
@@ -255,8 +258,8 @@ def job_output(
             stream = "stderr" if event.level <= log_stderr_level else "log"
             parts[stream].append(f"{event.render()}\n")
         elif isinstance(event, JobExceptionEvent) and event.exc_type == "exec":
-            parts["stderr"].append(f"{event.render()}\n")  # Why a task could not be started.
-    return JobOutput(*(_mended("".join(texts)) for texts in parts.values()))
+            parts["stderr"].append(f"{event.render()}\n")  # It says why a task did not start.
+    return JobOutput(*(_rejoin_characters("".join(texts)) for texts in parts.values()))
 
 
 def _all_events(handle: Flux, jobid: JobID, labelio: bool, nowait: bool) -> Iterator[EventLogEvent]:

@@ -1,7 +1,7 @@
 """The key-value store: a tree of dotted keys, with atomic commits that each get the next version.
 
 Where no namespace is given, it is that of ``FLUX_KVS_NAMESPACE``, which a job's tasks have set to
-the job's own, and otherwise the primary one.
+the job's own, and otherwise the primary one. In the source, read ``_requests.py`` first.
 """
 
 import sys

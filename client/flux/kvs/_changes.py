@@ -70,25 +70,25 @@ class ChangeDecoder:
         }
         self._show_start = from_version is None
         self._appends = appends
-        self._unfolded: deque[tuple[int, int, bytes]] = deque()
+        self._incomplete: deque[tuple[int, int, bytes]] = deque()
         self._pieces: list[bytes] | None = None
 
     def feed(self, response: dict[str, Any]) -> list[KVSChange]:
-        # A commit may span responses, and all up to the starting version counts as one.
-        since, complete, unfolded = response["since"], response["complete"], self._unfolded
-        unfolded.extend((max(at, since), kind, data) for at, kind, data in response["changes"])
+        # A commit may span responses. All commits up to the starting version count as one.
+        since, complete, incomplete = response["since"], response["complete"], self._incomplete
+        incomplete.extend((max(at, since), kind, data) for at, kind, data in response["changes"])
         changes = []
-        while unfolded and (version := unfolded[0][0]) <= complete:
-            change = self._fold(version, is_start=version == since)
+        while incomplete and (version := incomplete[0][0]) <= complete:
+            change = self._take_commit(version, is_start=version == since)
             if version > since or (self._show_start and not change.removed):
                 changes.append(change)
         return changes
 
-    def _fold(self, version: int, is_start: bool) -> KVSChange:
+    def _take_commit(self, version: int, is_start: bool) -> KVSChange:
         appended = self._appends and not is_start
         pieces = None if self._appends else self._pieces
-        while self._unfolded and self._unfolded[0][0] == version:
-            _, kind, data = self._unfolded.popleft()
+        while self._incomplete and self._incomplete[0][0] == version:
+            _, kind, data = self._incomplete.popleft()
             if kind != Change.APPEND:
                 appended, pieces = False, None
             if kind in _WRITES:

@@ -1,7 +1,6 @@
 """Reading keys, and directories as mappings."""
 
 from collections.abc import Iterator, Mapping, MutableMapping
-from types import TracebackType
 from typing import Any
 
 from flux.core.handle import Flux
@@ -94,10 +93,8 @@ class KVSDir(MutableMapping[str, Any]):
     def __enter__(self) -> "KVSDir":
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
-    ) -> None:
-        self._transaction.__exit__(kind, error, _)
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._transaction.__exit__(kind)
 
 
 def get_key_direct(flux_handle: Flux, key: str, namespace: str | None = None) -> Any:

@@ -1,4 +1,4 @@
-"""The KVS's requests, in bytes. ``flux.kvs`` and the ``flux kvs`` command both stand on these."""
+"""The requests to the KVS, with values as bytes. ``flux.kvs`` and ``flux kvs`` both use them."""
 
 import errno
 import os

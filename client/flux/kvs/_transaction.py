@@ -1,7 +1,6 @@
 """Writing: changes are collected, and then committed all together or not at all."""
 
 import json
-from types import TracebackType
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -78,9 +77,7 @@ class KVSTxn:
     def __enter__(self) -> "KVSTxn":
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is None:
             self.commit()
 

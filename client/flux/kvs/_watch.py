@@ -63,15 +63,10 @@ class KVSWatchFuture(ChangeStream):
 
     def get(self, autoreset: bool = True) -> Any:
         """The next value, or None once the watch has been cancelled."""
-        try:
-            change: KVSChange = super().get()
-        except OSError as error:
-            if error.errno == errno.ENODATA:
-                return None
-            raise
+        change: KVSChange | None = self._next(autoreset)
+        if change is None:
+            return None
         self.version = change.version
-        if autoreset:
-            self.reset()
         return change.value
 
 

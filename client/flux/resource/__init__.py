@@ -1,4 +1,4 @@
-"""An instance's nodes, cores and GPUs, and the states that they are in."""
+"""An instance's nodes, cores and GPUs, and the states that they are in. Read ``_set.py`` first."""
 
 from flux.resource._set import ResourceSet
 from flux.resource.list import SchedResourceList, resource_list

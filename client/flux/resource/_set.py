@@ -138,7 +138,7 @@ class ResourceSet:
         result = self.copy()
         for other in args:
             theirs = (other if isinstance(other, ResourceSet) else ResourceSet(other))._nodes
-            # Only our own ranks are looked at, so a small set meets a large one cheaply.
+            # Only our own ranks are looked up, so this is quick even if the other set is large.
             near = self._with(theirs[rank] for rank in result._nodes if rank in theirs)
             result = result.diff(result.diff(near))
         return result

@@ -57,7 +57,7 @@ class SchedResourceList:
         self._all, self._down, self._allocated = kept._all, kept._down, kept._allocated
 
     def copy_constraint(self, constraint: Mapping[str, Any] | str) -> "SchedResourceList":
-        """The same of the nodes that meet a constraint (RFC 31)."""
+        """A copy with only the nodes that meet a constraint (RFC 31)."""
         return self._only(self._all.copy_constraint(constraint).ranks)
 
     def _only(self, ranks: IDset) -> "SchedResourceList":

@@ -5,23 +5,23 @@ import re
 from flux_common.formats.idset import IDset
 
 MAX_BIT = 1 << 20
-_RUN = re.compile("1+")
+_ONES = re.compile("1+")
 
 
-def _runs(bits: int) -> list[tuple[int, int]]:
-    return [run.span() for run in _RUN.finditer(f"{bits:b}"[::-1])]
+def _spans(bits: int) -> list[tuple[int, int]]:
+    return [span.span() for span in _ONES.finditer(f"{bits:b}"[::-1])]
 
 
 def members(bits: int) -> list[int]:
-    return [member for start, stop in _runs(bits) for member in range(start, stop)]
+    return [member for start, stop in _spans(bits) for member in range(start, stop)]
 
 
 def to_idset(bits: int) -> str:
-    return ",".join(str(a) if b == a + 1 else f"{a}-{b - 1}" for a, b in _runs(bits))
+    return ",".join(str(a) if b == a + 1 else f"{a}-{b - 1}" for a, b in _spans(bits))
 
 
 def ranges_of(ids: str | IDset) -> list[tuple[int, int]]:
-    """The first and last member of each run, if all would fit in a bit set."""
+    """The first and last id of each range. Raises ``ValueError`` if one is too high for a bit."""
     ranges = IDset(ids)._ranges
     if ranges and (highest := ranges[-1][1]) >= MAX_BIT:
         raise ValueError(f"{highest}: ranks, cores and GPUs are numbered below {MAX_BIT}")
@@ -30,7 +30,7 @@ def ranges_of(ids: str | IDset) -> list[tuple[int, int]]:
 
 def from_idset(ids: str | IDset, below: int = MAX_BIT) -> int:
     """Members from ``below`` up are left out."""
-    # As binary digits, because a sum would cost the whole width for each range.
+    # This builds binary digits, since adding up integers would cost their width for each range.
     digits, end = [], 0
     for first, last in ranges_of(ids):
         if first < below:

@@ -1,4 +1,4 @@
-"""Typed access to the fields of a jobspec, with errors that name the field."""
+"""Typed access to the fields of a jobspec or a configuration, with errors that name the field."""
 
 import math
 from collections.abc import Iterable
@@ -11,12 +11,13 @@ T = TypeVar("T")
 
 _REQUIRED: Any = object()
 _KINDS = {dict: "a mapping", list: "a list", str: "a string", int: "an integer", bool: "a boolean"}
+#: The most nodes, slots, cores or tasks that a jobspec may ask for.
 MAX_COUNT = 1 << 24
 _MAX_SENTENCE = 600
 
 
 def refusal(sentence: str) -> OSError:
-    """The error for a sentence that quotes its input: one short line that can be sent and shown."""
+    """Like ``invalid``, for a sentence that quotes input. It is made one short, printable line."""
     if len(sentence) > _MAX_SENTENCE:
         sentence = f"{sentence[: _MAX_SENTENCE // 2]}...{sentence[-_MAX_SENTENCE // 2 :]}"
     return invalid("".join(c if c.isprintable() else ascii(c)[1:-1] for c in sentence))
@@ -33,6 +34,8 @@ def os_text(value: Any, what: str) -> str:
 
 
 class Fields:
+    """A mapping, and its dotted path for errors. ``bad`` makes the error for one of its keys."""
+
     def __init__(self, table: Any, path: str) -> None:
         if not isinstance(table, dict):
             raise refusal(f"{path or 'a jobspec'} must be a mapping")
@@ -85,14 +88,17 @@ class Fields:
             raise self.bad(key, f"must be from 1 to {MAX_COUNT}")
         return value
 
-    def seconds(self, key: str, default: float) -> float:
-        """A number of seconds, or a duration's text. Zero stands for infinity."""
+    def duration(self, key: str, default: float) -> float:
+        """The seconds in a field that is a number or a text such as ``5m``."""
         value = self.table.get(key, default)
         try:
-            seconds = parse_fsd(str(value))
+            return parse_fsd(str(value))
         except ValueError:
             raise self.bad(key, f"is {value!r}, which is not a duration") from None
-        return 0.0 if math.isinf(seconds) else seconds
+
+    def seconds(self, key: str, default: float) -> float:
+        """The same for a time limit, where zero stands for infinity."""
+        return 0.0 if math.isinf(seconds := self.duration(key, default)) else seconds
 
 
 def set_treedict(in_dict: dict[str, Any], key: str, val: Any) -> None:

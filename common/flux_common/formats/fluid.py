@@ -27,10 +27,10 @@ def parse(text: str) -> int:
     if match and match["f58"]:
         for character in match["f58"]:
             jobid = jobid * 58 + _ALPHABET.index(character)
+    elif match and match["dec"]:
+        jobid = int(match["dec"])
     elif match:
-        jobid = int(match["dec"] or 0) or int(
-            (match["hex"] or match["dothex"] or "0").replace(".", ""), 16
-        )
+        jobid = int(match["hex"] or match["dothex"].replace(".", ""), 16)
     if not match or jobid >> 64:
         raise ValueError(f"{text!r} is not a job id")
     return jobid

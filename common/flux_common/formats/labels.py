@@ -4,6 +4,8 @@ from collections.abc import Hashable
 
 
 class Labeller:
+    """Remembers which sources stopped in the middle of a line, whose rest gets no label."""
+
     def __init__(self) -> None:
         self._mid_line: set[Hashable] = set()
 

@@ -1,4 +1,7 @@
-"""Which task runs on which of a job's nodes (RFC 34)."""
+"""Which task runs on which of a job's nodes (RFC 34).
+
+Here a node is a position among the job's nodes, and a rank is a task rank.
+"""
 
 import json
 import re
@@ -11,7 +14,7 @@ from flux_common.formats.fields import MAX_COUNT
 from flux_common.formats.hostlist import hosts_by_line
 from flux_common.formats.idset import IDset
 
-# The raw form is expanded task by task, on the broker's loop.
+# The raw form, an idset for each node, is expanded task by task on the broker's loop.
 _MAX_RAW_TASKS = 1 << 20
 _PMI_BLOCK = re.compile(r"\((\d+), *(\d+), *(\d+)\)")
 
@@ -24,7 +27,7 @@ def task_counts(shares: Shares, tasks_per: tuple[str, int]) -> list[int]:
         return [count] * len(shares)
     if unit == "core":
         return [count * share.cores.bit_count() for share in shares]
-    # Level by level, so that every node has a task and the first nodes get the odd ones.
+    # Deal one task to each node at a time, so that all have one and the first get any extra.
     counts = [0] * len(shares)
     while count:
         for node in [n for n, share in enumerate(shares) if counts[n] < share.slots][:count]:
@@ -52,20 +55,20 @@ def blocks(ranks: list[list[int]]) -> list[list[int]]:
     if len(ranks) == 1:
         return [[0, 1, len(ranks[0]), 1]]
     node_of = {rank: node for node, on_node in enumerate(ranks) for rank in on_node}
-    sweeps: list[list[int]] = []
-    for node, run in groupby(node_of[rank] for rank in range(len(node_of))):
-        length = len(list(run))
-        if sweeps and sweeps[-1][0] + sweeps[-1][1] == node and sweeps[-1][2] == length:
-            sweeps[-1][1] += 1
+    rounds: list[list[int]] = []
+    for node, consecutive in groupby(node_of[rank] for rank in range(len(node_of))):
+        length = len(list(consecutive))
+        if rounds and rounds[-1][0] + rounds[-1][1] == node and rounds[-1][2] == length:
+            rounds[-1][1] += 1
         else:
-            sweeps.append([node, 1, length])
-    return [[*sweep, len(list(repeats))] for sweep, repeats in groupby(sweeps)]
+            rounds.append([node, 1, length])
+    return [[*each_round, len(list(repeats))] for each_round, repeats in groupby(rounds)]
 
 
 def pmi_mapping(map_blocks: list[list[int]]) -> str:
-    """The same as ``PMI_process_mapping`` (RFC 13)."""
-    sweeps = (f"({node},{nodes},{each})" for node, nodes, each, n in map_blocks for _ in range(n))
-    return f"(vector,{','.join(sweeps)})"
+    """The map as the value of ``PMI_process_mapping`` (RFC 13)."""
+    rounds = (f"({node},{nodes},{each})" for node, nodes, each, n in map_blocks for _ in range(n))
+    return f"(vector,{','.join(rounds)})"
 
 
 def parse(text: str) -> list[list[int]]:
@@ -140,18 +143,18 @@ def from_blocks(map_blocks: list[list[int]], nnodes: int, ntasks: int) -> list[l
 
 
 def from_hostfile(text: str, hosts: list[str], ntasks: int) -> list[list[int]]:
-    """The same, for tasks dealt to the hosts that a file lists, over and over."""
+    """The ranks on each node, when tasks are dealt to the hosts of a hostfile, over and over."""
     listed = (host for line in hosts_by_line(text) for host in line)
     if not (names := list(islice(listed, ntasks))):
         raise ValueError("it names no host")
     nodes: dict[str, list[int]] = {}
     for node, host in enumerate(hosts):
         nodes.setdefault(host, []).append(node)
-    if strangers := [name for name in names if name not in nodes]:
-        raise ValueError(f"the host {strangers[0]} is not one of the job's")
-    # Brokers that share a host take turns.
-    turns = {host: cycle(its_nodes) for host, its_nodes in nodes.items()}
-    node_of_each = (next(turns[name]) for name in islice(cycle(names), ntasks))
+    if unknown := [name for name in names if name not in nodes]:
+        raise ValueError(f"the host {unknown[0]} is not one of the job's")
+    # Brokers that share a host get its tasks in rotation.
+    next_node = {host: cycle(its_nodes) for host, its_nodes in nodes.items()}
+    node_of_each = (next(next_node[name]) for name in islice(cycle(names), ntasks))
     return _using_all(_by_node(node_of_each, len(hosts)))
 
 

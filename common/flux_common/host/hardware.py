@@ -29,7 +29,7 @@ def cores(root: Path = _ROOT) -> list[list[int]]:
 
 
 def memory(root: Path = _ROOT) -> int:
-    """Bytes: the node's memory, or the lowest limit of the control groups that we are in."""
+    """The bytes of the node's memory, or the lowest limit of our control groups if less."""
     words = _read(root / "proc/meminfo").split()
     total = int(words[words.index("MemTotal:") + 1]) << 10
     return min([total, *(int(text) for text in _memory_limits(root) if text.isdecimal())])
@@ -72,7 +72,7 @@ def _count_amd(root: Path) -> int:
 
 
 def _visible(variable: str | None, count: int) -> list[str]:
-    """As the vendors' runtimes read such a list: it ends at the first entry that names no GPU."""
+    """The GPUs in a variable. As in the vendors' runtimes, a bad entry ends the list."""
     numbers = [str(number) for number in range(count)]
     entries = numbers if variable is None else [word.strip() for word in variable.split(",")]
     valid = takewhile(lambda name: name in numbers or name.startswith(("GPU-", "MIG-")), entries)
@@ -80,7 +80,7 @@ def _visible(variable: str | None, count: int) -> list[str]:
 
 
 def _usable(device: Path) -> bool:
-    """False too for a device that our control group is denied, which runtimes do not number."""
+    """Our control group may be denied a device, and runtimes then give that device no number."""
     return os.access(device, os.R_OK | os.W_OK)
 
 

@@ -32,7 +32,7 @@ class Tripwire:
             _signal_at_hangup(end, number)
 
     def aim(self, group: int) -> None:
-        """In place of the group before. 0 is none, and a negative number is one process."""
+        """Replace the group that will be signalled. 0 is none, and minus a pid is one process."""
         try:
             for end in self.ends:
                 fcntl.fcntl(end, fcntl.F_SETOWN, -group)
@@ -46,7 +46,10 @@ class Tripwire:
 
 
 class Lifeline:
-    """A pipe that is made before forks. Each process then holds it, lets go, or hangs on it."""
+    """A pipe that tells some forked processes when certain others have all ended.
+
+    Make it before the forks. A process holds it until it ends, or calls ``let_go`` or ``hang_on``.
+    """
 
     def __init__(self) -> None:
         self._reader, self._writer = os.pipe()
@@ -57,7 +60,7 @@ class Lifeline:
 
     def hang_on(self, number: int) -> None:
         """Let go, and get this signal when the last process that holds it has ended."""
-        # A descriptor that we share with other processes would have one target for all.
+        # Open it anew, since a descriptor that processes share can signal only one of them.
         ours = os.open(f"/proc/self/fd/{self._reader}", os.O_RDONLY)
         fcntl.fcntl(ours, fcntl.F_SETOWN, os.getpid())
         _signal_at_hangup(ours, number)

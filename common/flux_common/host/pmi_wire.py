@@ -27,10 +27,10 @@ def _check_length(request: bytes) -> None:
 
 
 class Server:
-    """Serves the ``local_size`` ranks of a program that run in one place.
+    """Serves the ``local_size`` tasks of a program that run on one node. A rank is a task rank.
 
     When all of them are in the barrier, ``on_barrier`` gets what they have put since the last
-    one. The owner exchanges that with the other places and calls ``leave_barrier``.
+    one. The owner exchanges that with the other nodes and calls ``leave_barrier``.
     """
 
     def __init__(
@@ -48,7 +48,7 @@ class Server:
         self._send = send
         self._on_barrier = on_barrier
         self._on_abort = on_abort
-        self._fresh: dict[str, str] = {}
+        self._new_values: dict[str, str] = {}
         self._partial: dict[int, bytes] = {}
         #: The ranks that are in the barrier, and those between init and finalize.
         self.waiting: dict[int, None] = {}
@@ -104,7 +104,7 @@ class Server:
             case {"cmd": "put", "key": key, "value": value}:
                 fits = len(key) <= MAX_PMI_KEY and len(value) <= MAX_PMI_VALUE
                 if fits:
-                    self._values[key] = self._fresh[key] = value
+                    self._values[key] = self._new_values[key] = value
                 self._send(rank, format_line("put_result", rc=0 if fits else -1))
             case {"cmd": "get", "key": key} if key in self._values:
                 self._send(rank, format_line("get_result", rc=0, value=self._values[key]))
@@ -117,8 +117,8 @@ class Server:
                 if self._broken:
                     self._release(-1)
                 elif len(self.waiting) == self._local_size:
-                    fresh, self._fresh = self._fresh, {}
-                    self._on_barrier(fresh)
+                    new_values, self._new_values = self._new_values, {}
+                    self._on_barrier(new_values)
             case {"cmd": "abort", **fields}:
                 try:
                     code = int(fields.get("exitcode", "")) & 0xFF

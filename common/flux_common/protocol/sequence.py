@@ -5,7 +5,7 @@ from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
-# Acknowledgements ride on whatever goes the other way. One is sent alone only past these.
+# An acknowledgement is added to whatever we send. It is sent alone only after this much has come.
 # A sender's window must be larger, or it would wait for an acknowledgement that is never due.
 _ACK_AFTER_BATCHES = 64
 _ACK_AFTER_BYTES = 128 << 10

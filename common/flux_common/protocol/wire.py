@@ -29,6 +29,7 @@ UPSTREAM = constants.FLUX_NODEID_UPSTREAM
 STREAMING = constants.FLUX_RPC_STREAMING
 
 MAX_MESSAGE = 32 << 20
+#: The bytes of unread messages after which a slow reader is failed.
 MAX_BACKLOG = 64 << 20
 STREAM_WINDOW = 16
 
@@ -116,9 +117,10 @@ def _refuse_tag(_value: Any, _immutable: bool) -> Any:
     raise ValueError("Flux does not use this tag")
 
 
-# Numbers go through text because Python limits its digits, and their cost is the square of those.
-# We never write the other tags: 5 costs as much, the references 25 and 29 let a few bytes stand
-# for a value without end, and 36 gives a value that cannot be passed on.
+# A peer must not be able to stall us with a CBOR tag. Converting a decimal (4) or a fraction (30)
+# takes time by the square of its digits, so they go through text, where Python limits the digits.
+# We refuse big floats (5), which cost as much, references (25 and 29), with which a few bytes can
+# stand for an endless value, and MIME messages (36), which could not be passed on.
 _TAGS = {4: _decimal, 30: _fraction, **dict.fromkeys((5, 25, 29, 36), _refuse_tag)}
 
 

@@ -12,7 +12,7 @@ from flux_common.host.reading import MAX_SETTINGS, in_words, read_document
 
 Table = dict[str, Any]
 
-_SHOWN = 80
+_MAX_QUOTED_LINE = 80
 
 
 def parse(source: str, text: str) -> Table:
@@ -21,9 +21,9 @@ def parse(source: str, text: str) -> Table:
     try:
         table = json.loads(text) if is_json else tomli.loads(text)
     except (ValueError, RecursionError) as error:
-        # With escapes, since the culprit is often a character that cannot be seen.
+        # The line is quoted with escapes, since the cause is often a character that cannot be seen.
         number = getattr(error, "lineno", 0)
-        line = f": {text.split(chr(10))[number - 1][:_SHOWN]!r}" if number else ""
+        line = f": {text.split(chr(10))[number - 1][:_MAX_QUOTED_LINE]!r}" if number else ""
         raise invalid(f"{source}: {error}{line}") from None
     if not isinstance(table, dict):
         raise invalid(f"{source}: the configuration must be a table")

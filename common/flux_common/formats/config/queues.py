@@ -14,7 +14,7 @@ ANONYMOUS = ""
 
 
 class QueueConfig(NamedTuple):
-    """Zero is no limit on a duration, and infinity none on a size."""
+    """A duration of zero, or a greatest size of infinity, means no limit."""
 
     requires: tuple[str, ...] = ()
     default_duration: float = 0.0
@@ -66,14 +66,14 @@ def _with_policy(base: QueueConfig, policy: Fields) -> QueueConfig:
     scheduler.only("queue-policy")
     size = limits.within("job-size")
     size.only("min", "max")
-    order = scheduler.choice("queue-policy", "easy" if base.backfill else "fcfs", ("easy", "fcfs"))
+    name = scheduler.choice("queue-policy", "easy" if base.backfill else "fcfs", ("easy", "fcfs"))
     return QueueConfig(
         base.requires,
         _defaults(policy).seconds("duration", base.default_duration),
         limits.seconds("duration", base.max_duration),
         _sizes(size.within("min"), base.min_size, 0),
         _sizes(size.within("max"), base.max_size, math.inf),
-        order == "easy",
+        name == "easy",
         _defaults(policy).get("requeue", bool, base.default_requeue),
     )
 

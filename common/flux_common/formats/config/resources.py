@@ -16,7 +16,7 @@ _VERIFY_BY_DEFAULT = {"hostname": "strict", "core": "allow-extra", "gpu": "ignor
 
 
 class ResourceConfig(NamedTuple):
-    #: Ranked in the order in which their hosts are first named.
+    #: Nodes get their ranks in the order in which their hosts are first named.
     nodes: Shares
     #: Bytes, by host, where it is configured.
     memory: dict[str, int]

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from flux_common.formats.fields import Fields
-from flux_common.formats.units import parse_fsd
 
 _MAX_END_SECONDS = 600.0
 _LAST_REPORT_SECONDS = 3.5
@@ -21,7 +20,8 @@ class KillTimeouts(NamedTuple):
     def longest_end(self) -> float:
         """How long the end of an instance waits for tasks, and then for their last reports.
 
-        Tasks that a batch system has signalled get ``kill`` before our signal, and again after it.
+        Tasks that a batch system has signalled get ``kill`` seconds before our signal, and as
+        many after it.
         """
         return min(2 * self.kill, _MAX_END_SECONDS) + _LAST_REPORT_SECONDS
 
@@ -29,9 +29,7 @@ class KillTimeouts(NamedTuple):
 def kill_timeouts(config: Mapping[str, Any]) -> KillTimeouts:
     table = Fields(dict(config), "").within("exec")
     table.only("kill-timeout", "max-kill-timeout")
-    return KillTimeouts(
-        _seconds(table, "kill-timeout", "5s"), _seconds(table, "max-kill-timeout", "2m")
-    )
+    return KillTimeouts(table.duration("kill-timeout", 5), table.duration("max-kill-timeout", 120))
 
 
 def purge_limits(config: Mapping[str, Any]) -> tuple[float, float]:
@@ -41,13 +39,4 @@ def purge_limits(config: Mapping[str, Any]) -> tuple[float, float]:
     number = table.get("inactive-num-limit", int, -1)
     if number < 0 and "inactive-num-limit" in table.table:
         raise table.bad("inactive-num-limit", "cannot be negative")
-    return _seconds(table, "inactive-age-limit", "inf"), math.inf if number < 0 else number
-
-
-def _seconds(table: Fields, key: str, default: str) -> float:
-    """Unlike in a jobspec, zero is no time at all."""
-    value = table.table.get(key, default)
-    try:
-        return parse_fsd(str(value))
-    except ValueError:
-        raise table.bad(key, f"is {value!r}, which is not a duration") from None
+    return table.duration("inactive-age-limit", math.inf), math.inf if number < 0 else number

@@ -1,4 +1,4 @@
-"""The options of a job that rank 0 acts on."""
+"""The options of a job that job-exec and the job manager act on, on rank 0."""
 
 import re
 import signal
@@ -13,7 +13,7 @@ _EXIT_TIMEOUT = 30.0
 _DESERTION_TIMEOUT = 2.0
 _SIZE = re.compile(r"([0-9]{1,12}(?:\.[0-9]+)?)([kKMG]?)")
 _UNITS = {"": 1, "k": 1000, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
-_KNOWN = {
+_KNOWN_OPTIONS = {
     *("cpu-affinity", "env-expand", "exit-on-error", "exit-timeout", "gpu-affinity", "input"),
     *("mpi", "oom", "output", "per-resource", "pmi", "pmi-simple", "pty", "rlimit", "signal"),
     *("stage-in", "taskmap", "verbose"),
@@ -25,9 +25,10 @@ class ExecOptions(NamedTuple):
     tasks_per: tuple[str, int]
     #: Tasks are dealt to the nodes this many at a time. Zero gives each node one block.
     stride: int
-    #: Or else they lie as these RFC 34 blocks say, or this file.
+    #: A task map (RFC 34 blocks) or the path of a hostfile, either of which overrides ``stride``.
     manual_map: list[list[int]]
     hostfile: str
+    #: The seconds that the other tasks may go on after the first has exited. Zero is no limit.
     exit_timeout: float
     #: The same, after a task that began to use PMI has exited without finalizing.
     desertion_timeout: float
@@ -41,7 +42,7 @@ class ExecOptions(NamedTuple):
     requeue: bool | None
     #: The bytes of each stream that the KVS keeps.
     output_limit: int
-    #: These may be for a site's plugins. flux-core too would run the job without those.
+    #: Shell options that we do not know. They may be for a site's plugins, so the job still runs.
     ignored_options: tuple[str, ...]
 
     @property
@@ -71,7 +72,7 @@ def parse_exec_options(tasks_per: tuple[str, int], system: Fields, options: Fiel
         retries=retries,
         requeue=_requeue(system),
         output_limit=_output_limit(options.within("output")),
-        ignored_options=tuple(ascii(name) for name in options.table if name not in _KNOWN),
+        ignored_options=tuple(ascii(name) for name in options.table if name not in _KNOWN_OPTIONS),
     )
 
 

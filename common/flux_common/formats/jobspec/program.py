@@ -13,9 +13,17 @@ from flux_common.formats.idset import IDset
 from flux_common.protocol.wire import dumps, loads
 
 # Options of flux-core's own shell that we lack.
-_REFUSED = ("coprocess", "hwloc", "initrc", "nosetpgrp", "stop-tasks-in-exec", "sysmon", "userrc")
+_UNSUPPORTED_OPTIONS = (
+    "coprocess",
+    "hwloc",
+    "initrc",
+    "nosetpgrp",
+    "stop-tasks-in-exec",
+    "sysmon",
+    "userrc",
+)
 _PMI_ON, _PMI_OFF = {"simple", "pmi1", "pmi2"}, ("off", "none")
-_MAX_MAP = 1 << 16
+_MAX_AFFINITY_MAP = 1 << 16
 _MASK = re.compile(r"0x[0-9a-f]+(,(0x[0-9a-f]{1,8})?)*", re.IGNORECASE)
 _RANGE = re.compile(r"([0-9]{1,4})(?:-([0-9]{1,4}))?")
 
@@ -35,20 +43,24 @@ class Destination(NamedTuple):
 
 
 class Binding(NamedTuple):
+    """The shell option ``cpu-affinity`` or ``gpu-affinity``."""
+
     #: "on" gives each task all that the job has on the node. Else "off", "per-task" or "map".
     mode: str = "off"
-    #: For "map": a bit set for each task of a node, used in turn.
+    #: For "map": a bit set for each task of a node, used in rotation.
     sets: tuple[int, ...] = ()
     verbose: bool = False
     dry_run: bool = False
 
 
 class File(NamedTuple):
+    """A file that the jobspec carries (RFC 37), for the job's temporary directory."""
+
     path: str
     mode: int
     #: The content, or the target of a link.
     data: bytes
-    #: More than the length of ``data`` for a file that is one hole.
+    #: This exceeds the length of ``data`` only for a sparse file, which is all zeros.
     size: int
 
 
@@ -105,11 +117,11 @@ def decode_program(data: bytes) -> Program:
 
 
 def parse_program(command: list[str], name: str, system: Fields, options: Fields) -> Program:
-    for option in _REFUSED:
+    for option in _UNSUPPORTED_OPTIONS:
         if option in options.table:
             raise options.bad(option, "is not supported")
     output, stdin = options.within("output"), options.within("input").within("stdin")
-    # The last two tune a batching and a flow control that need no tuning here.
+    # The last two tune flux-core's batching and flow control. We accept and ignore them.
     output.only("stdout", "stderr", "mode", "limit", "batch-timeout", "client")
     stdout = _destination(output.within("stdout"), Destination(by_line=True))
     from_file = stdin.choice("type", "service", ("service", "file")) == "file"
@@ -139,7 +151,7 @@ def parse_program(command: list[str], name: str, system: Fields, options: Fields
 
 
 def _settings(options: Fields, key: str) -> Fields:
-    """Of an option that may also be given bare, which makes it 1."""
+    """The settings under an option. There are none if it was given bare, which makes it 1."""
     return Fields({}, key) if isinstance(options.table[key], int) else options.within(key)
 
 
@@ -211,8 +223,8 @@ def _binding(options: Fields, key: str) -> Binding:
     modes = [*(words - {"verbose", "dry-run"}), *(["map"] if has_map else [])] or ["on"]
     if len(modes) > 1 or not (has_map or modes[0] in ("on", "off", "per-task")):
         raise options.bad(key, "must be one of: on, off, per-task, map:LIST")
-    if len(listed) > _MAX_MAP:
-        raise options.bad(key, f"has a map of over {_MAX_MAP} characters")
+    if len(listed) > _MAX_AFFINITY_MAP:
+        raise options.bad(key, f"has a map of over {_MAX_AFFINITY_MAP} characters")
     sets = tuple(_bit_set(text) for text in listed.split(";")) if has_map else ()
     if not all(sets):
         raise options.bad(key, f"has the map {listed!r}, which is not like 0-1;2,3;0x30")
@@ -220,7 +232,7 @@ def _binding(options: Fields, key: str) -> Binding:
 
 
 def _bit_set(text: str) -> int:
-    """From a list of ranges, a mask, or hwloc's mask of 32-bit words. Zero if it is none."""
+    """Parse ranges, a mask, or hwloc's mask of 32-bit words. Returns zero for anything else."""
     bits = 0
     if _MASK.fullmatch(text):
         for word in text.split(","):
@@ -236,12 +248,12 @@ def _bit_set(text: str) -> int:
 def _files(system: Fields) -> tuple[File, ...]:
     if isinstance(listed := system.table.get("files"), list):
         entries = [Fields(item, "a file of the jobspec") for item in listed]
-        return tuple(_file(entry.get("path", str), entry) for entry in entries)
+        return tuple(_parse_file(entry.get("path", str), entry) for entry in entries)
     files = system.within("files")
-    return tuple(_file(path, files.within(path)) for path in files.table)
+    return tuple(_parse_file(path, files.within(path)) for path in files.table)
 
 
-def _file(path: str, entry: Fields) -> File:
+def _parse_file(path: str, entry: Fields) -> File:
     if {"", ".", ".."}.intersection(os_text(path, "a file's name").split("/")):
         raise entry.bad("path", f"is {path!r}, but must be relative, with no . or .. in it")
     mode = entry.get("mode", int)
@@ -251,13 +263,13 @@ def _file(path: str, entry: Fields) -> File:
         if not 0 <= (size := entry.get("size", int, 0)) < 1 << 63:
             raise entry.bad("size", "is not the size of a file")
         return File(path, mode, b"", size)
-    data = _content(entry, stat.S_ISLNK(mode))
+    data = _file_content(entry, stat.S_ISLNK(mode))
     if stat.S_ISLNK(mode) and b"\0" in data:
         raise entry.bad("data", "is the target of a link, and cannot have a NUL in it")
     return File(path, mode, data, len(data))
 
 
-def _content(entry: Fields, link: bool) -> bytes:
+def _file_content(entry: Fields, link: bool) -> bytes:
     if not link and "encoding" not in entry.table:
         return compact_json(entry.table["data"]).encode()
     encoding, text = entry.choice("encoding", "utf-8", ("utf-8", "base64")), entry.get("data", str)

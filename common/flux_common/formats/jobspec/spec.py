@@ -13,9 +13,10 @@ from flux_common.formats.jobspec.dependencies import Dependency, parse_dependenc
 from flux_common.formats.jobspec.exec_options import ExecOptions, parse_exec_options
 from flux_common.formats.jobspec.program import Program, parse_program
 
+#: The size of a jobspec without its environment, and also of an environment.
 MAX_JOBSPEC = 8 << 20
 MAX_NESTING = 100
-#: A program goes to its nodes in one message, with its environment.
+#: An encoded program must fit in one message together with its environment.
 _MAX_PROGRAM = 3 * MAX_JOBSPEC
 _BEFORE_COMMAND = '"tasks":[{"command":'
 _MARK = "the-arguments-of-a-sweep"
@@ -47,7 +48,7 @@ class Spec(NamedTuple):
     text: str
     demand: Demand
     program: Program
-    #: Encoded once, for all the launches of all those jobs.
+    #: ``program``, encoded once for all the launches of all those jobs.
     program_data: bytes
     exec_options: ExecOptions
     #: What a listing shows of the jobspec (RFC 43).

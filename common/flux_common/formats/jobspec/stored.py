@@ -1,4 +1,4 @@
-"""How jobs lie in the KVS: their keys (RFC 16), their jobspecs, and their place in listings."""
+"""How jobs are stored in the KVS: their keys (RFC 16), jobspecs, and places in listings."""
 
 import json
 from enum import IntEnum
@@ -16,7 +16,7 @@ def job_key(jobid: int) -> str:
 
 
 class Phase(IntEnum):
-    """Listings show the phases in this order, and a job only moves down it, but for a retry."""
+    """Listings show the phases in this order. Only a retry takes a job back to an earlier one."""
 
     PENDING = 0
     RUNNING = 1
