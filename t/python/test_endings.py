@@ -110,6 +110,26 @@ def test_a_task_gets_one_signal_and_the_time_to_save(campaign, tmp_path, end, co
     assert second.flux("job", "eventlog", jobid).count(" start") == 2
 
 
+def test_a_jobs_own_time_limit_does_not_break_off_its_saving(campaign, tmp_path):
+    first = campaign("--conf=exec.kill-timeout=1m")
+    script = SAVES.format(code=1).replace("sleep 1 &&", "touch saving; read _ <go &&")
+    os.mkfifo(tmp_path / "go")
+    jobid = first.flux("submit", "--requeue", "-t1h", "sh", "-c", script)
+    until((tmp_path / "ready").exists)
+    with first.connect() as handle:
+        limit = flux.job.job_list_id(handle, flux.job.JobID(jobid)).get_jobinfo().runtime + 3
+        update = {"id": flux.job.JobID(jobid), "updates": {"attributes.system.duration": limit}}
+        handle.rpc("job-manager.update", update).get()
+        expiration = flux.job.job_list_id(handle, update["id"]).get_jobinfo().expiration
+    os.kill(first.broker_pid(0), signal.SIGTERM)
+    until(lambda: (tmp_path / "saving").exists() and time.time() > expiration + 0.5)
+    with open(os.open(tmp_path / "go", os.O_WRONLY | os.O_NONBLOCK), "w") as go:
+        go.write("\n")
+    first.process.wait(60)
+    assert (tmp_path / "saves").read_text() == "saved\n"
+    assert outcomes(campaign(), jobid) == ["COMPLETED:0"]
+
+
 def test_flux_run_neither_signals_nor_cancels_its_job_when_all_get_sigterm(campaign, tmp_path):
     first = campaign()
     run = "flux run --requeue -xN1"
@@ -189,16 +209,18 @@ def test_without_a_state_directory_the_last_words_say_that_nothing_is_kept(start
 
 def test_the_time_limit_of_a_nested_instance_is_an_interruption(start, campaign, tmp_path):
     outer, statedir = start(), f"-Sstatedir={tmp_path / 'state'}"
-    script = f"flux submit --requeue sh -c '{FIRST_TIME_WAITS}' inner; flux submit touch queued"
+    (tmp_path / "job.sh").write_text(SAVES.format(code=1))
+    script = "flux submit --requeue sh job.sh; flux submit touch queued"
     nested = outer.flux(
         *("submit", "-t1h", "flux", "start", statedir, "sh", "-c", f"{script}; sleep 300")
     )
-    until((tmp_path / "inner").exists)
+    until((tmp_path / "ready").exists)
     until(lambda: len(outer.flux("proxy", nested, "flux", "jobs", "-n").splitlines()) == 2)
     left = float(outer.flux("jobs", "-no{runtime}", nested)) + 5
     outer.flux("update", nested, f"duration={left}")
     outer.run("flux", "job", "status", nested)
     assert not (tmp_path / "queued").exists()
+    assert (tmp_path / "saves").read_text() == "saved\n"
     second = campaign()
     assert outcomes(second, "-a") == ["COMPLETED:0"] * 2
 

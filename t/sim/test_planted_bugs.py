@@ -22,11 +22,12 @@ from flux_common.protocol.sched import (
 )
 from flux_common.protocol.sequence import Sequence
 from flux_modules.job_exec.channel import Channel
+from flux_modules.job_exec.runs.doubt import Doubt
 from flux_modules.job_exec.runs.real_run import RealRun
-from flux_modules.job_manager.execution import Executing
+from flux_modules.job_manager.execution import ExecConversation
 from flux_modules.job_manager.job import RUN, Execution
 from flux_modules.job_manager.ledger import Ledger
-from flux_modules.job_manager.outbox import Outbox
+from flux_modules.job_manager.lifecycle import Outbox
 
 
 def assert_caught(promise, fault):
@@ -108,7 +109,7 @@ def test_an_id_is_returned_before_its_commit(plant):
 
 
 def test_a_restart_runs_the_running_jobs_again(plant):
-    @plant(Executing)
+    @plant(ExecConversation)
     def _lose(real, executing, job, note):
         if job.state == RUN:
             job.execution = Execution.NONE
@@ -140,8 +141,8 @@ def test_cores_are_freed_while_their_tasks_are_still_being_ended(plant):
 
 
 def test_a_task_that_dies_before_its_broker_has_heard_counts_as_failed(plant):
-    @plant(RealRun)
-    def _doubt(real, run, code):
+    @plant(Doubt)
+    def begin(real, doubt, exit_code, run_seconds):
         return 0
 
     assert_caught("a gentle end loses no more", "end_of_allocation")

@@ -14,12 +14,14 @@ repeats them if it gets an error.
 The job manager alone decides whether a job runs again, so that a cancel cannot cross a retry.
 """
 
-from enum import Enum
+from enum import Enum, IntEnum
 from typing import NamedTuple
 
 from flux_common.formats.allocation import Shares
 from flux_common.formats.jobspec.spec import Spec
 
+#: The longest that a batch system's SIGTERM is taken to need to reach every process.
+SIGTERM_SPREAD_SECONDS = 2.0
 #: Each is a key in a job's directory, and the data to append to it.
 Appends = list[tuple[str, bytes]]
 
@@ -117,3 +119,14 @@ class RunReport(NamedTuple):
 
 class RunReports(NamedTuple):
     reports: list[RunReport]
+
+
+class SignalCause(IntEnum):
+    """The answer to ``job-exec.signal-cause {id, signum}``, from a nested instance's rank 0."""
+
+    #: Someone else sent the signal, such as a batch system.
+    UNKNOWN = 0
+    #: A user asked for it, with ``flux job kill`` or ``--signal``. The job goes on.
+    PASSED_ON = 1
+    #: The job is being ended, and SIGKILL will follow.
+    JOB_ENDING = 2

@@ -31,8 +31,9 @@ from flux_modules.job_exec.recorder import Recorder
 from flux_modules.job_exec.runs.real_run import RealRun
 from flux_modules.job_exec.runs.run import Run, RunServices, SimulatedRun
 
-# When a broker gets SIGTERM, the same may be on its way to every task. It has this long to come.
-_SIGTERM_SPREAD_SECONDS = 0.5
+# When a broker gets SIGTERM, the same may be on its way to every task. We wait this long before we
+# send our own, so that a task does not get two.
+_OWN_SIGTERM_DELAY = 0.5
 _INSTANCE_ENDING = Setback("cancel", "the instance is ending", Cause.END)
 _UNLOADING = Setback("cancel", "job execution is shutting down", Cause.END)
 
@@ -40,13 +41,17 @@ _UNLOADING = Setback("cancel", "job execution is shutting down", Cause.END)
 class Coordinator:
     def __init__(self, module: Module) -> None:
         self._timeouts = kill_timeouts(module.host.config)
-        kill_seconds = self._timeouts.kill
         #: By job id, until the end of the run is stored.
         self.runs: dict[int, Run] = {}
         self._module = module
         self._recorder = Recorder(module)
         self._services = RunServices(
-            module, self._recorder, self._channel, kill_seconds, self._forget
+            module,
+            self._recorder,
+            self._channel,
+            self._timeouts.kill,
+            "statedir" in module.host.attrs,
+            self._forget,
         )
         self._by_serial: dict[int, RealRun] = {}
         self._last_serial = 0
@@ -80,7 +85,7 @@ class Coordinator:
     @event(ENDING)
     def _on_ending(self, payload: dict[str, int]) -> None:
         number = payload["signal"]
-        delay = _SIGTERM_SPREAD_SECONDS if number == signal.SIGTERM else 0.0
+        delay = _OWN_SIGTERM_DELAY if number == signal.SIGTERM else 0.0
         for run in list(self.runs.values()):
             self._interrupt(run, number or signal.SIGTERM, delay)
 
@@ -92,7 +97,7 @@ class Coordinator:
         for run in self._runs_on(rank):
             self._evict(run, rank)
         self._vacating[rank] = request
-        self._module.after(_SIGTERM_SPREAD_SECONDS, partial(self._let_go, rank))
+        self._module.after(_OWN_SIGTERM_DELAY, partial(self._let_go, rank))
         return LATER
 
     def _evict(self, run: Run, rank: int) -> None:
@@ -100,11 +105,11 @@ class Coordinator:
             host = next(share.host for share in run.order.shares if share.rank == rank)
             note = f"node failure on {host} (rank {rank}): its broker was told to end"
             setback = Setback("node-failure", note, Cause.END)
-            run.guarded(run.interrupt, setback, signal.SIGTERM, _SIGTERM_SPREAD_SECONDS)
+            run.guarded(run.interrupt, setback, signal.SIGTERM, _OWN_SIGTERM_DELAY)
 
     def _let_go(self, rank: int) -> None:
         if rank in self._vacating and self._runs_on(rank):
-            self._module.after(_SIGTERM_SPREAD_SECONDS, partial(self._let_go, rank))
+            self._module.after(_OWN_SIGTERM_DELAY, partial(self._let_go, rank))
         elif request := self._vacating.pop(rank, None):
             request.reply({"ending": self._module.host.ending})
 

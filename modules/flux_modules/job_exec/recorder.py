@@ -11,13 +11,13 @@ from flux_common.protocol.execution import (
     RunReports,
 )
 
-# The first lines of the exec eventlog ride with the next real news, if that comes in this time.
+# What is not urgent, like the first lines of the exec eventlog, waits this long to share a commit.
 _PATIENCE_SECONDS = 0.1
 
 
 @dataclass(slots=True)
-class Record:
-    """What there is to tell of one run."""
+class UnsentReport:
+    """What has happened to one run since its last report."""
 
     exec_lines: list[str] = field(default_factory=list)
     output: list[bytes] = field(default_factory=list)
@@ -33,22 +33,24 @@ class Record:
         return appends
 
 
-Attempt = tuple[int, int]
+#: A job's id and its attempt.
+RunKey = tuple[int, int]
 
 
 class Recorder:
     def __init__(self, module: Module) -> None:
         self._module = module
-        self._waiting: dict[Attempt, Record] = {}
-        self._sent: dict[Attempt, Record] = {}
+        self._waiting: dict[RunKey, UnsentReport] = {}
+        self._sent: dict[RunKey, UnsentReport] = {}
         self._in_flight = False
         self._urgent = False
         self._timer_set = False
 
-    def record(self, attempt: Attempt, urgent: bool = True) -> Record:
-        record = self._waiting.get(attempt)
+    def record(self, run: RunKey, urgent: bool = True) -> UnsentReport:
+        """The report to add this run's news to."""
+        record = self._waiting.get(run)
         if record is None:
-            record = self._waiting[attempt] = Record()
+            record = self._waiting[run] = UnsentReport()
         if urgent:
             self.flush_soon()
         elif not self._timer_set:

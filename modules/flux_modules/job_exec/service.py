@@ -70,6 +70,10 @@ class RunningJobService:
         run = self._run(request)
         run.order_all(Resize(run.serial, *size))
 
+    @request("job-exec.signal-cause")
+    def _signal_cause(self, request: Request) -> int:
+        return int(self._run(request).explain_signal(request.get("signum", int)))
+
     @request("job-exec.inspect")
     def _inspect(self, request: Request) -> Any:
         self._run(request).inspect(request)

@@ -26,7 +26,7 @@ async def last_end(module: Module) -> float:
     return stored if isinstance(stored, float) else 0.0
 
 
-class Ending:
+class InstanceEnd:
     def __init__(self, module: Module, jobs: Lifecycle) -> None:
         self._module = module
         self._jobs = jobs

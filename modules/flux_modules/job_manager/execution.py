@@ -31,7 +31,7 @@ _UNLOADED = Setback("exec", "job-exec was unloaded", Cause.END)
 _STOPPED = Setback("exec", "the job was running when the instance stopped", Cause.LEADER_LOST)
 
 
-class Executing:
+class ExecConversation:
     """``last_end`` is when an instance on this state was last told to end, or zero."""
 
     def __init__(self, jobs: Lifecycle, last_end: float) -> None:
@@ -128,8 +128,6 @@ class Executing:
         if not setback:
             return {} if has_retries else None
         cause, note = setback.cause, {"note": setback.note}
-        if setback.kind == "timeout" and job.expiration == job.deadline and jobs.is_kept:
-            cause = Cause.END  # The time that ran out was the instance's, and not the job's.
         if cause == Cause.END and exec_options.may_run_again:
             return {"interrupted": True, **note}
         if cause == Cause.LEADER_LOST and exec_options.requeue:

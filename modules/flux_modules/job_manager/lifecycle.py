@@ -8,10 +8,11 @@ Whoever works through many jobs catches a fault for each, and hands it to ``fail
 
 import signal
 from functools import cache, partial
+from typing import Generic, TypeVar
 
 from flux_common import constants
 from flux_common.formats import eventlog
-from flux_common.module import Module
+from flux_common.module import Module, Request
 from flux_common.protocol.execution import (
     RunOrder,
     StartRun,
@@ -37,7 +38,8 @@ from flux_modules.job_manager.job import (
     Job,
 )
 from flux_modules.job_manager.ledger import Batch, Ledger
-from flux_modules.job_manager.outbox import Outbox
+
+M = TypeVar("M")
 
 _RELEASE_ALL = eventlog.Encoded({"ranks": "all", "final": True})
 _NOT_STARTED = {"interrupted": True, "started": False, "note": "the instance is ending"}
@@ -47,6 +49,35 @@ _NOT_STARTED = {"interrupted": True, "started": False, "note": "the instance is 
 def priority_context(urgency: int) -> Context:
     expedited = urgency == constants.FLUX_JOB_URGENCY_EXPEDITE
     return eventlog.Encoded({"priority": constants.FLUX_JOB_PRIORITY_MAX if expedited else urgency})
+
+
+class Outbox(Generic[M]):
+    """A stream to another module, which drops what is put in while that module is not loaded.
+
+    All that one turn puts in goes as one item. It needs no credit, since the jobs bound its size.
+    """
+
+    def __init__(self, module: Module) -> None:
+        self._module = module
+        self._stream: Request | None = None
+        self._items: list[M] = []
+
+    @property
+    def connected(self) -> bool:
+        return self._stream is not None
+
+    def connect(self, stream: Request | None) -> None:
+        self._stream, self._items = stream, []
+
+    def put(self, item: M) -> None:
+        if self._stream:
+            self._items.append(item)
+            self._module.later(self._flush)
+
+    def _flush(self) -> None:
+        items, self._items = self._items, []
+        if self._stream and items:
+            self._stream.reply(items)
 
 
 class Lifecycle:

@@ -5,8 +5,8 @@ from typing import Any
 
 from flux_common.module import Module
 from flux_common.protocol.job_records import GetLastId
-from flux_modules.job_manager.ending import Ending, last_end
-from flux_modules.job_manager.execution import Executing
+from flux_modules.job_manager.ending import InstanceEnd, last_end
+from flux_modules.job_manager.execution import ExecConversation
 from flux_modules.job_manager.intake.dependencies import Dependencies
 from flux_modules.job_manager.intake.ids import Ids
 from flux_modules.job_manager.intake.ingest import Ingest
@@ -14,13 +14,13 @@ from flux_modules.job_manager.intake.queues import Queues
 from flux_modules.job_manager.ledger import Ledger
 from flux_modules.job_manager.lifecycle import Lifecycle
 from flux_modules.job_manager.recovery import recover
-from flux_modules.job_manager.requests.control import Control
+from flux_modules.job_manager.requests.control import JobControl
 from flux_modules.job_manager.requests.journal import Journal
 from flux_modules.job_manager.requests.listing import Listing
 from flux_modules.job_manager.requests.purge import Purge
-from flux_modules.job_manager.requests.update import Update
+from flux_modules.job_manager.requests.update import JobEditing
 from flux_modules.job_manager.requests.waiting import Reaping
-from flux_modules.job_manager.scheduling import Scheduling
+from flux_modules.job_manager.scheduling import SchedConversation
 from flux_modules.job_manager.stored_jobs import ask_kvs
 
 # A longer chain of dependents is left for the next instance to end.
@@ -28,7 +28,7 @@ _MAX_LAST_COMMITS = 10_000
 
 
 class JobManager(Module):
-    _ending: Ending | None = None
+    _ending: InstanceEnd | None = None
 
     async def start(self, args: list[str]) -> None:
         self._ledger = Ledger(self)
@@ -42,17 +42,17 @@ class JobManager(Module):
             raise
         queues = Queues(self, jobs)
         await queues.restore()
-        executing = Executing(jobs, await last_end(self))
+        executing = ExecConversation(jobs, await last_end(self))
         await recover(self, jobs)
         for job in jobs.active.values():
             jobs.advance(job)
         ids = Ids(self.host.loop.time, last_id)
         ingest = Ingest(self, jobs, ids, queues, Dependencies(self, jobs))
-        self._ending = Ending(self, jobs)
+        self._ending = InstanceEnd(self, jobs)
         for part in (
-            *(ingest, Scheduling(jobs), executing, Control(self, jobs), self._ending),
+            *(ingest, SchedConversation(jobs), executing, JobControl(self, jobs), self._ending),
             *(Reaping(jobs), queues, Listing(self, jobs)),
-            *(Update(self, jobs, queues), Journal(self, jobs), Purge(self, jobs)),
+            *(JobEditing(self, jobs, queues), Journal(self, jobs), Purge(self, jobs)),
         ):
             self.serve(part)
 

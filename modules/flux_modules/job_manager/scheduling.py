@@ -27,7 +27,7 @@ def _annotated(summary: str) -> Encoded:
     return Encoded({"annotations": {"sched": {"resource_summary": summary}}})
 
 
-class Scheduling:
+class SchedConversation:
     def __init__(self, jobs: Lifecycle) -> None:
         self._jobs = jobs
 

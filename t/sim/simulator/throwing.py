@@ -4,11 +4,11 @@ from unittest.mock import patch
 
 from flux_modules.job_exec.runs.real_run import RealRun
 from flux_modules.job_manager import recovery
-from flux_modules.job_manager.execution import Executing
+from flux_modules.job_manager.execution import ExecConversation
 from flux_modules.job_manager.intake.dependencies import Dependencies
 from flux_modules.job_manager.job import Job
 from flux_modules.job_manager.lifecycle import Lifecycle
-from flux_modules.job_manager.scheduling import Scheduling
+from flux_modules.job_manager.scheduling import SchedConversation
 from flux_modules.sched.policy import Policy
 from flux_modules.sched.pool import Pool
 from simulator.world import PlantedFault
@@ -28,9 +28,9 @@ PLACES = [
     (Lifecycle, "_start", _first),
     (Dependencies, "_await_dependencies", _first),
     (Dependencies, "_meet", _first),
-    (Scheduling, "_grant", _first),
-    (Executing, "_finished", _first),
-    (Executing, "_next_attempt", _first),
+    (SchedConversation, "_grant", _first),
+    (ExecConversation, "_finished", _first),
+    (ExecConversation, "_next_attempt", _first),
     (recovery, "_replay", lambda record: record.id),
     (Policy, "enqueue", lambda _, jobid, *__: jobid),
     (Pool, "take", lambda _, jobid, *__: jobid),

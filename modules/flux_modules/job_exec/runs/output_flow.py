@@ -13,7 +13,7 @@ from flux_common.protocol.launcher import (
     Write,
 )
 from flux_modules.job_exec.channel import RemoteLaunch
-from flux_modules.job_exec.recorder import Record
+from flux_modules.job_exec.recorder import UnsentReport
 from flux_modules.job_exec.runs import logs
 
 
@@ -30,7 +30,7 @@ class OutputFlow:
         self._sizes: dict[str, int] = {}
         self._owed: dict[int, int] = {}
 
-    def store(self, record: Record, rank: int, lines: bytes, stream: str, size: int) -> None:
+    def store(self, record: UnsentReport, rank: int, lines: bytes, stream: str, size: int) -> None:
         record.on_stored.append(partial(self.credit, rank, len(lines)))
         before, limit = self._sizes.get(stream, 0), self._limit
         self._sizes[stream] = before + size

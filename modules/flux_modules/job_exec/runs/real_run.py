@@ -1,9 +1,4 @@
-"""A run with processes: its launches, one on each node, drawn together into one job.
-
-A batch system ends an allocation by sending SIGTERM to every process, in no order. So tasks may die
-of it before rank 0 has heard. A run whose end looks like that waits a moment for its verdict, and
-holds its resources meanwhile, so that no other job starts on the way down.
-"""
+"""A run with processes: its launches, one on each node, drawn together into one job."""
 
 import errno
 import os
@@ -18,7 +13,14 @@ from flux_common.formats.config.settings import kill_timeouts
 from flux_common.formats.exit_status import SIGNAL_BASE
 from flux_common.formats.idset import IDset
 from flux_common.module import Request
-from flux_common.protocol.execution import Cause, RunStarted, Setback, StartRun
+from flux_common.protocol.execution import (
+    SIGTERM_SPREAD_SECONDS,
+    Cause,
+    RunStarted,
+    Setback,
+    SignalCause,
+    StartRun,
+)
 from flux_common.protocol.launcher import (
     PMI_TOO_MUCH,
     Abandon,
@@ -52,25 +54,18 @@ from flux_common.protocol.launcher import (
 from flux_common.protocol.messages import unreachable
 from flux_modules.job_exec.channel import RemoteLaunch
 from flux_modules.job_exec.runs import logs
-from flux_modules.job_exec.runs.barrier import Barrier
+from flux_modules.job_exec.runs.doubt import Doubt
 from flux_modules.job_exec.runs.early_exits import EarlyExits
+from flux_modules.job_exec.runs.gathering import Barrier, PendingInspection
 from flux_modules.job_exec.runs.input_queue import InputQueue
-from flux_modules.job_exec.runs.inspection import PendingInspection
 from flux_modules.job_exec.runs.output_flow import OutputFlow
-from flux_modules.job_exec.runs.run import Run, RunServices
+from flux_modules.job_exec.runs.run import TIMEOUT, Run, RunServices
 
 _KILLED = SIGNAL_BASE + signal.SIGKILL
-_TERMINATED = SIGNAL_BASE + signal.SIGTERM
-# How long a verdict waits after a SIGTERM that we did not send, and after any other failure, which
-# may be a handler of that signal.
-_DOUBT_AFTER_SIGTERM, _BRIEF_DOUBT = 2.0, 0.2
-# A script whose program got the signal first may even exit with 0. A run this long can afford to
-# doubt that too.
-_LONG_RUN_SECONDS = 100 * _BRIEF_DOUBT
 
 
 class RealRun(Run):
-    # What most runs never change.
+    # These are class attributes because most runs never change them, and there are many runs.
     _exit_code = 0
     #: The exit code of what brought the job down, which outranks those of its victims.
     _cause: int | None = None
@@ -79,15 +74,12 @@ class RealRun(Run):
     #: For ``shell.task-exit``, which is logged only after ``shell.start``.
     _first_exit: Exited | None = None
     _terminating = False
-    #: Whether a user has sent the tasks SIGTERM through us.
-    _sent_sigterm = False
-    #: Whether a launcher's SIGTERM, or our order to terminate, found tasks still running.
-    _signalled = _cut_short = False
-    _interruption: Setback | None = None
-    #: The note and exit code of a blame that waits for its verdict.
+    #: When we last passed SIGTERM on to the tasks.
+    _sigterm_passed_at = 0.0
+    #: The last signal that we passed on, until a nested instance has asked about it.
+    _passed_signal = 0
+    #: The note and exit code of a failure that is in doubt.
     _suspicion: tuple[str, int] | None = None
-    #: Whether a verdict has been put off.
-    _in_doubt = False
     _aborted = False
     _input: InputQueue | None = None
     _barrier: Barrier | None = None
@@ -99,6 +91,7 @@ class RealRun(Run):
         #: The launches that have not finished, by broker rank.
         self.launches: dict[int, RemoteLaunch] = {}
         self._pid_requests: list[Request] = []
+        self._doubt = Doubt(services.has_statedir, order.spec.exec_options.may_run_again)
 
     def begin(self) -> None:
         super().begin()
@@ -172,8 +165,28 @@ class RealRun(Run):
     # From the job manager, and from users
 
     def signal(self, number: int) -> None:
-        self._sent_sigterm |= number == signal.SIGTERM
+        self._passed_signal = number
+        if number == signal.SIGTERM:
+            self._sigterm_passed_at = self._services.module.now()
         self.order_all(Signal(self.serial, int(number)))
+
+    def explain_signal(self, number: int) -> SignalCause:
+        """For an instance that is this job, and has just got that signal."""
+        passed, self._passed_signal = self._passed_signal, 0
+        if self._terminating or self._doubt.interruption:
+            return SignalCause.JOB_ENDING
+        return SignalCause.PASSED_ON if passed == number else SignalCause.UNKNOWN
+
+    def _expire(self) -> None:
+        is_instances_limit = self._expiration == self._services.deadline()
+        if is_instances_limit and self._is_kept:
+            self.interrupt(TIMEOUT._replace(cause=Cause.END), signal.SIGTERM, 0.0)
+        else:
+            super()._expire()
+
+    @property
+    def _is_kept(self) -> bool:
+        return self._doubt.has_statedir and self._doubt.may_run_again
 
     def terminate(self, number: int) -> None:
         self._doomed = True
@@ -181,19 +194,22 @@ class RealRun(Run):
 
     def interrupt(self, setback: Setback, number: int, delay: float) -> None:
         """Whether that has cost the job its result is known only when the tasks have exited."""
-        is_first, self._interruption = not self._interruption, setback
+        is_first, self._doubt.interruption = not self._doubt.interruption, setback
+        self.expire_at(0)  # Its own time limit must not break off the saving of its work.
+        number = signal.SIGTERM if self._is_kept else number
         if not self.launches:
             self._conclude()
         elif is_first:
             self._after(delay, partial(self._end_interrupted_tasks, number))
 
     def _end_interrupted_tasks(self, number: int) -> None:
-        if not self._signalled:
+        just_passed = self._services.module.now() - self._sigterm_passed_at < SIGTERM_SPREAD_SECONDS
+        if not (just_passed or self._doubt.signalled):
             self._end_tasks(number)
             return
         # A second signal could break off the handler that is saving a task's work.
         for launch in self.launches.values():
-            if not launch.signalled:
+            if not (just_passed or launch.signalled):
                 launch.channel.order(Terminate(self.serial, int(number)))
         self._after(self._services.kill_seconds, partial(self._end_tasks, number))
 
@@ -257,7 +273,7 @@ class RealRun(Run):
         except Exception as error:
             self.abort(error)
         if isinstance(report, Finished):
-            self._drop_launch(rank)
+            self._drop_launches([rank])
 
     def _dispatch(self, launch: RemoteLaunch, report: Report) -> None:
         match report:
@@ -288,9 +304,9 @@ class RealRun(Run):
             case StillRunning():
                 self._early_exits.others_run()
             case Signalled():
-                self._signalled = launch.signalled = True
+                self._doubt.signalled = launch.signalled = True
             case CutShort():
-                self._cut_short = True
+                self._doubt.cut_short = True
             case Failed():
                 self._blame(report.note, report.exit_code)
             case _:
@@ -298,13 +314,13 @@ class RealRun(Run):
 
     def node_failed(self, rank: int, reason: str) -> None:
         launch = self.launches[rank]
-        if not self._interruption:
+        if not self._doubt.interruption:
             note = f"node failure on {launch.host} (rank {rank}): {reason}"
-            self.fail(note, "node-failure", Cause.NODE_LOST)
+            self.fail(Setback("node-failure", note, Cause.NODE_LOST))
         self.on_report(rank, Finished(self.serial, _KILLED))
 
     def _on_hostfile(self, text: str) -> None:
-        if not (self._doomed or self._interruption):
+        if not (self._doomed or self._doubt.interruption):
             hosts = [launch.host for launch in self._all_launches]
             self._launch_as("the hostfile", lambda: taskmap.from_hostfile(text, hosts, self.ntasks))
 
@@ -358,55 +374,38 @@ class RealRun(Run):
             self._inspection.answer(launch.rank, {"tasks": []})
         if not self.launches:
             self._answer_pid_requests()
-            if seconds := self._doubt(self._exit_code):
-                self._in_doubt = True
-                self.expire_at(0)
-                self._after(seconds, self._conclude)
-            else:
-                self._conclude()
+            self.expire_at(0)
+            self._unless_interrupted(self._exit_code, self._conclude)
         elif len(self.launches) == 1 and self._leader in self.launches:
             self.launches[self._leader].channel.order(OthersDone(self.serial))
 
     # The verdict
 
-    def _doubt(self, code: int) -> float:
-        """How long to wait for news that the end of the allocation caused this exit code."""
-        if self._doomed or self._interruption:
-            return 0.0
-        if self._signalled:
-            return _DOUBT_AFTER_SIGTERM
-        if "statedir" not in self._services.module.host.attrs:
-            return 0.0
-        if code == _TERMINATED:
-            return 0.0 if self._sent_sigterm else _DOUBT_AFTER_SIGTERM
-        if not self.order.spec.exec_options.may_run_again:
-            return 0.0
-        is_long = self._services.module.now() - self._began > _LONG_RUN_SECONDS
-        return _BRIEF_DOUBT if code or is_long else 0.0
+    def _unless_interrupted(self, exit_code: int, go_on: Callable[[], None]) -> None:
+        """Call ``go_on`` now, or after a moment if this exit code is in doubt."""
+        run_seconds = self._services.module.now() - self._began
+        if not self._doomed and (seconds := self._doubt.begin(exit_code, run_seconds)):
+            self._after(seconds, go_on)
+        else:
+            go_on()
 
     def _blame(self, note: str, code: int) -> None:
+        """End the job for something that one of its tasks or launches did."""
         if not self._suspicion:
-            self._suspicion = note, code
-            if seconds := self._doubt(code or 1):
-                self._in_doubt = True
-                self._after(seconds, self._confirm_blame)
-            else:
-                self._confirm_blame()
+            self._suspicion = note, code or 1
+            self._unless_interrupted(code or 1, self._confirm_blame)
 
     def _confirm_blame(self) -> None:
-        if self._suspicion and not (self._doomed or self._interruption):
-            note, code = self._suspicion
-            self._cause = code or 1
-            self.fail(note)
+        if self._suspicion and not (self._doomed or self._doubt.interruption):
+            note, self._cause = self._suspicion
+            self.fail(Setback("exec", note))
 
     def _conclude(self) -> None:
         if self.finished:
             return
         self._confirm_blame()
-        # A task that saves its work at the signal may well exit with 0, and is not done.
-        harmed = self._exit_code or self._in_doubt or self._signalled or self._cut_short
-        if (setback := self._interruption) and harmed:
-            self.fail(setback.note, setback.kind, setback.cause)
+        if interruption := self._doubt.verdict(self._exit_code):
+            self.fail(interruption)
         self._finish(
             (self._cause or self._exit_code) << 8,
             logs.output_closing(self._services.module.now(), self.order.spec, self.ntasks),
@@ -419,13 +418,12 @@ class RealRun(Run):
         self._aborted = True
         self.order_all(Terminate(self.serial, int(signal.SIGKILL)))
         self._after(kill_timeouts(self._services.module.host.config).give_up, self._give_up)
-        unlaunched = [rank for rank, launch in self.launches.items() if not launch.task_ranks]
-        for rank in unlaunched or [-1]:
-            self._drop_launch(rank)
+        self._drop_launches([rank for rank, it in self.launches.items() if not it.task_ranks])
 
-    def _drop_launch(self, rank: int) -> None:
-        if self.launches.pop(rank, None) and self._input:
-            self._input.finished(rank)
+    def _drop_launches(self, ranks: list[int]) -> None:
+        for rank in ranks:
+            if self.launches.pop(rank, None) and self._input:
+                self._input.finished(rank)
         if not (self.launches or self.finished):
             self._answer_pid_requests()
             self._finish(_KILLED << 8)

@@ -10,7 +10,6 @@ from typing import Any
 from flux_common.formats import eventlog
 from flux_common.module import Module
 from flux_common.protocol.execution import (
-    Cause,
     RunEvent,
     RunFinished,
     RunStarted,
@@ -18,17 +17,27 @@ from flux_common.protocol.execution import (
     StartRun,
 )
 from flux_modules.job_exec.channel import Channel
-from flux_modules.job_exec.recorder import Record, Recorder
+from flux_modules.job_exec.recorder import Recorder, UnsentReport
+
+TIMEOUT = Setback("timeout", "resource allocation expired")
 
 
 @dataclass(frozen=True, slots=True)
 class RunServices:
+    """What the coordinator lends to all its runs."""
+
     module: Module
     recorder: Recorder
     channel_to: Callable[[int], Channel]
     #: From SIGTERM to SIGKILL.
     kill_seconds: float
+    has_statedir: bool
+    #: Is called once the end of a run has been stored.
     on_stored: Callable[["Run"], None]
+
+    def deadline(self) -> float:
+        """When the instance's own time runs out, or zero."""
+        return float(self.module.host.attrs.get("resource.expiration") or 0)
 
 
 class Run:
@@ -40,6 +49,7 @@ class Run:
         self._recorder = services.recorder
         self._timers: list[asyncio.TimerHandle] = []
         self._limit_timers: list[asyncio.TimerHandle] = []
+        #: Whether it is being ended already, so that no further reason for that is reported.
         self._doomed = False
         self._setback: Setback | None = None
         self._began = now = services.module.now()
@@ -58,6 +68,7 @@ class Run:
             self.abort(error)
 
     def abort(self, error: Exception) -> None:
+        """End the run after a fault, relying on as little of its state as can be."""
         note = self._services.module.log_fault(error)
         if not self.finished:
             self._doomed = True
@@ -69,6 +80,7 @@ class Run:
 
     def expire_at(self, expiration: float) -> None:
         """Set the time limit anew. Zero is none."""
+        self._expiration = expiration
         while self._limit_timers:
             self._limit_timers.pop().cancel()
         if expiration and not self.finished:
@@ -79,7 +91,7 @@ class Run:
                 self._limit_timers.append(after(left - warning[1], warn))
 
     def _expire(self) -> None:
-        self.fail("resource allocation expired", "timeout")
+        self.fail(TIMEOUT)
         # Not left to the job manager, which hears nothing from us while the disk is full.
         self.terminate(signal.SIGALRM)
 
@@ -91,14 +103,14 @@ class Run:
 
     def interrupt(self, setback: Setback, number: int, delay: float) -> None:
         """End the run through no fault of its own, with that signal after ``delay`` seconds."""
-        self.fail(setback.note, setback.kind, setback.cause)
+        self.fail(setback)
         self.terminate(number)
 
-    def fail(self, note: str, kind: str = "exec", cause: Cause = Cause.OWN) -> None:
-        """Raise a fatal exception, once. The job manager answers with the order to terminate."""
+    def fail(self, setback: Setback) -> None:
+        """Report the first setback only. The job manager answers with the order to terminate."""
         if not (self._doomed or self.finished):
             self._doomed = True
-            self._report_setback(Setback(kind, note, cause))
+            self._report_setback(setback)
 
     def _report_setback(self, setback: Setback) -> None:
         self._setback = setback
@@ -118,7 +130,7 @@ class Run:
         record, now = self._recorder.record(self.key), self._services.module.now()
         record.exec_lines.append(eventlog.line(now, "complete", eventlog.status_context(status)))
         # The job manager closes the logs of a job that may run again, if it does not.
-        closing = Record() if self.order.spec.exec_options.may_run_again else record
+        closing = UnsentReport() if self.order.spec.exec_options.may_run_again else record
         closing.exec_lines.append(eventlog.line(now, "done"))
         closing.output.append(last_output)
         self.finished = True

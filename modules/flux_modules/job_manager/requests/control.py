@@ -54,7 +54,7 @@ async def explain_absence(module: Module, jobs: Lifecycle, request: Request) -> 
     raise OSError(errno.ENOENT, "job is inactive")
 
 
-class Control:
+class JobControl:
     def __init__(self, module: Module, jobs: Lifecycle) -> None:
         self._module = module
         self._jobs = jobs

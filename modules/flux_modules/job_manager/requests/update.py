@@ -34,7 +34,7 @@ _DURATION = "attributes.system.duration"
 _QUEUE = "attributes.system.queue"
 
 
-class Update:
+class JobEditing:
     def __init__(self, module: Module, jobs: Lifecycle, queues: Queues) -> None:
         self._queues = queues
         self._module = module
