@@ -165,6 +165,18 @@ def test_nothing_is_acknowledged_while_the_files_are_not_in_place(start, tmp_pat
     assert run_instance(statedir, "flux kvs get a; flux jobs -an").stdout == "2\n"
 
 
+@pytest.mark.parametrize("loss", ["rm -r $dir", "rm $dir/*", "mv $dir $dir.old"])
+def test_the_kvs_is_not_loaded_again_once_its_file_is_gone(statedir, loss):
+    script = f"""
+        flux kvs put a=1; flux module reload kvs; flux kvs get a
+        dir=$(flux getattr statedir); {loss}
+        flux module reload kvs 2>&1 || flux module load kvs 2>&1 || echo refused"""
+    value, *errors, verdict = run_instance(statedir, script).stdout.splitlines()
+    assert (value, len(errors), verdict) == ("1", 2, "refused")
+    assert all("kvs.sqlite was removed or renamed while the instance ran" in e for e in errors)
+    assert statedir.exists() == ("*" in loss) and not list(statedir.glob("*"))
+
+
 def test_a_file_system_without_locks_is_named(statedir, stand_in):
     result = run_instance(statedir, "echo ran", LD_PRELOAD=stand_in, NO_LOCKS="1")
     assert (result.returncode, result.stdout) == (1, "")

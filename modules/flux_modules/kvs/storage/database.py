@@ -20,6 +20,7 @@ from flux_modules.kvs.storage.claim import Claim, in_use
 from flux_modules.kvs.storage.reserve import NO_ROOM, Need, Reserve
 from flux_modules.kvs.storage.soundness import (
     PAGE_BYTES,
+    check_still_there,
     check_whole,
     damaged,
     prepare_directory,
@@ -89,7 +90,7 @@ def _identity(path: str) -> tuple[int, int] | None:
 
 
 class Database:
-    def __init__(self, directory: str, temporary: bool) -> None:
+    def __init__(self, directory: str, temporary: bool, reopening: bool = False) -> None:
         #: Empty, or a sentence that says that only the reserve is left.
         self.full = ""
         #: A write has lacked room, so until some is given back, what is deleted leaves no history.
@@ -99,6 +100,8 @@ class Database:
         self._log = f"{os.path.realpath(self._path)}-wal"
         self._over_quota = False
         self._opened = False
+        if reopening:
+            check_still_there(self._path)
         prepare_directory(directory)
         # Nobody comes back to a temporary directory, nor does another host share it.
         self._claim = None if temporary else Claim(directory)

@@ -32,6 +32,13 @@ def size_of(path: str) -> int:
         return 0
 
 
+def check_still_there(path: str) -> None:
+    if not os.path.lexists(path):
+        problem = f"{path} was removed or renamed while the instance ran"
+        effect = "a new one would lack its jobs and keys, so shut the instance down"
+        raise OSError(errno.ESTALE, f"{problem}; {effect}")
+
+
 def prepare_directory(directory: str) -> None:
     with suppress(FileExistsError):
         os.makedirs(directory, 0o700)

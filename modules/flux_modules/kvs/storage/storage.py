@@ -19,9 +19,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, Protocol, TypeVar
+from weakref import WeakKeyDictionary
 
 from flux_common.errors import describe
-from flux_common.module import Module, Stage
+from flux_common.module import Host, Module, Stage
 from flux_modules.kvs.storage.database import Database, own_fault
 from flux_modules.kvs.storage.reserve import NO_ROOM, Need
 
@@ -31,6 +32,8 @@ T = TypeVar("T")
 #: takes, since the backlog also stands for the time that the next request must wait.
 REQUEST_BYTES = 16 << 10
 _BATCH_BYTES = 2 << 20
+# The directory that each broker has had open. This outlasts the module, which may be reloaded.
+_directory_of: WeakKeyDictionary[Host, str] = WeakKeyDictionary()
 
 
 class History(Protocol):
@@ -106,11 +109,14 @@ class Storage:
         self._logged_full = False
 
     async def open(self, directory: str, temporary: bool) -> None:
+        reopening = _directory_of.get(self._module.host) == directory
+
         def open_files() -> None:
-            self.database = Database(directory, temporary)
+            self.database = Database(directory, temporary, reopening)
             self._opened = True
 
         await self.read(open_files)
+        _directory_of[self._module.host] = directory
         self._syncs = not temporary
 
     async def close(self) -> None:
