@@ -11,6 +11,7 @@ from waiting import assert_ends
 
 import flux.job
 from flux.constants import FLUX_RPC_STREAMING
+from flux_common.protocol.membership import decoded_change
 
 TREE = ("-s5", "-Stbon.topo=kary:2")
 SHORT_TIMEOUT = "-Stbon.peer-timeout=5s"
@@ -75,11 +76,11 @@ def await_parents(handle, wanted):
     """Wait until exactly these ranks are up, each attached to the parent given."""
     parents, changes = {}, handle.rpc("overlay.members", None, 0, FLUX_RPC_STREAMING)
     while parents != {0: None, **wanted}:
-        change = changes.get()
+        change = decoded_change(changes.get())
         changes.reset()
-        for rank in change["lost"] + change["detached"]:
+        for rank in [*change.lost, *change.detached]:
             parents.pop(rank, None)
-        parents |= {rank: node["parent"] for rank, node in change["up"].items()}
+        parents |= {rank: info.parent for rank, info in change.up.items()}
     changes.cancel()
 
 

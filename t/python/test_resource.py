@@ -10,6 +10,7 @@ from flux_common.formats import allocation
 from flux_common.formats.config.queues import parse_queues
 from flux_common.formats.config.resources import parse_resource_config
 from flux_common.formats.jobspec.constraints import parse_constraint
+from flux_common.protocol.membership import BrokerInfo
 from flux_modules.resource.inventory import discrepancy
 
 
@@ -130,6 +131,6 @@ def test_listing_and_status_follow_jobs_and_drains(instance, handle):
 )
 def test_verification_modes(verify, found, reason):
     modes = parse_resource_config({"resource": {"verify": verify}}).verify
-    report = {"host": "n0", "cores": 4, "gpus": 2} | found
+    report = BrokerInfo(host="n0", cores=4, gpus=2, memory=0)._replace(**found)
     text = discrepancy(allocation.Share(0, "n0", 0b1111, 0b11), report, modes)
     assert text.endswith(reason) and bool(text) == bool(reason)

@@ -42,7 +42,7 @@ def kill(scenario, rank):
 
 
 def parent_of(scenario, rank):
-    return scenario.allocation.members()["up"][rank]["parent"]
+    return scenario.allocation.members().up[rank].parent
 
 
 @plot(seeds=1)

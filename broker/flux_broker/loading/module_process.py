@@ -1,8 +1,6 @@
 """The process that runs a user's module. ``user_module`` is the broker's side of it.
 
-The module is an ordinary client. Beside that, a control socket brings one frame, ``{name, path,
-args, uri}``, and takes ``["pid", pid]``, ``["running", None]``, and at last ``["done", None]``
-or ``["failed", sentence]``. The broker hangs up after either, or to ask the module to stop.
+The module is an ordinary client. Beside that connection, a control socket carries ``messages``.
 """
 
 import importlib.util
@@ -14,14 +12,16 @@ import sys
 import syslog
 import traceback
 from collections.abc import Callable
-from typing import Any
+from contextlib import suppress
 
 from flux.brokermod import resolve_entry_point
 from flux.core.handle import Flux
 from flux.message import Message
+from flux_broker.loading.messages import REPORTS, Ended, Load, ModuleReport, Running, Started
 from flux_common.constants import FLUX_MSGTYPE_REQUEST, FLUX_POLLIN
 from flux_common.errors import describe
 from flux_common.host.leftovers import Tripwire, signal_at_parents_death
+from flux_common.protocol.messages import decoded
 from flux_common.protocol.wire import FrameReader, frame, loads
 
 
@@ -35,35 +35,33 @@ def main(descriptor: int) -> None:
     while not (bodies := reader.feed(data := control.recv(1 << 16))):
         if not data:
             return
-    order = loads(bodies[0])
+    order = decoded(Load, loads(bodies[0]))
 
-    def report(news: str, detail: Any = None) -> None:
-        try:
-            control.sendall(frame((news, detail)), socket.MSG_NOSIGNAL)
-        except ConnectionError:
-            pass
+    def report(news: ModuleReport) -> None:
+        with suppress(ConnectionError):
+            control.sendall(frame(REPORTS.pack(news)), socket.MSG_NOSIGNAL)
 
-    report("pid", os.getpid())
-    os.environ["FLUX_URI"] = order["uri"]
-    sys.argv = [order["path"], *order["args"]]
+    report(Started(os.getpid()))
+    os.environ["FLUX_URI"] = order.uri
+    sys.argv = [order.path, *order.args]
     handle = None
     try:
-        handle = _connect(order["name"], descriptor, lambda: report("running"))
-        _import(order["path"])(handle, *order["args"])
-        report("done")
+        handle = _connect(order.name, descriptor, lambda: report(Running()))
+        _import(order.path)(handle, *order.args)
+        report(Ended(None))
     except (Exception, SystemExit) as error:
         if isinstance(error, SystemExit) and not error.code:
-            report("done")
+            report(Ended(None))
         else:
-            report("failed", _in_words(error, order["path"]))
+            report(Ended(_in_words(error, order.path)))
             if handle and not handle._connection.session.error:
                 handle.log(syslog.LOG_DEBUG, traceback.format_exc())
-    select.select([control], [], [])  # Or our exit could be noticed before our last word.
+    select.select([control], [], [])  # Otherwise the broker might see us exit before Ended.
     control.detach()
 
 
 def _end_with_keeper() -> None:
-    """The keeper kills a module that will not stop. This is for when it has been killed itself."""
+    """Our parent, the keeper, kills a module that will not stop. If it is killed, so are we."""
     os.setpgid(0, 0)
     Tripwire(signal.SIGKILL).aim(os.getpid())
     signal_at_parents_death(signal.SIGKILL)

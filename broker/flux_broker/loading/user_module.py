@@ -7,7 +7,9 @@ import signal
 import syslog
 from collections.abc import Callable
 
+from flux_broker.loading.messages import REPORTS, Ended, Load, Running, Started
 from flux_common.module import Host
+from flux_common.protocol.messages import unreachable
 from flux_common.protocol.wire import dumps, loads
 
 
@@ -26,7 +28,7 @@ class UserModule:
         self._failure: str | None = None
         self._settled = asyncio.Event()
         self._gone = asyncio.Event()
-        order = dumps({"name": name, "path": path, "args": args, "uri": host.attrs["local-uri"]})
+        order = dumps(Load(name, path, args, host.attrs["local-uri"]))
         self._helper = host.machine.start_helper(
             "flux_broker.loading.module_process", self._on_frame, self._exited
         )
@@ -47,18 +49,20 @@ class UserModule:
         await self._gone.wait()
 
     def _on_frame(self, body: bytes) -> None:
-        match loads(body):
-            case ["pid", int(pid)]:
-                self._pid = pid
-            case ["running", _]:
+        report = REPORTS.unpack(loads(body))
+        match report:
+            case Started():
+                self._pid = report.pid
+            case Running():
                 self.running = True
                 self._settled.set()
-            case ["failed", str(sentence)]:
-                self._failure = sentence
+            case Ended():
+                self._failure = report.failure
+                if report.failure is None:
+                    self.running = self.stopping = True
                 self._helper.close()
-            case ["done", _]:
-                self.running = self.stopping = True
-                self._helper.close()
+            case _:
+                unreachable(report)
 
     def _exited(self) -> None:
         self._pid = 0

@@ -1,4 +1,4 @@
-"""One life of the connection between a broker and its parent.
+"""The connection between a broker and its parent. Each new one has a random number, its *life*.
 
 The transport keeps order but may lose packets, as ZeroMQ does when it reconnects. So a link
 numbers its packets, and keeps them until they are acknowledged. A receiver that sees a gap asks
@@ -43,7 +43,7 @@ _SWAMPED = 2 * CONGESTED
 _LARGE_FRAME = 4096
 
 
-class Kind(IntEnum):
+class PacketKind(IntEnum):
     DATA = 0
     PULSE = 1
     RESEND = 2
@@ -104,8 +104,8 @@ class Link(Port):
         self.closed = False
         #: Counted in our own ticks, not in seconds, so that our stalls are not held against it.
         self.silent_ticks = 0
-        #: From the closing of the connection to a sign of life, the timer that will judge it.
-        self.suspicion: asyncio.TimerHandle | None = None
+        #: Runs while the connection is closed, and gives the link up unless the peer is heard.
+        self.reconnection_timer: asyncio.TimerHandle | None = None
         #: The backlog past which large messages are refused.
         self.crowded_at = CROWDED
         #: The latest event that every broker behind this link is known to have.
@@ -158,7 +158,7 @@ class Link(Port):
         sequence = self._sequence
         while self._frames and sequence.held_bytes < window:
             body = self._next_body()
-            self._send(Kind.DATA, sequence.number(body, len(body)), body)
+            self._send(PacketKind.DATA, sequence.number(body, len(body)), body)
         if sequence.ack_due and not self._awaited:
             self.pulse()
         added, self._bytes_this_turn = self._bytes_this_turn, 0
@@ -174,7 +174,7 @@ class Link(Port):
         self._unsent_bytes -= size
         return b"".join(frames)
 
-    def pulse(self, kind: Kind = Kind.PULSE) -> None:
+    def pulse(self, kind: PacketKind = PacketKind.PULSE) -> None:
         self._asked_after = -1
         self._send(kind, self._sequence.sent)
 
@@ -184,21 +184,21 @@ class Link(Port):
         sequence.release(header.ack)
         if self._frames or self.congested:
             self._turn.later(Stage.OUTPUT, self.flush)
-        if header.kind == Kind.DATA and sequence.accept(header.number, len(packet)):
+        if header.kind == PacketKind.DATA and sequence.accept(header.number, len(packet)):
             if sequence.ack_due:
                 self._turn.later(Stage.OUTPUT, self.flush)
             return [_decode(body) for body in FrameReader().feed(packet[_HEADER.size :])]
-        if header.kind == Kind.PROBE:
-            self.pulse(Kind.ECHO)
-        if header.kind == Kind.RESEND:
+        if header.kind == PacketKind.PROBE:
+            self.pulse(PacketKind.ECHO)
+        if header.kind == PacketKind.RESEND:
             for number, body in sequence.held():
-                self._send(Kind.DATA, number, body)
+                self._send(PacketKind.DATA, number, body)
         elif header.number > sequence.received != self._asked_after:
             self._asked_after = sequence.received
-            self._send(Kind.RESEND, sequence.sent)
+            self._send(PacketKind.RESEND, sequence.sent)
         return []
 
-    def _send(self, kind: Kind, number: int, body: bytes = b"") -> None:
+    def _send(self, kind: PacketKind, number: int, body: bytes = b"") -> None:
         if not self._awaited:
             self._ack = self._sequence.acknowledge()
         self._transmit(self, _HEADER.pack(kind, self._rank, self.life, number, self._ack) + body)

@@ -1,17 +1,10 @@
 """A broker's links to its parent and its children, and the routes through them.
 
-Controls on a link:
+``flux_common.protocol.membership`` has what the two ends of a link say to each other. Routes are
+what the links report, not what the topology says: a broker that loses its parent turns to the
+next ancestor, and keeps its subtree.
 
-    hello     up    the child's subtree, and the last event that it saw (None on a first join)
-    welcome   down  the last event, and the hostlist; any missed events follow
-    joined    up    ranks that are now reached through this link
-    gone      up    ranks that were lost and why, and ranks that were detached by that
-    taken     up    the latest marked event that the whole subtree has
-    goodbye   up    the child is leaving
-    shutdown  down  the instance is ending
-
-Routes are what links report, not what the topology says: a broker that loses its parent says
-hello to the next ancestor, and keeps its subtree. News from a path that a rank has left is ignored.
+Time passes in *ticks* of this broker's own timer, so that its stalls are not held against others.
 """
 
 import asyncio
@@ -20,25 +13,28 @@ import math
 import syslog
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Protocol
+from typing import Protocol
 
 from flux_broker.overlay.events import Events
-from flux_broker.overlay.link import CROWDED, WINDOW, Header, Kind, Link
-from flux_broker.overlay.membership import Membership, Node, Routes
+from flux_broker.overlay.link import CROWDED, WINDOW, Header, Link, PacketKind
+from flux_broker.overlay.membership import Membership, Routes
 from flux_broker.overlay.topology import BrokerAddress, TreePosition
 from flux_broker.router import Port, Router
 from flux_common.formats.units import parse_fsd
 from flux_common.module import Host
+from flux_common.protocol import membership as protocol
+from flux_common.protocol.messages import unreachable
 from flux_common.protocol.wire import CONTROL, EVENT, MAX_BACKLOG, REQUEST, Message
 
 _TICKS_TO_TIMEOUT = 30
-# An ancestor that does not answer is probably what took the parent down. Rank 0 gets full time.
+# How long an ancestor has to adopt us. One that is silent has probably failed with our parent, so
+# we soon try the next. Rank 0 is the last, and gets the full timeout.
 _TICKS_TO_ADOPT = 3
 # How long a closed connection has to come back before its process counts as dead. A network may
 # reset one, but within a host only an exit closes it, and just the goodbye is waited for.
 _RECONNECT_SECONDS = 3.0
 _LOCAL_RECONNECT_SECONDS = 0.25
-# That time passes in steps, so that a stall of our own uses up only one.
+# That time is counted in steps, so that a stall of this broker uses up only one of them.
 _RECONNECT_STEPS = 10
 # ZeroMQ reports a hangup a moment before sends to that child begin to fail.
 _PROBE_SECONDS = 0.02
@@ -76,6 +72,8 @@ class Owner(Protocol):
 
 
 class Overlay:
+    _me: protocol.BrokerInfo
+
     def __init__(
         self,
         host: Host,
@@ -104,9 +102,9 @@ class Overlay:
         self._untried = list(position.ancestors)
         self._parent: Link | None = None
         self._routes = Routes(len(position.ancestors))
-        self._me: Node = {}
-        self._retired_lives: dict[int, Kind] = {}
-        self._early_hellos: dict[Link, dict[str, Any]] = {}
+        #: For each link that was given up, what its child is told if it comes back.
+        self._retired_lives: dict[int, PacketKind] = {}
+        self._early_hellos: dict[Link, protocol.Hello] = {}
         self.joined = position.rank == 0
         self.shutting_down = False
         self._closed = False
@@ -115,14 +113,13 @@ class Overlay:
 
     def start(self) -> None:
         host = self._host
-        self._me = {
+        self._me = protocol.BrokerInfo(
+            host=host.attrs["hostname"],
+            life=host.machine.token(),
+            started=host.machine.now(),
+            path=1 << len(self._position.ancestors),
             **host.machine.describe(),
-            "host": host.attrs["hostname"],
-            "life": host.machine.token(),
-            "started": host.machine.now(),
-            "parent": None,
-            "path": 1 << len(self._position.ancestors),
-        }
+        )
         if self._transport:
             self._transport.start(self)
             self._after(self._tick_seconds, self._tick)
@@ -134,7 +131,7 @@ class Overlay:
     def shut_down_children(self) -> None:
         self.shutting_down = True
         for link in self.children.values():
-            link.deliver(Message(CONTROL, "shutdown"))
+            _tell_child(link, protocol.Shutdown())
 
     def disconnect(self, rank: int) -> None:
         """Declare a child lost. It exits, and its own children attach to this broker."""
@@ -143,8 +140,7 @@ class Overlay:
         self._lose(self.children[rank], "it was disconnected on request")
 
     def close(self) -> None:
-        if self._parent:
-            self._parent.deliver(Message(CONTROL, "goodbye"))
+        self._tell_parent(protocol.Goodbye())
         for link in self._links():
             link.flush(math.inf)
             link.closed = True
@@ -169,9 +165,9 @@ class Overlay:
         link, header = self._parent, Header.of(packet)
         if not link or not header or header.life != link.life:
             return
-        if header.kind == Kind.MOVE_ON:
+        if header.kind == PacketKind.MOVE_ON:
             self._lose(link, "it no longer knows this broker")
-        elif header.kind != Kind.RESET:
+        elif header.kind != PacketKind.RESET:
             self._receive(link, header, packet)
         elif link.welcomed:
             self._expel(f"rank {link.peer} has declared this broker lost")
@@ -197,7 +193,7 @@ class Overlay:
 
     def parent_hung_up(self) -> None:
         if self._parent and self._parent.welcomed:
-            self._suspect(self._parent)
+            self._await_reconnection(self._parent)
 
     def child_hung_up(self) -> None:
         """Some child's connection has closed. Sending to each tells which."""
@@ -218,28 +214,30 @@ class Overlay:
         if link is self._parent:
             self._transport.send_up(packet)
         elif not self._transport.send_down(link.address, packet):
-            self._suspect(link)
+            self._await_reconnection(link)
 
     def _refuse(self, address: bytes, life: int) -> None:
         assert self._transport
-        kind = self._retired_lives.get(life, Kind.MOVE_ON)
+        kind = self._retired_lives.get(life, PacketKind.MOVE_ON)
         self._transport.send_down(address, Header(kind, self._host.rank, life).pack())
 
     def _receive(self, link: Link, header: Header, packet: bytes) -> None:
         # A dead peer's last packets may be read after its hangup. A child that is dead shows
         # again at the next send, but a parent does not.
-        if link.suspicion and (header.kind == Kind.ECHO or link is not self._parent):
-            link.suspicion.cancel()
-            link.suspicion = None
+        if link.reconnection_timer and (header.kind == PacketKind.ECHO or link is not self._parent):
+            link.reconnection_timer.cancel()
+            link.reconnection_timer = None
         for message in link.receive(header, packet):
             if link.closed:
                 break
             if message.kind == EVENT:
                 self.events.receive(message)
-            elif message.kind == CONTROL and not message.tag:
-                self._on_control(link, message.topic, message.payload)
-            else:
+            elif message.kind != CONTROL or message.tag:
                 self._router.receive(link, message)
+            elif link is self._parent:
+                self._parent_says(link, protocol.FROM_PARENT.unpack(message.payload))
+            else:
+                self._child_says(link, protocol.FROM_CHILD.unpack(message.payload))
 
     def _after(self, seconds: float, callback: Callable[[], None]) -> asyncio.TimerHandle:
         return self._host.loop.call_later(seconds, lambda: None if self._closed else callback())
@@ -251,7 +249,7 @@ class Overlay:
             link.silent_ticks += 1
             adopting = link is self._parent and not link.welcomed
             if adopting and not self.joined:
-                link.pulse()  # The life cycle sets the time for a first join.
+                link.pulse()  # broker.quorum-timeout limits a first join.
             elif link.silent_ticks > (
                 _TICKS_TO_ADOPT if adopting and self._untried else _TICKS_TO_TIMEOUT
             ):
@@ -263,32 +261,34 @@ class Overlay:
         for link in self.children.values():
             link.pulse()
 
-    def _suspect(self, link: Link) -> None:
-        if not link.suspicion:
-            link.suspicion = self._after(0, partial(self._judge, link, _RECONNECT_STEPS))
+    def _await_reconnection(self, link: Link) -> None:
+        if not link.reconnection_timer:
+            link.reconnection_timer = self._after(
+                0, partial(self._probe_or_lose, link, _RECONNECT_STEPS)
+            )
 
-    def _judge(self, link: Link, steps_left: int) -> None:
+    def _probe_or_lose(self, link: Link, steps_left: int) -> None:
         if not steps_left:
             self._lose(link, "its connection closed")
         elif not link.closed:
-            again = partial(self._judge, link, steps_left - 1)
-            link.suspicion = self._after(self._reconnect_seconds / _RECONNECT_STEPS, again)
-            link.pulse(Kind.PROBE)
+            again = partial(self._probe_or_lose, link, steps_left - 1)
+            link.reconnection_timer = self._after(self._reconnect_seconds / _RECONNECT_STEPS, again)
+            link.pulse(PacketKind.PROBE)
 
     def _overflowed(self, link: Link) -> None:
         if link is not self._parent:
             self._lose(link, f"it fell more than {MAX_BACKLOG >> 20} MiB behind")
 
     def _make_room_for_children(self) -> None:
-        """A child that is told to wait may still send its window, and a packet that passes it."""
+        """A child that is made to wait may still send a full window, and one packet more."""
         if self._parent:
             self._parent.crowded_at = CROWDED + 2 * WINDOW * len(self.children)
 
     def _lose(self, link: Link, reason: str, level: int = syslog.LOG_ERR) -> None:
         if link.closed:
             return
-        host = self._routes.nodes.get(link.peer, {}).get("host")
-        name = f"{host} (rank {link.peer})" if host else f"rank {link.peer}"
+        info = self._routes.brokers.get(link.peer)
+        name = f"{info.host} (rank {link.peer})" if info and info.host else f"rank {link.peer}"
         self._host.log("overlay", level, f"lost {name}: {reason}")
         self._close_link(link, f"No route to host: lost {name}: {reason}")
         if link is not self._parent:
@@ -314,10 +314,13 @@ class Overlay:
         self._parent = self._new_link(address.rank, self._host.machine.token())
         self._router.outlets["log.append"] = self._parent
         self._make_room_for_children()
-        seen = self.events.latest if self.joined else None
-        self._me["parent"] = address.rank
-        nodes = {self._host.rank: self._me, **self._routes.nodes}
-        self._parent.deliver(Message(CONTROL, "hello", {"nodes": nodes, "seen": seen}))
+        self._me = self._me._replace(parent=address.rank)
+        brokers = {self._host.rank: self._me, **self._routes.brokers}
+        self._tell_parent(protocol.Hello(brokers, self.events.latest if self.joined else None))
+
+    def _tell_parent(self, news: protocol.FromChild) -> None:
+        if self._parent:
+            self._parent.deliver(Message(CONTROL, "", protocol.FROM_CHILD.pack(news)))
 
     def _expel(self, reason: str) -> None:
         if self._parent:
@@ -325,69 +328,74 @@ class Overlay:
         self._parent = None
         self._owner.on_expelled(reason)
 
-    def _on_welcome(self, link: Link, latest: int, hostlist: str) -> None:
-        link.welcomed = True
-        if not self.joined:
-            self.joined = True
-            self.events.latest = latest
-            self._owner.on_welcome(hostlist)
-            for child, hello in list(self._early_hellos.items()):
-                self._on_hello(child, hello)
-            self._early_hellos.clear()
+    def _parent_says(self, link: Link, news: protocol.FromParent) -> None:
+        match news:
+            case protocol.Welcome():
+                link.welcomed = True
+                if not self.joined:
+                    self._join(news)
+            case protocol.Shutdown():
+                self.shut_down_children()
+                self._owner.stop(0)
+            case _:
+                unreachable(news)
+
+    def _join(self, welcome: protocol.Welcome) -> None:
+        self.joined = True
+        self.events.latest = welcome.last_event
+        self._owner.on_welcome(welcome.hostlist)
+        for child, hello in list(self._early_hellos.items()):
+            self._on_hello(child, hello)
+        self._early_hellos.clear()
 
     # The children
 
-    def _on_control(self, link: Link, topic: str, payload: Any) -> None:
-        match topic:
-            case "hello" if not self.joined and payload["seen"] is None:
-                self._early_hellos[link] = payload
-            case "hello" if not self.joined:
-                self._lose(link, "this broker cannot adopt it before it has joined")
-            case "hello":
-                self._on_hello(link, payload)
-            case "welcome":
-                self._on_welcome(link, payload["latest"], payload["hostlist"])
-            case "joined":
-                self._on_joined(link, payload)
-            case "gone":
-                self._on_gone(link, payload["lost"], payload["detached"])
-            case "taken":
-                link.events_taken = max(link.events_taken, payload)
+    def _child_says(self, link: Link, news: protocol.FromChild) -> None:
+        match news:
+            case protocol.Hello():
+                if self.joined:
+                    self._on_hello(link, news)
+                elif news.last_event is None:
+                    self._early_hellos[link] = news
+                else:
+                    self._lose(link, "this broker cannot adopt it before it has joined")
+            case protocol.Joined():
+                self._on_joined(link, news.brokers)
+            case protocol.Gone():
+                self._on_gone(link, news.lost, news.detached)
+            case protocol.EventsTaken():
+                link.events_taken = max(link.events_taken, news.last_event)
                 self._report_events_taken()
-            case "goodbye":
-                self._lose(link, "it has shut down", syslog.LOG_DEBUG)
-            case "shutdown":
-                self.shut_down_children()
-                self._owner.stop(0)
+            case protocol.Goodbye():
+                self._lose(link, protocol.LEFT_IN_ORDER, syslog.LOG_DEBUG)
+            case _:
+                unreachable(news)
 
-    def _on_hello(self, link: Link, hello: dict[str, Any]) -> None:
-        missed = [] if hello["seen"] is None else self.events.since(hello["seen"])
+    def _on_hello(self, link: Link, hello: protocol.Hello) -> None:
+        missed = [] if hello.last_event is None else self.events.since(hello.last_event)
         if missed is None:
             self._lose(link, "it has missed more events than are kept")
             return
         link.welcomed = True
-        link.events_taken = self.events.latest if hello["seen"] is None else hello["seen"]
-        welcome = {"latest": self.events.latest, "hostlist": self._host.attrs["hostlist"]}
-        link.deliver(Message(CONTROL, "welcome", welcome))
+        link.events_taken = self.events.latest if hello.last_event is None else hello.last_event
+        _tell_child(link, protocol.Welcome(self.events.latest, self._host.attrs["hostlist"]))
         for frame in missed:
             link.send_frame(frame)
         if self.shutting_down:
-            link.deliver(Message(CONTROL, "shutdown"))
-        self._on_joined(link, hello["nodes"])
+            _tell_child(link, protocol.Shutdown())
+        self._on_joined(link, hello.brokers)
 
-    def _on_joined(self, link: Link, nodes: dict[int, Node]) -> None:
-        nodes = self._routes.add(link, nodes)
-        if self._parent:
-            self._parent.deliver(Message(CONTROL, "joined", nodes))
-        elif self._host.rank == 0:
-            self.membership.joined(nodes)
+    def _on_joined(self, link: Link, brokers: dict[int, protocol.BrokerInfo]) -> None:
+        brokers = self._routes.add(link, protocol.decoded_brokers(brokers))
+        self._tell_parent(protocol.Joined(brokers))
+        if self._host.rank == 0:
+            self.membership.joined(brokers)
 
     def _on_gone(self, link: Link, lost: dict[int, str], detached: list[int]) -> None:
         lost = {rank: lost[rank] for rank in self._routes.remove(link, list(lost))}
         detached = self._routes.remove(link, detached)
-        if self._parent:
-            self._parent.deliver(Message(CONTROL, "gone", {"lost": lost, "detached": detached}))
-        elif self._host.rank == 0:
+        self._tell_parent(protocol.Gone(lost, detached))
+        if self._host.rank == 0:
             self.membership.gone(lost, detached)
 
     def _forget_child(self, link: Link, reason: str) -> None:
@@ -395,7 +403,7 @@ class Overlay:
         self._early_hellos.pop(link, None)
         # When a child is silent, it may be we who are cut off. Then only rank 0 can judge it.
         in_doubt = reason == _SILENT and self._host.rank != 0
-        self._retired_lives[link.life] = Kind.MOVE_ON if in_doubt else Kind.RESET
+        self._retired_lives[link.life] = PacketKind.MOVE_ON if in_doubt else PacketKind.RESET
         self._refuse(link.address, link.life)
         self._on_gone(link, {link.peer: reason}, list(self._routes.links))
         self._report_events_taken()
@@ -418,6 +426,10 @@ class Overlay:
         if taken > self._events_taken:
             self._events_taken = taken
             if self._parent:
-                self._parent.deliver(Message(CONTROL, "taken", taken))
+                self._tell_parent(protocol.EventsTaken(taken))
             else:
                 self.events.taken_by_all(taken)
+
+
+def _tell_child(link: Link, news: protocol.FromParent) -> None:
+    link.deliver(Message(CONTROL, "", protocol.FROM_PARENT.pack(news)))

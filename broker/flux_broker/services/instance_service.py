@@ -8,6 +8,7 @@ from flux_broker.overlay.topology import Topology
 from flux_broker.services import attributes
 from flux_broker.services.config_check import check_config, config_warnings
 from flux_common.module import Host, Request, event, request, stream
+from flux_common.protocol.membership import MembershipChange, TreeState
 
 
 class InstanceService:
@@ -77,18 +78,14 @@ class InstanceService:
         membership.listeners.append(request.reply)
         request.on_cancel = lambda: membership.listeners.remove(request.reply)
 
-    def _note_change(self, change: Any) -> None:
-        ranks = [*change["lost"], *change["detached"], *change["up"]]
+    def _note_change(self, change: MembershipChange) -> None:
+        ranks = [*change.lost, *change.detached, *change.up]
         self._changed_at |= dict.fromkeys(ranks, self._host.machine.now())
 
     @request("overlay.tree")
-    def _describe_tree(self, _: Request) -> dict[str, Any]:
-        return self._overlay.membership.snapshot() | {
-            "parents": self._topology.parents,
-            "began": self._began,
-            "changed": dict(self._changed_at),
-            "now": self._host.machine.now(),
-        }
+    def _describe_tree(self, _: Request) -> TreeState:
+        members, now = self._overlay.membership.snapshot(), self._host.machine.now()
+        return TreeState(members, self._topology.parents, self._began, dict(self._changed_at), now)
 
     @request("overlay.disconnect")
     def _disconnect(self, request: Request) -> None:

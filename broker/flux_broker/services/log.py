@@ -1,7 +1,4 @@
-"""The broker's log: a ring on each rank. Errors also go to rank 0's standard error.
-
-An entry is ``[time, rank, source, level, text]``.
-"""
+"""The broker's log: each rank keeps its latest entries, and errors also go to rank 0's stderr."""
 
 import asyncio
 import syslog
@@ -12,6 +9,7 @@ from typing import Any
 
 from flux_common.module import Module, Request, request, stream
 from flux_common.protocol.log import Entry, format_entry
+from flux_common.protocol.messages import decoded
 
 _MAX_TEXT = 8192
 _ENTRIES_PER_RESPONSE = 256
@@ -36,7 +34,7 @@ class Log:
         if entry.rank == 0 or level <= syslog.LOG_CRIT:
             self._show(entry)
         elif level <= int(self._attrs["log-forward-level"]):
-            self._module.send("log.forward", {"entry": entry}, 0)
+            self._module.send("log.forward", entry, 0)
 
     def _entry(self, source: str, level: int, text: str) -> Entry:
         return Entry(self._module.now(), self._module.host.rank, source, level, text[:_MAX_TEXT])
@@ -52,7 +50,7 @@ class Log:
 
     @request("log.forward")
     def _forwarded(self, request: Request) -> None:
-        self._show(Entry(*request.get("entry", list)))
+        self._show(decoded(Entry, request.payload))
 
     @request("log.clear")
     def _clear(self, _: Request) -> None:

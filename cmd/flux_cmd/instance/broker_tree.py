@@ -5,32 +5,34 @@ from typing import Any
 
 from flux_common.formats.hostlist import Hostlist
 from flux_common.formats.idset import IDset
-
-_LEFT_IN_ORDER = "it has shut down"
+from flux_common.protocol.membership import LEFT_IN_ORDER, TreeState, decoded_change
+from flux_common.protocol.messages import decoded
 
 
 class Tree:
-    def __init__(self, answer: dict[str, Any], hosts: list[str]) -> None:
+    def __init__(self, answer: Any, hosts: list[str]) -> None:
+        state = decoded(TreeState, answer)
+        members = decoded_change(state.members)
         self.hosts = hosts
-        self.up: dict[int, Any] = answer["up"]
-        self.why: dict[int, str] = answer["why"]
-        self.why |= dict.fromkeys(answer["detached"], "it has lost its parent, and seeks another")
+        self.up = members.up
+        seeking = dict.fromkeys(members.detached, "it has lost its parent, and seeks another")
+        self.why = members.lost | seeking
         #: A broker that is up counts where it is attached, and any other where it was meant to be.
-        self.parents: list[int] = answer["parents"]
-        for rank, node in self.up.items():
-            self.parents[rank] = node["parent"] or 0
+        self.parents = state.parents
+        for rank, info in self.up.items():
+            self.parents[rank] = info.parent or 0
         self.children: list[list[int]] = [[] for _ in hosts]
         for rank in range(1, len(hosts)):
             self.children[self.parents[rank]].append(rank)
-        self._now: float = answer["now"]
-        self._changed = [answer["changed"].get(rank, answer["began"]) for rank in range(len(hosts))]
+        self._now = state.now
+        self._changed = [state.changed_at.get(rank, state.began) for rank in range(len(hosts))]
         self.status = [self._own_status(rank) for rank in range(len(hosts))]
         for rank in range(len(hosts)):
             self._tell_ancestors(rank)
 
     def age(self, rank: int) -> float:
         """The seconds since a broker in that subtree last came or went."""
-        return max(self._now - float(self._changed[rank]), 0)
+        return max(self._now - self._changed[rank], 0)
 
     def lineage(self, rank: int) -> list[int]:
         """From a rank up to rank 0."""
@@ -59,7 +61,7 @@ class Tree:
     def _own_status(self, rank: int) -> str:
         if rank in self.up:
             return "full"
-        return "offline" if self.why.get(rank, _LEFT_IN_ORDER) == _LEFT_IN_ORDER else "lost"
+        return "offline" if self.why.get(rank, LEFT_IN_ORDER) == LEFT_IN_ORDER else "lost"
 
     def _tell_ancestors(self, rank: int) -> None:
         own = self._own_status(rank)

@@ -25,6 +25,7 @@ from flux_common.protocol.execution import (
     TerminateRun,
 )
 from flux_common.protocol.launcher import Report
+from flux_common.protocol.membership import MembershipChange
 from flux_common.protocol.messages import unreachable
 from flux_modules.job_exec.channel import Channel
 from flux_modules.job_exec.recorder import Recorder
@@ -175,12 +176,12 @@ class Coordinator:
             if run := self._by_serial.get(report.serial):
                 run.on_report(rank, report)
 
-    def _on_membership(self, change: dict[str, Any]) -> None:
-        for rank in change["lost"]:
+    def _on_membership(self, change: MembershipChange) -> None:
+        for rank in change.lost:
             self._leaving.discard(rank)
-            self._lost[rank] = f"its broker was lost: {change['why'][rank]}"
+            self._lost[rank] = f"its broker was lost: {change.lost[rank]}"
             self._node_failed(rank, self._lost[rank])
-        for rank in change["up"]:
+        for rank in change.up:
             self._lost.pop(rank, None)
             if channel := self._channels.get(rank):
                 channel.attach()

@@ -5,12 +5,10 @@ inventory is what the brokers say of their nodes when they join.
 """
 
 from collections.abc import Mapping
-from typing import Any
 
 from flux_common.formats import bitset
 from flux_common.formats.allocation import Share, Shares
-
-Report = Mapping[str, Any]
+from flux_common.protocol.membership import BrokerInfo
 
 
 def by_host_name(nodes: Shares, hosts: list[str]) -> Shares:
@@ -52,28 +50,29 @@ class Inventory:
         found = self._found_memory
         return self._configured_memory.get(rank) or found.get(rank, found.get(0, 0))
 
-    def learn(self, reports: Mapping[int, Report]) -> list[int]:
+    def learn(self, reports: Mapping[int, BrokerInfo]) -> list[int]:
         """Take in what brokers say of their nodes. Returns the ranks that have changed."""
         changed = []
         for rank, report in reports.items():
             before = self.nodes.get(rank), self.memory(rank)
-            self._found_memory[rank] = _rounded(report.get("memory", 0))
+            self._found_memory[rank] = _rounded(report.memory)
             if not self.is_defined:
-                cores, gpus = ((1 << report[kind]) - 1 for kind in ("cores", "gpus"))
-                self.nodes[rank] = Share(rank, report["host"], cores, gpus)
+                cores, gpus = (1 << report.cores) - 1, (1 << report.gpus) - 1
+                self.nodes[rank] = Share(rank, report.host, cores, gpus)
             if rank in self.nodes and before != (self.nodes[rank], self.memory(rank)):
                 changed.append(rank)
         return sorted(self.nodes) if 0 in changed else changed
 
 
-def discrepancy(node: Share, report: Report, modes: Mapping[str, str]) -> str:
+def discrepancy(node: Share, report: BrokerInfo, modes: Mapping[str, str]) -> str:
     """How a node differs from its definition, in the ways that ``modes`` forbids."""
-    if modes["hostname"] != "ignore" and node.host != report["host"]:
-        return f"rank {node.rank} got hostname '{report['host']}', expected '{node.host}'"
+    if modes["hostname"] != "ignore" and node.host != report.host:
+        return f"rank {node.rank} got hostname '{report.host}', expected '{node.host}'"
+    kinds = ("core", node.cores, report.cores), ("gpu", node.gpus, report.gpus)
     for what, tolerated in (("missing", "allow-missing"), ("extra", "allow-extra")):
         parts = []
-        for kind, defined in (("core", node.cores), ("gpu", node.gpus)):
-            found = (1 << report[f"{kind}s"]) - 1
+        for kind, defined, count in kinds:
+            found = (1 << count) - 1
             ids = defined & ~found if what == "missing" else found & ~defined
             if ids and modes[kind] not in (tolerated, "ignore"):
                 text = bitset.to_idset(ids)

@@ -26,11 +26,12 @@ from flux_common.formats.units import parse_fsd
 from flux_common.host.reading import MAX_R, read_document
 from flux_common.module import Module, Request, Subscription, event, request, stream
 from flux_common.protocol.kvs import Change
+from flux_common.protocol.membership import BrokerInfo, MembershipChange
 from flux_common.protocol.sched import (
     Resources,
 )
 from flux_modules.resource.drains import Drains
-from flux_modules.resource.inventory import Inventory, Report, by_host_name, discrepancy
+from flux_modules.resource.inventory import Inventory, by_host_name, discrepancy
 from flux_modules.resource.journal import Journal
 from flux_modules.resource.layout import Layout, mask, ranks_text
 
@@ -45,7 +46,7 @@ class Resource(Module):
         self._force_up = "monitor-force-up" in args
         self._config = config = parse_resource_config(self.host.config)
         self._broker_hosts = list(Hostlist(self.host.attrs["hostlist"]))
-        self._reports: dict[int, Report] = {}
+        self._reports: dict[int, BrokerInfo] = {}
         self._online = self._ever_online = self._leaving = self._gone = 0
         # A launcher starts each broker once. With a host table, one can be started again.
         self._is_launched = self.host.attrs.get("broker.boot-method") in ("simple", "pmix")
@@ -150,10 +151,10 @@ class Resource(Module):
     def _up(self) -> int:
         return self._layout.everything if self._force_up else self._online & self._layout.everything
 
-    def _on_membership(self, change: dict[str, Any]) -> None:
-        lost = mask(change["lost"])
+    def _on_membership(self, change: MembershipChange) -> None:
+        lost = mask(change.lost)
         self._leaving &= ~lost
-        away, joined = lost | mask(change["detached"]), mask(change["up"]) & ~self._leaving
+        away, joined = lost | mask(change.detached), mask(change.up) & ~self._leaving
         before, self._online = self._online, self._online & ~away | joined
         self._ever_online |= away | joined
         self._gone &= ~joined
@@ -162,13 +163,14 @@ class Resource(Module):
         for name, ranks in (("offline", before & ~self._online), ("online", joined & ~before)):
             if ranks:
                 self._journal.post(name, idset=bitset.to_idset(ranks))
-        reports = change.get("down", {}) | change["up"]
+        reports = change.down | change.up
         if changed := self._inventory.learn(reports):
             self._r_text = ""
             if self._untold is not None:
                 self._untold |= dict.fromkeys(changed)
         for rank, report in reports.items():
-            if self._verifies and self._reports.get(rank, {}).get("life") != report["life"]:
+            known = self._reports.get(rank)
+            if self._verifies and not (known and known.life == report.life):
                 self._verify(rank, report)
             self._reports[rank] = report
         self.later(self._publish)
@@ -178,14 +180,14 @@ class Resource(Module):
         rank = request.get("rank", int)
         if 0 < rank < self.host.size and self._online >> rank & 1:
             self._leaving |= 1 << rank
-            self._on_membership({"lost": [], "detached": [rank], "up": {}})
+            self._on_membership(MembershipChange(lost={}, detached=[rank], up={}, down={}))
 
     def _give_up(self, ranks: int) -> None:
         if ranks and not self._force_up:
             self._gone |= ranks & ~self._online
             self.later(self._publish)
 
-    def _verify(self, rank: int, report: Report) -> None:
+    def _verify(self, rank: int, report: BrokerInfo) -> None:
         node = self._inventory.nodes.get(rank)
         if node and (reason := discrepancy(node, report, self._config.verify)):
             self.log(syslog.LOG_ERR, f"draining: {reason}")

@@ -125,14 +125,12 @@ class Scenario:
 
         def settled():
             members = self.allocation.members()
-            return sorted(members["up"]) == self.allocation.alive() and not members["detached"]
+            return sorted(members.up) == self.allocation.alive() and not members.detached
 
         await self.until(
             settled,
             "a broker is either up or gone",
-            lambda: (
-                f"{self.allocation.alive()} are alive, {list(self.allocation.members()['up'])} up"
-            ),
+            lambda: f"{self.allocation.alive()} are alive, {list(self.allocation.members().up)} up",
         )
 
     async def shut_down(self, leader):

@@ -1,0 +1,113 @@
+"""How brokers join and leave an instance, and how rank 0 tells others of it.
+
+On the link between a child and its parent, each of these is the payload of a control message:
+
+    child                          parent
+    Hello           ------>                   when the link is new
+                    <------        Welcome    followed by the events that the child has missed
+    Joined, Gone    ------>                   as the child's own subtree changes
+    EventsTaken     ------>                   now and then
+                    <------        Shutdown   when the instance ends
+    Goodbye         ------>
+
+A rank is *up* while rank 0 has a path to it. When a broker above it is lost it is *detached*, and
+has a while to say ``Hello`` to the next ancestor. Otherwise it is *lost*: if that same process
+turns up again, it is told to exit with the request ``broker.evict``, as its jobs have been failed.
+
+Rank 0 streams each ``MembershipChange`` on ``overlay.members``, beginning with one that holds the
+whole state. It answers ``overlay.tree`` with a ``TreeState``.
+"""
+
+from typing import Any, NamedTuple
+
+from flux_common.protocol.messages import Codec, decoded
+
+#: The reason for the loss of a broker that has said ``Goodbye``.
+LEFT_IN_ORDER = "it has shut down"
+
+
+class BrokerInfo(NamedTuple):
+    """What a broker says of itself, and of what its node offers to jobs."""
+
+    host: str
+    cores: int
+    gpus: int
+    memory: int
+    #: A random number that tells this process from others that have had its rank.
+    life: int = 0
+    started: float = 0.0
+    #: The rank that it is attached to.
+    parent: int | None = None
+    #: A bit for each level of the tree that this news has come through.
+    path: int = 0
+
+
+class Hello(NamedTuple):
+    #: The child and all that are below it, by rank.
+    brokers: dict[int, BrokerInfo]
+    #: The number of the last event that the child has, or None if it joins for the first time.
+    last_event: int | None
+
+
+class Joined(NamedTuple):
+    brokers: dict[int, BrokerInfo]
+
+
+class Gone(NamedTuple):
+    #: The reason for each loss, as a sentence.
+    lost: dict[int, str]
+    detached: list[int]
+
+
+class EventsTaken(NamedTuple):
+    #: The child's whole subtree has the events up to this one.
+    last_event: int
+
+
+class Goodbye(NamedTuple):
+    pass
+
+
+class Welcome(NamedTuple):
+    last_event: int
+    hostlist: str
+
+
+class Shutdown(NamedTuple):
+    pass
+
+
+FromChild = Hello | Joined | Gone | EventsTaken | Goodbye
+FromParent = Welcome | Shutdown
+FROM_CHILD: Codec[FromChild] = Codec(FromChild)
+FROM_PARENT: Codec[FromParent] = Codec(FromParent)
+
+
+class MembershipChange(NamedTuple):
+    """Apply the fields in their order. A rank is reported up again when its path has changed."""
+
+    lost: dict[int, str]
+    detached: list[int]
+    up: dict[int, BrokerInfo]
+    #: Only with the whole state: what the lost and the detached brokers had said of themselves.
+    down: dict[int, BrokerInfo]
+
+
+class TreeState(NamedTuple):
+    members: MembershipChange
+    #: The parent of each rank in the topology, whatever it is attached to now.
+    parents: list[int]
+    began: float
+    #: When each rank last came or went.
+    changed_at: dict[int, float]
+    now: float
+
+
+def decoded_brokers(brokers: dict[int, Any]) -> dict[int, BrokerInfo]:
+    """Decoding a message leaves the classes inside it as lists. This makes them again."""
+    return {rank: decoded(BrokerInfo, info) for rank, info in brokers.items()}
+
+
+def decoded_change(payload: Any) -> MembershipChange:
+    lost, detached, up, down = decoded(MembershipChange, payload)
+    return MembershipChange(lost, detached, decoded_brokers(up), decoded_brokers(down))
