@@ -112,16 +112,14 @@ def _take_own_options(words: list[str]) -> tuple[list[str], bool]:
         )
     except getopt.GetoptError as error:
         raise ValueError(f"{error}. See 'flux --help'") from None
-    flags = [flag for flag, _ in options]
-    if "-h" in flags or "--help" in flags:
-        return ["help"], False
-    if "-V" in flags or "--version" in flags:
-        return ["version"], False
-    to_root = "-r" in flags or "--root" in flags
-    for _ in range(sys.maxsize if to_root else flags.count("-p") + flags.count("--parent")):
+    # Each long option has the letter that it starts with, except that --version is -V.
+    letters = ["V" if flag == "--version" else flag.lstrip("-")[0] for flag, _ in options]
+    if "h" in letters or "V" in letters:
+        return ["help" if "h" in letters else "version"], False
+    for _ in range(sys.maxsize if "r" in letters else letters.count("p")):
         if not _enter_parent():
             break
-    return words, "-v" in flags or "--verbose" in flags
+    return words, "v" in letters
 
 
 def _enter_parent() -> bool:

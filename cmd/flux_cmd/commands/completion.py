@@ -10,7 +10,7 @@ from flux_cmd.framework import dispatch
 from flux_cmd.framework.syntax import Parameter, Syntax
 from flux_common.constants import FLUX_JOB_STATE_ACTIVE
 
-_MAX_JOBS = 200
+_MAX_JOBS_OFFERED = 200
 
 
 def main(
@@ -75,7 +75,7 @@ def _values(parameter: Parameter, start: str, command: str) -> list[Any]:
     if "JOBID" in parameter.metavar:
         from flux.job import JobID, job_list
 
-        active = job_list(flux.Flux(), _MAX_JOBS, [], states=FLUX_JOB_STATE_ACTIVE)
+        active = job_list(flux.Flux(), _MAX_JOBS_OFFERED, [], states=FLUX_JOB_STATE_ACTIVE)
         return [str(JobID(job["id"])) for job in active.get_jobs()]
     if command == "kvs" and "KEY" in parameter.metavar:
         return _keys(start.rpartition(".")[0])

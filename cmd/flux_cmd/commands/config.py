@@ -30,9 +30,8 @@ _Type = Annotated[
 ]
 
 
-def _present(handle: flux.Flux) -> loading.Table:
-    table: loading.Table = handle.rpc("config.get", None, 0).get()
-    return table
+def _current_config(handle: flux.Flux) -> Any:
+    return handle.rpc("config.get", None, 0).get()
 
 
 def _replace(handle: flux.Flux, table: loading.Table) -> None:
@@ -67,7 +66,7 @@ def get(
 
     Example: flux config get --type=fsd-integer policy.limits.duration
     """
-    table = loading.load(path) if path else _present(flux.Flux())
+    table = loading.load(path) if path else _current_config(flux.Flux())
     value = get_treedict(table, name) if name else table
     if value is None:
         if default is not None:
@@ -93,7 +92,7 @@ def set_(name: _Name, text: Annotated[str, Argument(metavar="VALUE")], kind: _Ty
     Example: flux config set --type=fsd policy.limits.duration 2h
     """
     handle = flux.Flux()
-    table = _present(handle)
+    table = _current_config(handle)
     had = type(get_treedict(table, name))
     if not (kind := kind or next((word for word in _TYPES if _TYPES[word] is had), None)):
         raise ValueError(f"{name} is not set, so its type is unknown: add --type")
@@ -113,7 +112,7 @@ def unset(name: _Name) -> None:
     Example: flux config unset policy.limits
     """
     handle = flux.Flux()
-    table = _present(handle)
+    table = _current_config(handle)
     parent, _, leaf = name.rpartition(".")
     holder = get_treedict(table, parent) if parent else table
     if isinstance(holder, dict) and holder.pop(leaf, None) is not None:

@@ -18,10 +18,11 @@ from flux_cmd.display import terminal
 from flux_cmd.display.id_spelling import respelt_record
 from flux_cmd.display.named_formats import choose_format
 from flux_cmd.display.terminal import remark
+from flux_cmd.framework.cli import warn
 from flux_cmd.framework.values import split_commas
 from flux_cmd.jobs import job_table
 from flux_cmd.jobs.job_table import Selection
-from flux_cmd.jobs.nested import Listing, for_each_instance
+from flux_cmd.jobs.nested import Listing, for_each_instance, jobs_of
 from flux_common.formats.hostlist import Hostlist
 from flux_common.formats.idset import IDset
 
@@ -40,10 +41,7 @@ def main(
         str | None,
         Option("-i", "--include", metavar="HOSTS|RANKS", help="Only jobs on any of these nodes."),
     ] = None,
-    count: Annotated[
-        int | None,
-        Option("-c", "--count", metavar="N", min=0, help="At most N jobs (1000); 0 is no limit."),
-    ] = None,
+    count: job_table.Count = None,
     since: Annotated[
         str | None,
         Option("--since", metavar="WHEN", help="Jobs active since -2h, yesterday, or a date."),
@@ -98,9 +96,9 @@ def main(
         table.sort_by(sort)
     narrowed = selection.filter or selection.owner() or queues or name or include or since
     if jobids and not recursive and (narrowed or inactive_too or count is not None):
-        remark("flux-jobs: WARNING: Filtering options ignored with jobid list")
+        warn("Filtering options ignored with jobid list", "WARNING")
     if inactive_too and selection.filter:
-        remark("flux-jobs: WARNING: Both -a and --filter specified, ignoring -a")
+        warn("Both -a and --filter specified, ignoring -a", "WARNING")
     limit = (0 if timeline else job_table.DEFAULT_COUNT) if count is None else count
     conditions: dict[str, Any] = {
         "filters": selection.statuses(inactive_too or bool(since or timeline)),
@@ -113,10 +111,7 @@ def main(
     }
 
     def fetch(handle: flux.Flux, ids: list[str] | None = None) -> Listing:
-        query = JobList(handle, ids=ids, **conditions)
-        jobs = query.jobs()
-        for error in query.errors:
-            remark(error)
+        jobs = jobs_of(JobList(handle, ids=ids, **conditions))
         truncated = not ids and 0 < limit < len(jobs)
         jobs = jobs[:limit] if truncated else jobs
         if any(field.startswith("instance.") for field in table.fields):

@@ -19,10 +19,7 @@ def main(
     terms: Terms,
     search: Search,
     inactive_too: Annotated[bool, Option("-a", help="Include inactive jobs.")] = False,
-    count: Annotated[
-        int | None,
-        Option("-c", "--count", metavar="N", min=0, help="At most N jobs (1000); 0 is all."),
-    ] = None,
+    count: job_table.Count = None,
     format: Annotated[
         str | None, Option("-o", "--format", metavar="FORMAT", help="As for flux jobs, or full.")
     ] = None,

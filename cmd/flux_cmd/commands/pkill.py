@@ -4,7 +4,6 @@ from typer import Option
 
 import flux
 from flux.job import cancel_async, result_async
-from flux_cmd.display.terminal import remark
 from flux_cmd.framework import cli
 from flux_cmd.jobs.control import Count, pipelined
 from flux_cmd.jobs.search import Expression, Search, Terms
@@ -33,7 +32,7 @@ def main(
             failed = True
             cli.warn(f"{jobid}: {describe(answer)}")
     if canceled:
-        remark(f"flux-pkill: INFO: Canceled {counted(len(canceled), 'job')}")
+        cli.warn(f"Canceled {counted(len(canceled), 'job')}", "INFO")
     for _, answer in pipelined(canceled if wait else (), lambda job: result_async(handle, job)):
         if isinstance(answer, OSError) and not isinstance(answer, FileNotFoundError):
             raise answer

@@ -1,20 +1,21 @@
 import os
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Annotated, Any, NamedTuple
 
 from typer import Argument, Option
 
 import flux
-from flux.job._instance import MAX_INSTANCE_DEPTH, InstanceInfo, connect
+from flux.job._instance import MAX_INSTANCE_DEPTH, InstanceInfo
 from flux.job.info import JobInfo
 from flux.job.list import JobList
 from flux_cmd.display import terminal
 from flux_cmd.framework.values import split_commas
 from flux_cmd.jobs.job_table import job_format
+from flux_cmd.jobs.nested import ask_instance, jobs_of
 from flux_common import constants
 from flux_common.host.user_environment import ascii_only, user_environment
 
@@ -100,21 +101,18 @@ def main(
     )
     filters = split_commas(filter) or ["all" if everything else "running"]
 
-    def children(handle: flux.Flux, depth: int, ids: list[str] | None = None) -> list[_Branch]:
-        query = JobList(handle, filters=filters, ids=ids, max_entries=count)
-        jobs = query.jobs()
-        for error in query.errors:
-            terminal.remark(error)
+    def children(depth: int, handle: flux.Flux, ids: list[str] | None = None) -> list[_Branch]:
+        jobs = jobs_of(JobList(handle, filters=filters, ids=ids, max_entries=count))
         nodes = [_Branch(*pair, []) for pair in zip(jobs, of_leaf.lines(jobs, False), strict=True)]
         for node in nodes:
             if node.job.state == "RUN" and node.job.uri:
                 (node.label,) = of_parent.lines([node.job], False)
                 if depth < level:
-                    node.children = _inside(node.job, lambda inner: children(inner, depth + 1))
+                    node.children = ask_instance(node.job, partial(children, depth + 1)) or []
         return nodes if no_combine or table else _combined(nodes)
 
     handle = flux.Flux()
-    tops = children(handle, 0, jobids)
+    tops = children(0, handle, jobids)
     if skip_root == "no" or not (skip_root or table or jobids):
         root = _ThisInstance(handle)
         tops = [_Branch(root, of_parent.lines([root], False)[0], tops)]
@@ -145,15 +143,6 @@ class _Branch:
             for job, line in child.drawn(connectors):
                 yield job, branch + line
                 branch = " " * len(branch) if last else connectors.past
-
-
-def _inside(job: JobInfo, list_jobs: Callable[[flux.Flux], list[_Branch]]) -> list[_Branch]:
-    try:
-        with connect(job.uri) as handle:
-            return list_jobs(handle)
-    except OSError as error:
-        terminal.remark(f"flux-pstree: WARNING: {job.id}: {error.strerror}")
-        return []
 
 
 def _combined(nodes: list[_Branch]) -> list[_Branch]:

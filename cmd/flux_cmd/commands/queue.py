@@ -47,9 +47,8 @@ class _SwitchOff(_Switch):
     ] = False
 
 
-def _status(handle: flux.Flux) -> dict[str, Any]:
-    found: dict[str, Any] = handle.rpc("job-manager.queue-status", None, 0).get()
-    return found
+def _status(handle: flux.Flux) -> Any:
+    return handle.rpc("job-manager.queue-status", None, 0).get()
 
 
 def _check_names(names: list[str], found: dict[str, Any]) -> None:

@@ -34,15 +34,15 @@ _SkipEmpty = Annotated[bool, Option("--skip-empty", help="Leave out lines with n
 _Reason = Annotated[list[str] | None, Argument(metavar="REASON")]
 
 
-class _Nodes(Options):
+class _NodeChoice(Options):
     queue: Annotated[
         list[str] | None, Option("-q", "--queue", metavar="QUEUE,...", help="Only these queues.")
     ] = None
     include: _Include = None
 
 
-class _Table(TableOptions, _Nodes):
-    pass
+class _Table(TableOptions, _NodeChoice):
+    """The options that choose nodes, and those that lay out their table."""
 
 
 class _StatusTable(_Table):
@@ -57,7 +57,7 @@ def _states(given: list[str] | None, valid: Collection[str]) -> list[str]:
     return states
 
 
-def _selected(handle: flux.Flux, options: _Nodes, resources: ResourceSet) -> IDset:
+def _selected(handle: flux.Flux, options: _NodeChoice, resources: ResourceSet) -> IDset:
     ranks = resources.ranks
     if options.include is not None:
         ranks = IDset(target_ranks(options.include, resources._hosts())[0])
@@ -67,14 +67,14 @@ def _selected(handle: flux.Flux, options: _Nodes, resources: ResourceSet) -> IDs
     return ranks
 
 
-def _listing(handle: flux.Flux, options: _Nodes) -> SchedResourceList:
+def _listing(handle: flux.Flux, options: _NodeChoice) -> SchedResourceList:
     listing: SchedResourceList = resource_list(handle).get()
     if options.queue or options.include is not None:
         listing.filter(_selected(handle, options, listing.all))
     return listing
 
 
-def _union(options: _Nodes, states: list[str] | None) -> ResourceSet:
+def _union(options: _NodeChoice, states: list[str] | None) -> ResourceSet:
     names = _states(states, STATES) or ["all"]
     listing = _listing(flux.Flux(), options)
     return listing[names[0]].add(*(listing[name] for name in names[1:]))
@@ -105,7 +105,7 @@ def list_(
     table.print(rows, not options.no_header)
 
 
-def info(options: _Nodes, states: _States = None) -> None:
+def info(options: _NodeChoice, states: _States = None) -> None:
     """Count nodes, cores and GPUs, in one line.
 
     Example: flux resource info -s free
@@ -114,7 +114,7 @@ def info(options: _Nodes, states: _States = None) -> None:
     print(f"{resources.nnodes} Nodes, {resources.ncores} Cores, {resources.ngpus} GPUs")
 
 
-def r(options: _Nodes, states: _States = None) -> None:
+def r(options: _NodeChoice, states: _States = None) -> None:
     """Print resources as R (RFC 20).
 
     Example: flux resource R -s up | flux R decode --nodelist

@@ -231,6 +231,3 @@ class Syntax:
                 raise UsageError(f"Missing argument {argument.metavar.rstrip('.')}")
         if words:
             raise UsageError(f"Got an unexpected extra argument: {words[0]}")
-        for flag, option in self.options.items():
-            if option.default is REQUIRED and option.name not in values:
-                raise UsageError(f"Missing option {flag}")

@@ -12,6 +12,8 @@ from flux_cmd.framework.values import split_commas
 
 #: How many jobs a listing shows, unless --count is given.
 DEFAULT_COUNT = 1000
+_COUNT_HELP = f"At most N jobs ({DEFAULT_COUNT}); 0 is no limit."
+Count = Annotated[int | None, Option("-c", "--count", metavar="N", min=0, help=_COUNT_HELP)]
 _ID_FORMS = ("f58", "f58plain", "dec", "hex", "dothex", "kvs")
 _NAMED_FOR_THEMSELVES = (
     *("name", "cwd", "queue", "project", "bank", "dependencies", "state", "status", "result"),

@@ -1,14 +1,18 @@
-"""A listing that goes on into the instances that run as jobs."""
+"""Listings that go on into the instances that run as jobs, for flux jobs and flux pstree."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from flux.core.handle import Flux
 from flux.job.info import JobInfo
+from flux.job.list import JobList
 from flux.job.stats import JobStats
 from flux_cmd.display.id_spelling import respelt_record
 from flux_cmd.display.terminal import remark
+from flux_cmd.framework.cli import warn
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -21,15 +25,8 @@ class Listing:
     nested: dict[JobInfo, "Listing"] = field(default_factory=dict)
 
     def descend(self, fetch: Callable[[Flux], "Listing"], levels: int, threads: int | None) -> None:
-        from flux.job._instance import connect
-
         def visit(job: JobInfo) -> None:
-            self.nested[job] = Listing([])
-            try:
-                with connect(job.uri) as handle:
-                    self.nested[job] = fetch(handle)
-            except OSError as error:
-                remark(f"flux-jobs: WARNING: {job.id}: {error.strerror}")
+            self.nested[job] = ask_instance(job, fetch) or Listing([])
             self.nested[job].descend(fetch, levels - 1, threads)
 
         if levels:
@@ -47,6 +44,26 @@ class Listing:
             | ({"jobs": self.nested[job].as_json()} if job in self.nested else {})
             for job in self.jobs
         ]
+
+
+def jobs_of(query: JobList) -> list[JobInfo]:
+    """The jobs that a query finds. The ids that it does not find are reported."""
+    jobs = query.jobs()
+    for error in query.errors:
+        remark(error)
+    return jobs
+
+
+def ask_instance(job: JobInfo, ask: Callable[[Flux], T]) -> T | None:
+    """Call ``ask`` with a handle to the instance that a job runs. A failure is only a warning."""
+    from flux.job._instance import connect
+
+    try:
+        with connect(job.uri) as handle:
+            return ask(handle)
+    except OSError as error:
+        warn(f"{job.id}: {error.strerror}", "WARNING")
+        return None
 
 
 def for_each_instance(

@@ -149,7 +149,7 @@ def purge(
     num_limit: Annotated[
         str | None, Option("--num-limit", metavar="COUNT", help="All but the latest COUNT.")
     ] = None,
-    force: Annotated[bool, Option("-f", "--force", help="Do it. Else only count.")] = False,
+    force: Force = False,
 ) -> int:
     """Delete the records and output of inactive jobs, and free their disk space.
 
@@ -185,6 +185,6 @@ def _note_from(message: str | None, words: list[str]) -> str:
 
 def _report_count(count: int, forced: bool, done: str) -> None:
     if count and forced:
-        remark(f"flux-job: {done} {count} jobs (0 errors)")
+        cli.warn(f"{done} {count} jobs (0 errors)")
     else:
-        remark(f"flux-job: Command matched {count} jobs{' (-f to confirm)' if count else ''}")
+        cli.warn(f"Command matched {count} jobs{' (-f to confirm)' if count else ''}")

@@ -12,6 +12,7 @@ from flux_common.host.reading import read_lines
 
 _FORMS = ("dec", "f58", "f58plain", "hex", "dothex", "kvs")
 _NUMBER = r"\s*(-?\d{1,18})?\s*"
+#: The count that asks job-list for the ids of all jobs.
 _ALL = -1
 _LONGEST_WORD = 100
 _JobIds = Annotated[list[str] | None, Argument(metavar="[JOBID]...")]

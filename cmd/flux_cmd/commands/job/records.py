@@ -1,7 +1,9 @@
 """The subcommands that read a job's eventlogs and other stored records."""
 
 import errno
+import math
 import re
+from collections.abc import Iterator
 from itertools import takewhile
 from typing import Annotated, Any
 
@@ -9,18 +11,22 @@ from typer import Argument, Option
 
 import flux
 from flux.job import JobID
+from flux.job.event import EventLogEvent, JobEventWatchFuture
 from flux.job.kvslookup import JobInfoLookupRPC
 from flux.job.list import job_list_id
 from flux_cmd.display.event_format import EventOptions
 from flux_cmd.display.terminal import shown_value, write_value
 from flux_cmd.framework.cli import reworded
-from flux_cmd.jobs.records import EXEC_LOG, read_events, read_value
+from flux_cmd.framework.values import results_within
+from flux_common.constants import FLUX_RPC_STREAMING
 from flux_common.formats import taskmap
 from flux_common.formats.eventlog import compact_json
 from flux_common.formats.hostlist import Hostlist
 from flux_common.formats.idset import IDset
 from flux_common.formats.units import parse_fsd
 
+_EXEC_LOG = "guest.exec.eventlog"
+_STANDARD_LOGS = {"exec": _EXEC_LOG, "output": "guest.output", "input": "guest.input"}
 #: For each node, the ranks of its tasks.
 _Layout = list[list[int]]
 _TASKMAP_FORMS = ("raw", "pmi", "multiline", "hosts")
@@ -30,6 +36,43 @@ _Path = Annotated[str, Option("-p", "--path", metavar="PATH", help=_PATH_HELP)]
 _Timeout = Annotated[
     str, Option("-t", "--timeout", metavar="DURATION", help="Fail after this long.")
 ]
+
+
+def _missing(handle: flux.Flux, jobid: str, what: str) -> OSError:
+    """The error for a key that is not there, which blames the job if that is missing too."""
+    try:
+        job_list_id(handle, JobID(jobid), []).get()
+    except FileNotFoundError:
+        what = f"job {jobid}"
+    return OSError(errno.ENOENT, f"{what} not found")
+
+
+def _read_value(handle: flux.Flux, jobid: str, key: str) -> Iterator[bytes]:
+    """The value of one of the job's keys, in pieces."""
+    request = {"key": f"{JobID(jobid).kvs}.{key}"}
+    try:
+        for response in handle.rpc("kvs.read", request, flags=FLUX_RPC_STREAMING)._stream():
+            yield from (data for _, _, data in response["changes"])
+    except FileNotFoundError:
+        raise _missing(handle, jobid, f"{key}: key") from None
+
+
+def _read_events(
+    handle: flux.Flux,
+    jobid: str,
+    path: str = "eventlog",
+    follow: bool = False,
+    waitcreate: bool = False,
+    timeout: float = math.inf,
+) -> Iterator[EventLogEvent]:
+    """The events so far, or with ``follow`` all until the job ends, or until a ``TimeoutError``."""
+    key = _STANDARD_LOGS.get(path, path)
+    waitcreate = follow and (waitcreate or key in _STANDARD_LOGS.values())
+    request = {"key": f"{JobID(jobid).kvs}.{key}", "watch": follow, "waitcreate": waitcreate}
+    try:
+        yield from results_within(JobEventWatchFuture(handle, request), timeout)
+    except FileNotFoundError:
+        raise _missing(handle, jobid, f"eventlog path {path}") from None
 
 
 def eventlog(
@@ -43,7 +86,7 @@ def eventlog(
     Example: flux job eventlog -H $(flux job last)
     """
     formatter = style.formatter()
-    for event in read_events(flux.Flux(), jobid, path, follow):
+    for event in _read_events(flux.Flux(), jobid, path, follow):
         print(formatter.line(event), flush=follow)
 
 
@@ -75,7 +118,7 @@ def wait_event(
     if not all(equals for _, equals, _ in wanted):
         raise ValueError("--match-context must be KEY=VALUE")
     with reworded(TimeoutError, f"wait-event timeout on event '{name}'"):
-        for event in read_events(flux.Flux(), jobid, path, True, waitcreate, seconds):
+        for event in _read_events(flux.Flux(), jobid, path, True, waitcreate, seconds):
             formatter.note(event)
             if event.name == name and all(_context_has(event.context, k, v) for k, _, v in wanted):
                 count -= 1
@@ -105,7 +148,7 @@ def info(
     Example: flux job info $(flux job last) R
     """
     handle = flux.Flux()
-    pieces = read_value(handle, jobid, key)
+    pieces = _read_value(handle, jobid, key)
     if key not in ("jobspec", "R"):
         write_value(pieces)
         return
@@ -114,7 +157,7 @@ def info(
     if key == "jobspec" and not (original or base):
         text = JobInfoLookupRPC(handle, JobID(jobid), [key], current=True).get()[key]
     elif key == "R" and base:
-        names = [event.name for event in read_events(handle, jobid)]
+        names = [event.name for event in _read_events(handle, jobid)]
         if "resource-update" in takewhile(lambda name: name != "alloc", reversed(names)):
             raise ValueError("--base is not supported once R has been updated")
     print(shown_value(text))
@@ -136,7 +179,7 @@ def hostpids(
     """
     wanted = None if ranks == "all" else IDset(ranks)
     handle, seconds = flux.Flux(), parse_fsd(timeout or "inf")
-    events = read_events(handle, jobid, EXEC_LOG, follow=True, timeout=seconds)
+    events = _read_events(handle, jobid, _EXEC_LOG, follow=True, timeout=seconds)
     with reworded(TimeoutError, "hostpids: timeout waiting for shell.start event"):
         any(event.name == "shell.start" for event in events)
     if job_list_id(handle, JobID(jobid)).get_jobinfo().state == "INACTIVE":
@@ -205,7 +248,7 @@ def _is_job(text: str) -> bool:
 
 def _layout_and_hosts(jobid: str) -> tuple[_Layout, list[str]]:
     handle = flux.Flux()
-    for event in read_events(handle, jobid, EXEC_LOG, follow=True):
+    for event in _read_events(handle, jobid, _EXEC_LOG, follow=True):
         if event.name == "shell.start":
             nodelist = job_list_id(handle, JobID(jobid)).get_jobinfo().nodelist
             return taskmap.expand(event.context["taskmap"]["map"]), list(Hostlist(nodelist))

@@ -72,7 +72,7 @@ def wait(
     if jobid is None:
         print(result.jobid)
     if not result.success:
-        remark(f"flux-job: {os.fsdecode(result.errstr)}")
+        cli.warn(f"{os.fsdecode(result.errstr)}")
     return 0 if result.success else 1
 
 
@@ -126,5 +126,5 @@ def status(
             print(compact_json(respelt_record(result)))
         if verbose > (0 if code or fatal else 1):
             cause = f"exception type={job['exception_type']}" if fatal else None
-            remark(f"flux-job: {jobid}: {cause or f'exited with exit code {code}'}")
+            cli.warn(f"{jobid}: {cause or f'exited with exit code {code}'}")
     return worst
