@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from flux_cmd.submission.directives import find_directives
+from flux.job._building.directives import find_directives
 
 
 def words(*lines):

@@ -9,12 +9,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from flux.job._building.directives import find_directives
+from flux.job._building.environment_rules import Environment
+from flux.job._building.near_misses import check_key, warn_once
 from flux.util import get_treedict
 from flux_cmd.framework import cli, dispatch
 from flux_cmd.framework.syntax import Syntax
-from flux_cmd.submission.directives import find_directives
-from flux_cmd.submission.environment_rules import Environment
-from flux_cmd.submission.near_misses import check_key, warn_once
 from flux_cmd.submission.replacements import Replacements
 
 DEFINED = ["--define=c=x.split(',')", "--define=d={'k': x}", "--define=n=len(x)"]

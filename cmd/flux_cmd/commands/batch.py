@@ -4,9 +4,9 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import flux
+from flux.job._building.directives import find_directives
+from flux.job._building.files import MAX_CARRIED, packed
 from flux_cmd.framework.syntax import Syntax
-from flux_cmd.submission.directives import find_directives
-from flux_cmd.submission.files import MAX_CARRIED, packed
 from flux_cmd.submission.nest import NestOptions
 from flux_cmd.submission.options import submit_one, whole_jobspec
 from flux_common.host.reading import in_words, read_text

@@ -3,8 +3,8 @@ from typing import Annotated
 
 from typer import Argument
 
+from flux.job._building.near_misses import warn_once
 from flux_cmd.submission.bulk import Bulk, BulkOptions
-from flux_cmd.submission.near_misses import warn_once
 from flux_cmd.submission.options import whole_jobspec
 from flux_cmd.submission.sweep import Sweep, copies
 

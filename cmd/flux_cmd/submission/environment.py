@@ -65,7 +65,7 @@ def _our_environment() -> dict[str, str]:
 def _environment(rules: tuple[str, ...]) -> _Built:
     if not rules:
         return _Built(encode_environment(_our_environment()), {})
-    from flux_cmd.submission.environment_rules import Environment
+    from flux.job._building.environment_rules import Environment
 
     environment = Environment(_our_environment())
     environment.apply(rules)
@@ -79,7 +79,7 @@ def _limits(rules: tuple[str, ...]) -> dict[str, int]:
 
     limits = {name: current(name) for name in _USUAL_LIMITS}
     for rule in (rule for text in rules for rule in text.split(",")):
-        from flux_cmd.submission.environment_rules import matching
+        from flux.job._building.environment_rules import matching
 
         pattern, is_setting, value = rule.removeprefix("-").partition("=")
         if not (names := matching(pattern, _ALL_LIMITS)):

@@ -5,7 +5,7 @@ import os
 import re
 from typing import NamedTuple
 
-from flux_cmd.submission.near_misses import excerpt, warn_once
+from flux.job._building.near_misses import excerpt, warn_once
 from flux_cmd.submission.sweep import MAX_JOBS
 from flux_common.host.reading import in_words, read_text
 

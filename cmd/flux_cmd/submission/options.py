@@ -9,10 +9,10 @@ from typer import Option
 
 from flux.core.handle import Flux
 from flux.job import JobID, JobspecV1
+from flux.job._building.near_misses import check_key, check_text, warn_once
 from flux.job._submission import Submission, encode_environment, requests, split
 from flux_cmd.framework.values import parse_setting, parse_signal, parse_urgency, split_commas
 from flux_cmd.submission.environment import EnvironmentOptions
-from flux_cmd.submission.near_misses import check_key, check_text, warn_once
 from flux_cmd.submission.placement import PlacementOptions
 from flux_cmd.submission.size import TaskOptions
 from flux_cmd.submission.streams import StreamOptions
@@ -77,7 +77,7 @@ class JobOptions(EnvironmentOptions, StreamOptions, PlacementOptions):
             warning = {"signum": parse_signal(name or "USR1"), "timeleft": parse_fsd(time or "60")}
             jobspec.setattr_shell_option("signal", warning)
         if self.add_file:
-            from flux_cmd.submission.files import added_file
+            from flux.job._building.files import added_file
 
             files = jobspec.attributes["system"].setdefault("files", {})
             for name, entry in map(added_file, self.add_file):
@@ -167,7 +167,7 @@ def _setting(option: str, setting: str) -> tuple[str, object]:
 
 @lru_cache(maxsize=8)  # Once for a whole sweep: the file may be a pipe.
 def _text_of(path: str) -> str:
-    from flux_cmd.submission.files import MAX_CARRIED
+    from flux.job._building.files import MAX_CARRIED
     from flux_common.host.reading import read_text
 
     return read_text(path, MAX_CARRIED)

@@ -12,7 +12,7 @@ from functools import cache
 from itertools import count
 from typing import Any, NamedTuple
 
-from flux_cmd.submission.near_misses import excerpt, warn_once
+from flux.job._building.near_misses import excerpt, warn_once
 
 Method = Callable[[str], object]
 

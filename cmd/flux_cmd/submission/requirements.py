@@ -1,6 +1,6 @@
 """What ``--requires`` may say of a node."""
 
-from flux_cmd.submission.query import Constraint, joined, parse_query
+from flux.job._building.query import Constraint, joined, parse_query
 from flux_common.errors import describe
 from flux_common.formats.hostlist import Hostlist
 from flux_common.formats.idset import IDset

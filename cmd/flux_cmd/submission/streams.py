@@ -6,8 +6,8 @@ from typing import Annotated
 from typer import Option
 
 from flux.job import JobspecV1
+from flux.job._building.near_misses import warn_once
 from flux_cmd.framework.cli import Options
-from flux_cmd.submission.near_misses import warn_once
 
 _NO_FILE = (None, "kvs", "none")
 _TAG = r"""(?x) \{\{ (?: (?:job)?id (?:\.(?:f58|f58plain|dec|hex|dothex|kvs))?

@@ -9,9 +9,9 @@ import json
 import re
 from collections.abc import Callable, Iterable
 
+from flux.job._building.near_misses import check_event
 from flux.job._submission import Submission
 from flux_cmd.submission.bulk import BulkOptions, Entry
-from flux_cmd.submission.near_misses import check_event
 from flux_common.formats.eventlog import compact_json
 
 MAX_JOBS = 1_000_000

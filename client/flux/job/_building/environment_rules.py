@@ -7,8 +7,8 @@ from fnmatch import translate
 from functools import lru_cache
 from string import Template
 
-from flux_cmd.submission.files import MAX_CARRIED
-from flux_cmd.submission.near_misses import excerpt, warn_of_first
+from flux.job._building.files import MAX_CARRIED
+from flux.job._building.near_misses import excerpt, warn_of_first
 from flux_common.host.reading import in_words, read_text
 
 _MAX_FILE_DEPTH = 16

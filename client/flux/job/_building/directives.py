@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from flux_cmd.submission.near_misses import excerpt, warn_of_first
+from flux.job._building.near_misses import excerpt, warn_of_first
 
 _SENTINEL = re.compile(r"(\W*)(?:flux|FLUX):")
 _PIECE = re.compile(
