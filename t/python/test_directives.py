@@ -10,7 +10,7 @@ from flux.job._building.directives import find_directives
 
 
 def words(*lines):
-    return [word for _, some in find_directives("\n".join(lines), "job.sh") for word in some]
+    return [word for _, some in find_directives("\n".join(lines), "job.sh", print) for word in some]
 
 
 @pytest.mark.parametrize(

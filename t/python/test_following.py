@@ -3,7 +3,7 @@
 import pytest
 
 from flux_cmd.submission.following import Follower
-from flux_cmd.submission.outlets import Outlet, Pair
+from flux_cmd.submission.outlets import Outlet, OutletPair
 
 
 @pytest.mark.parametrize("verbose", [0, 2])
@@ -11,7 +11,7 @@ def test_an_interruption_is_told_with_its_note_escaped_and_is_no_failure(verbose
     said = []
     follower = Follower(None, "clean", False, False, 0)
     follower.verbose = verbose
-    follower.add(1, Pair(Outlet(said.append), Outlet(said.append)))
+    follower.add(1, OutletPair(Outlet(said.append), Outlet(said.append)))
     follower.on_event(1, 1.0, "alloc", None)
     follower.on_event(1, 2.0, "retry", {"interrupted": True, "note": "time is up\x1b[2J\x9b"})
     assert said[-1].endswith(b"interrupted, and back in the queue: time is up\\x1b[2J\\x9b\n")

@@ -4,8 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from flux.job._building.query import parse_query
-from flux_cmd.submission.requirements import parse_requirements
+from flux.job._building.requirements import parse_query, parse_requirements
 
 NAMES = ["a", "b", "nothing", "android", "or-else"]
 

@@ -2,19 +2,22 @@
 
 import contextlib
 import json
+import os
 import re
 import string
+from unittest import mock
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from flux.job._building.directives import find_directives
-from flux.job._building.environment_rules import Environment
-from flux.job._building.near_misses import check_key, warn_once
+from flux.job._building.environment import Environment
+from flux.job._building.values import BuildContext
 from flux.util import get_treedict
 from flux_cmd.framework import cli, dispatch
 from flux_cmd.framework.syntax import Syntax
+from flux_cmd.submission.options import warn_once
 from flux_cmd.submission.replacements import Replacements
 
 DEFINED = ["--define=c=x.split(',')", "--define=d={'k': x}", "--define=n=len(x)"]
@@ -30,7 +33,6 @@ def dry(capsys, tmp_path, monkeypatch):
 
     def run(command, *words, file=""):
         warn_once.cache_clear()
-        check_key.cache_clear()
         path = tmp_path / f"file{len(list(tmp_path.iterdir()))}"
         path.write_bytes(file if isinstance(file, bytes) else file.encode())
         words = [word.replace("FILE", str(path)) for word in words]
@@ -303,7 +305,7 @@ def texts(*pieces):
 @given(st.lists(texts("#flux: ", "#flux: -", "\n", " ", "#", "'", '"', '"""', "\\", "=", "a")))
 def test_any_script_gives_options_or_names_a_line(lines):
     try:
-        found = find_directives("\n".join(lines), "job")
+        found = find_directives("\n".join(lines), "job", print)
     except ValueError as error:
         assert re.match(r"job: line \d+: ", str(error))
     else:
@@ -313,9 +315,10 @@ def test_any_script_gives_options_or_names_a_line(lines):
 @given(st.lists(texts("A", "B", "=", "-", "/", "*", "[", "]", "(", "$", "${", "}", "{{", " ")))
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_any_rules_give_an_environment_or_name_a_rule(rules):
-    environment = Environment({"A": "a"})
+    rules = [rule for rule in rules if not rule.startswith("^")]
     try:
-        environment.apply(rule for rule in rules if not rule.startswith("^"))
+        with mock.patch.dict(os.environ, {"A": "a"}, clear=True):
+            environment = Environment(rules, BuildContext(print))
     except ValueError as error:
         assert str(error).startswith("--env=")
     else:

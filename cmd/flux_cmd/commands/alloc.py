@@ -8,12 +8,12 @@ import flux
 from flux.job._control import cancel
 from flux.job.event import event_watch
 from flux_cmd.jobs.attachment import Attachment
-from flux_cmd.submission.nest import NestOptions
-from flux_cmd.submission.options import submit_one, whole_jobspec
+from flux_cmd.submission.nesting import InstanceOptions
+from flux_cmd.submission.options import CONTEXT, submit_one, whole_jobspec
 
 
 def main(
-    options: NestOptions,
+    options: InstanceOptions,
     command: Annotated[list[str] | None, Argument(metavar="[COMMAND...]")] = None,
     background: Annotated[
         bool, Option("--bg", help="Print the id once the instance is ready, and leave it running.")
@@ -27,9 +27,7 @@ def main(
     on_terminal = os.isatty(0) and (os.isatty(1) or not command) and not background
     if background and not command:
         options.broker_opts = [*(options.broker_opts or ()), "-Sbroker.rc2_none=1"]
-    jobspec = options.nest_jobspec(command or [])
-    if on_terminal:
-        jobspec.setattr_shell_option("pty.interactive", 1)
+    jobspec = options.alloc_jobspec(command or [], CONTEXT, on_terminal)
     submission = options.submission(jobspec)
     if options.dry_run:
         print(whole_jobspec(submission))
@@ -46,7 +44,7 @@ def main(
         events = event_watch(handle, jobid)
         is_ready = any(event.name == "memo" and "uri" in event.context for event in events)
     except KeyboardInterrupt:
-        # Else it would hold its nodes for good, with nobody who knows of it.
+        # Otherwise the job would keep its nodes, and nobody would know of it.
         cancel(flux.Flux(), jobid, "interrupted by ctrl-C")
         raise
     if not is_ready:

@@ -1,24 +1,25 @@
-from collections.abc import Iterator, Sequence
-from functools import partial
-from typing import Annotated
+import math
+import os
+import re
+from collections.abc import Sequence
+from typing import Annotated, NamedTuple
 
 from typer import Argument, Option
 
+from flux.job._building.near_misses import excerpt
 from flux_cmd.display.terminal import printable
-from flux_cmd.submission.bulk import Bulk, BulkOptions, Entry
-from flux_cmd.submission.inputs import Inputs
+from flux_cmd.submission.bulk import BulkOptions, BulkSubmitter
+from flux_cmd.submission.options import warn_once
 from flux_cmd.submission.outlets import Outlets
-from flux_cmd.submission.replacements import Replacements
-from flux_cmd.submission.sweep import MAX_JOBS, Filler, Sweep, copies
+from flux_cmd.submission.sweep import MAX_JOBS, Sweep
+from flux_common.host.reading import in_words, read_text
 
+_MAX_LIST_BYTES = 64 << 20
+_UTF16_MARKS = ("\udcff\udcfe", "\udcfe\udcff")
+_DELIMITERS = (":::", ":::+", "::::", "::::+")
 _SEPARATORS = {"none": None, r"\0": "\0", r"\n": "\n", r"\r\n": "\n", r"\t": "\t"}
-_SHORT_NAMES = {
-    "ntasks": "-n",
-    "nodes": "-N",
-    "cores_per_task": "-c",
-    "gpus_per_task": "-g",
-    "time_limit": "-t",
-}
+#: --dry-run prints these options by their letters.
+_BY_LETTER = ("ntasks", "nodes", "cores_per_task", "gpus_per_task", "time_limit")
 
 
 def main(
@@ -44,47 +45,102 @@ def main(
     """
     if not sep:
         raise ValueError("--sep must not be empty")
-    inputs = Inputs(command or [], _SEPARATORS.get(sep.lower(), sep))
-    replacements = Replacements(define or [], len(inputs.lists))
-    sweep = Sweep(options, inputs.command, replacements.occur_in)
-    total = _total(options, inputs, replacements)
+    inputs = _Inputs(command or [], _SEPARATORS.get(sep.lower(), sep))
+    sweep = Sweep(options, inputs.command, len(inputs.lists), define or ())
+    total = _total(sweep, inputs)
     order: Sequence[int] = range(inputs.count)
     if shuffle:
         import random
 
         order = random.sample(order, len(order))
-
-    def entries() -> Iterator[Entry]:
-        for seq in order:
-            fill = partial(replacements.fill, inputs.combination(seq), seq)
-            for number in copies(*_copy_options(options, partial(fill, "")))[1]:
-                yield sweep.entry(partial(fill, number), number)
-
     if not options.dry_run:
-        return Bulk(options, entries(), total).run()
-    terminal = Outlets(None).terminal
+        jobs = (job for seq in order for job in sweep.jobs(inputs.combination(seq), seq))
+        return BulkSubmitter(options, jobs, total).run()
+    terminal, cc = Outlets(None).terminal, None if options.cc or options.bcc else ""
     for seq in order:
-        cc = None if options.cc or options.bcc else ""
-        fill = partial(replacements.fill, inputs.combination(seq), seq, cc)
-        terminal.stdout.say(printable(" ".join(["bulksubmit: submit", *_in_words(sweep, fill)])))
+        words = _in_words(sweep, *sweep.filled(inputs.combination(seq), seq, cc))
+        terminal.stdout.say(printable(" ".join(["bulksubmit: submit", *words])))
     return 0
 
 
-def _copy_options(options: BulkOptions, fill: Filler) -> list[str | None]:
-    return [text and fill(text, False) for text in (options.cc, options.bcc)]
+class _List(NamedTuple):
+    items: list[str]
+    #: A linked list (:::+) adds no combinations. Each takes its next item, round and round.
+    is_linked: bool
 
 
-def _total(options: BulkOptions, inputs: Inputs, replacements: Replacements) -> int:
-    if inputs.count > MAX_JOBS:
-        total = inputs.count
-    elif replacements.occur_in(options.cc or options.bcc or ""):
-        fills = (
-            partial(replacements.fill, inputs.combination(seq), seq, "")
-            for seq in range(inputs.count)
-        )
-        total = sum(copies(*_copy_options(options, fill))[0] for fill in fills)
-    else:
-        total = inputs.count * copies(options.cc, options.bcc)[0]
+class _Inputs:
+    """Splits a command line into the command, and the lists that follow it or are on stdin."""
+
+    def __init__(self, words: list[str], separator: str | None) -> None:
+        groups: list[list[str]] = [[]]
+        for word in words:
+            if word in _DELIMITERS:
+                groups.append([])
+            elif re.match(r":::|::\+?$|\+:::", word):
+                warn_once(f"{excerpt(word)} starts no list; write ::: or :::: as a word of its own")
+            groups[-1].append(word)
+        self.command = groups.pop(0) or ["{}"]
+        if not groups and os.isatty(0):
+            raise ValueError("there are no inputs: list them after :::, or pipe them in")
+        self.lists = [_list(mark, rest, separator) for mark, *rest in groups or [["::::", "-"]]]
+        free = [len(each.items) for each in self.lists if not each.is_linked]
+        if not free:
+            raise ValueError("a linked input needs another one, after ::: or ::::")
+        self.count = math.prod(free)
+        if self.count and not all(each.items for each in self.lists):
+            raise ValueError("a linked input is empty")
+
+    def combination(self, index: int) -> list[str]:
+        """One item of each list. As the index grows, that of the last list changes fastest."""
+        chosen, rest = [], index
+        for items, is_linked in reversed(self.lists):
+            chosen.append(items[(index if is_linked else rest) % len(items)])
+            rest //= 1 if is_linked else len(items)
+        return chosen[::-1]
+
+
+def _list(delimiter: str, words: list[str], separator: str | None) -> _List:
+    if delimiter.startswith("::::"):
+        if len(words) != 1:
+            raise ValueError(f"{delimiter} must be followed by one file")
+        words = _items(words[0], separator)
+    return _List(words, delimiter.endswith("+"))
+
+
+def _items(path: str, separator: str | None) -> list[str]:
+    name, text = in_words(path), read_text(path, _MAX_LIST_BYTES, nul_ok=True)
+    if text.startswith(_UTF16_MARKS):
+        raise ValueError(f"{name} is not UTF-8 text: save it as UTF-8, not UTF-16")
+    if separator != "\0":
+        if "\0" in text:
+            hint = r"if its NUL bytes separate the items, give --sep='\0'"
+            raise ValueError(f"{name} is not UTF-8 text; {hint}")
+        text = text.rstrip("\n")
+    if separator and "\n" not in separator:
+        has_lines = "\n" in text.rstrip("\n")
+        if separator not in text and (has_lines or len(separator) > 1):
+            warn_once(f"{name} is one item, because --sep={separator} does not occur in it")
+        elif has_lines and separator != "\0":
+            warn_once(f"{name} is split at --sep={separator} alone, so its items hold line ends")
+    if comment := re.search(r"(?m)^#(?: .*)?$", text):
+        warn_once(f"{name}: a list has no comments, so {excerpt(comment[0])!r} is an input too")
+    items: list[str] = []
+    while text:  # In portions, since far too many short items would fill the memory.
+        portion = text.split(separator, MAX_JOBS)
+        text = portion.pop() if len(portion) > MAX_JOBS else ""
+        items += filter(str.strip, portion)
+        if len(items) > MAX_JOBS:
+            raise ValueError(f"{name} is over the limit of {MAX_JOBS} items")
+    return items
+
+
+def _total(sweep: Sweep, inputs: _Inputs) -> int:
+    total = inputs.count
+    if 0 < total <= MAX_JOBS and sweep.varying.keys() & {"cc", "bcc"}:
+        total = sum(sweep.copies(inputs.combination(seq), seq)[0] for seq in range(total))
+    elif 0 < total <= MAX_JOBS:
+        total *= sweep.copies(inputs.combination(0))[0]
     if not total:
         raise ValueError("no jobs provided for bulk submission: an input list is empty")
     if total > MAX_JOBS:
@@ -92,12 +148,11 @@ def _total(options: BulkOptions, inputs: Inputs, replacements: Replacements) -> 
     return total
 
 
-def _in_words(sweep: Sweep, fill: Filler) -> list[str]:
+def _in_words(sweep: Sweep, options: BulkOptions, command: list[str]) -> list[str]:
     """The options that vary, and the command."""
-    options, command = sweep.filled(fill)
     words = []
     for name in sweep.varying | {name: None for name in ("cc", "bcc") if vars(options)[name]}:
-        value = vars(options)[name]
-        option = _SHORT_NAMES.get(name, f"--{name.replace('_', '-')}=")
+        value, usage = vars(options)[name], options.declared[name][1]
+        option = usage[:2] if name in _BY_LETTER else f"--{name.replace('_', '-')}="
         words += [option + each for each in ([value] if isinstance(value, str) else value)]
     return words + command

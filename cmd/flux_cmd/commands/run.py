@@ -4,14 +4,13 @@ from typing import Annotated
 from typer import Argument, Option
 
 import flux
-from flux.job._building.near_misses import check_event
 from flux_cmd.jobs.attachment import Attachment
-from flux_cmd.submission.options import CommandOptions, submit_one, whole_jobspec
+from flux_cmd.submission.options import RunOptions, check_event, submit_one, whole_jobspec
 from flux_common.formats.idset import IDset
 
 
 def main(
-    options: CommandOptions,
+    options: RunOptions,
     command: Annotated[list[str] | None, Argument(metavar="COMMAND...")] = None,
     wait_event: Annotated[
         str | None,

@@ -12,8 +12,8 @@ from flux.job.event import JobEventWatchFuture, event_watch_async
 from flux.job.list import JobList
 from flux.util import parse_datetime
 from flux_cmd.framework import cli
-from flux_cmd.submission.following import Follower, progress_bar
-from flux_cmd.submission.outlets import Outlets, Pair
+from flux_cmd.submission.following import Follower
+from flux_cmd.submission.outlets import OutletPair, Outlets, progress_bar
 
 _JOBS_AT_ONCE = 2048
 
@@ -88,7 +88,7 @@ def main(
 class _LogReader:
     """Reads the jobs' eventlogs, the oldest first, with a bounded number open at a time."""
 
-    def __init__(self, follower: Follower, ids: list[int], outlets: Pair) -> None:
+    def __init__(self, follower: Follower, ids: list[int], outlets: OutletPair) -> None:
         self._follower = follower
         self._unwatched = deque(ids)
         self._watched = 0

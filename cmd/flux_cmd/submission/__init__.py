@@ -1,1 +1,5 @@
-"""What the commands that submit jobs share. Each option is declared once, in its group."""
+"""What the commands that submit jobs share: their options, sweeps, and following the jobs.
+
+A sweep is the many jobs that one command line makes, with ``--cc`` or ``flux bulksubmit``. Read
+``options.py`` first. Jobspecs are built by ``flux.job._building``: add a job's new option there.
+"""

@@ -4,17 +4,16 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from itertools import groupby
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
-
-from typer import Option
+from typing import TYPE_CHECKING, Any
 
 import flux
 from flux.job import JobID
+from flux.job._building.options import option
 from flux.job._submission import Submission, requests
 from flux.rpc import RPC
 from flux_cmd.framework import cli
-from flux_cmd.submission.options import CommandOptions
-from flux_cmd.submission.outlets import Outlets, Pair
+from flux_cmd.submission.options import RunOptions, on_command_line
+from flux_cmd.submission.outlets import OutletPair, Outlets, progress_bar
 from flux_common.constants import FLUX_RPC_STREAMING
 
 if TYPE_CHECKING:
@@ -23,61 +22,48 @@ if TYPE_CHECKING:
 _REQUESTS_IN_FLIGHT = 2
 
 
-class BulkOptions(CommandOptions):
-    cc: Annotated[
-        str | None,
-        Option("--cc", metavar="IDSET", help="Submit a copy for each id, in {cc} and FLUX_JOB_CC."),
-    ] = None
-    bcc: Annotated[
-        str | None, Option("--bcc", metavar="IDSET", help="Like --cc, without FLUX_JOB_CC.")
-    ] = None
-    wait: Annotated[bool, Option("--wait", help="Wait, and exit with the highest code.")] = False
-    wait_event: Annotated[
-        str | None, Option("--wait-event", metavar="NAME", help="Wait for this event of each job.")
-    ] = None
-    watch: Annotated[bool, Option("--watch", help="Wait, and show the jobs' output.")] = False
-    progress: Annotated[bool, Option("--progress", help="Show a progress bar.")] = False
-    jps: Annotated[bool, Option("--jps", help="Show jobs per second, as the bar always does.")] = (
-        False
-    )
-    log: Annotated[str | None, Option("--log", metavar="FILE", help="Print to FILE.")] = None
-    log_stderr: Annotated[
-        str | None, Option("--log-stderr", metavar="FILE", help="Print errors to FILE.")
-    ] = None
+@on_command_line
+class BulkOptions(RunOptions):
+    """The options of ``flux submit`` and ``flux bulksubmit``."""
+
+    cc: str | None = option("--cc=IDSET", "Submit a copy for each id, in {cc} and FLUX_JOB_CC.")
+    bcc: str | None = option("--bcc=IDSET", "Like --cc, without FLUX_JOB_CC.")
+    wait: bool = option("--wait", "Wait, and exit with the highest code.")
+    wait_event: str | None = option("--wait-event=NAME", "Wait for this event of each job.")
+    watch: bool = option("--watch", "Wait, and show the jobs' output.")
+    progress: bool = option("--progress", "Show a progress bar.")
+    jps: bool = option("--jps", "Show jobs per second, as the bar always does.")
+    log: str | None = option("--log=FILE", "Print to FILE.")
+    log_stderr: str | None = option("--log-stderr=FILE", "Print errors to FILE.")
 
     def awaited_event(self) -> str | None:
-        """Of --wait and --wait-event, the last counts."""
+        """The event to wait for, if any. Of --wait and --wait-event, the last counts."""
         waits = [name for name in self.given if name in ("--wait", "--wait-event")]
         return "clean" if self.watch or waits[-1:] == ["--wait"] else self.wait_event
 
 
-class Entry(NamedTuple):
-    submission: Submission
-    log: str | None
-    log_stderr: str | None
+#: A job of a sweep, and the options as they were filled in for it.
+SweepJob = tuple[Submission, BulkOptions]
 
 
-class Bulk:
-    """``total`` is the number of entries, which are made only as fast as they are taken."""
+class BulkSubmitter:
+    """``total`` is the number of jobs, which are built only as fast as the instance takes them."""
 
-    def __init__(self, options: BulkOptions, entries: Iterable[Entry], total: int) -> None:
+    def __init__(self, options: BulkOptions, jobs: Iterable[SweepJob], total: int) -> None:
         self._handle = flux.Flux()
         self._quiet = options.quiet
-        self._progress = None
+        self._progress = progress_bar(total) if options.progress else None
         self._follower: Follower | None = None
-        event = options.awaited_event()
-        if event or options.progress:
+        if event := options.awaited_event():
             from flux_cmd.submission import following
 
-            self._progress = following.progress_bar(total) if options.progress else None
-        if event:
             showing = options.watch, options.label_io, options.verbose
             self._follower = following.Follower(self._handle, event, *showing)
             self._follower.on_log_end = self._stop_when_done
         self._outlets = Outlets(self._progress)
-        self._unanswered: deque[Pair] = deque()
+        self._unanswered: deque[OutletPair] = deque()
         self._problem: Exception | None = None
-        self._requests = requests(self._submissions(entries))
+        self._requests = requests(self._submissions(jobs))
         self._in_flight = self._answered = 0
         self._refusals: set[str] = set()
 
@@ -99,11 +85,11 @@ class Bulk:
             return self._follower.tally()
         return self._answered, f"Submitted {self._answered}"
 
-    def _submissions(self, entries: Iterable[Entry]) -> Iterator[Submission]:
-        # A bad entry ends the sweep, but only once the ids of those before it have been printed.
+    def _submissions(self, jobs: Iterable[SweepJob]) -> Iterator[Submission]:
+        # A bad job ends the sweep, but only once the ids of those before it have been printed.
         try:
-            for submission, log, log_stderr in entries:
-                self._unanswered.append(self._outlets.pair(log, log_stderr))
+            for submission, options in jobs:
+                self._unanswered.append(self._outlets.pair(options.log, options.log_stderr))
                 yield submission
         except (OSError, ValueError) as error:
             self._problem = error
@@ -114,20 +100,17 @@ class Bulk:
         self._in_flight += 1
         outlets = [self._unanswered.popleft() for _ in payload["jobs"]]
         if not self._follower:
-            self._handle.rpc("job-manager.submit", payload).then(self._on_reply, outlets)
+            reply = self._handle.rpc("job-manager.submit", payload)
+            reply.then(lambda answered: self._on_answers(answered.get()["ids"], outlets))
             return
         if names := self._follower.events_needed(for_tally=bool(self._progress)):
             payload["events"] = names
-        payload["hold"] = self._follower.hold_name
+        payload["hold"] = self._follower.hold.name if self._follower.hold else None
         stream = self._handle.rpc("job-manager.submit-follow", payload, flags=FLUX_RPC_STREAMING)
         stream.then(self._on_item, self._follower, outlets, [])
 
-    def _on_reply(self, future: RPC, outlets: list[Pair]) -> None:
-        self._on_answers(future.get()["ids"], outlets)
-        self._stop_when_done()
-
     def _on_item(
-        self, stream: RPC, follower: "Follower", outlets: list[Pair], ids: list[int]
+        self, stream: RPC, follower: "Follower", outlets: list[OutletPair], ids: list[int]
     ) -> None:
         if (item := stream._next()) is None:
             for jobid in ids:
@@ -145,7 +128,7 @@ class Bulk:
                 follower.on_event(*event)
         self._stop_when_done()
 
-    def _on_answers(self, answers: list[Any], outlets: list[Pair]) -> None:
+    def _on_answers(self, answers: list[Any], outlets: list[OutletPair]) -> None:
         self._in_flight -= 1
         self._answered += len(answers)
         ids = []
@@ -154,11 +137,12 @@ class Bulk:
                 self._refused(answer[1], pair)
             elif not self._quiet:
                 ids.append((pair.stdout, str(JobID(answer))))
-        for stdout, run in groupby(ids, key=lambda each: each[0]):
-            stdout.say("\n".join(jobid for _, jobid in run))
+        for stdout, group in groupby(ids, key=lambda each: each[0]):
+            stdout.say("\n".join(jobid for _, jobid in group))
         self._send_next()
+        self._stop_when_done()
 
-    def _refused(self, sentence: str, outlets: Pair) -> None:
+    def _refused(self, sentence: str, outlets: OutletPair) -> None:
         if outlets.stderr is not self._outlets.terminal.stderr:
             from flux_cmd.display.terminal import printable
 

@@ -1,7 +1,6 @@
 """Follows many jobs by their events: counts them, shows their output, and finds the exit code."""
 
 import errno
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,14 +10,14 @@ from flux.core.handle import Flux
 from flux.job import JobID
 from flux.job._control import Hold
 from flux_cmd.display.terminal import printable
-from flux_cmd.submission.outlets import Pair
+from flux_cmd.submission.outlets import OutletPair
 from flux_common.errors import describe
+from flux_common.formats.eventlog import compact_json
 from flux_common.formats.exit_status import exit_code, in_words
 
 if TYPE_CHECKING:
     from flux.job.event import JobEventWatchFuture
     from flux_cmd.jobs.output import OutputPrinter
-    from flux_cmd.submission.progress import Progress
 
 #: What a request fails with when its instance, or the module that served it, has gone.
 INSTANCE_GONE = (errno.ECONNRESET, errno.EHOSTUNREACH, errno.ENOSYS, errno.ESHUTDOWN)
@@ -26,12 +25,12 @@ INSTANCE_GONE = (errno.ECONNRESET, errno.EHOSTUNREACH, errno.ENOSYS, errno.ESHUT
 
 @dataclass(slots=True)
 class _Job:
-    outlets: Pair
+    outlets: OutletPair
     began: float = 0.0
     exit_code: int = 0
     is_running: bool = False
     has_logs_open: bool = False
-    #: What keeps it from being purged: its events, and each log that is still being read.
+    #: Its events count as one, and so does each open log. At 0 the job may be purged.
     unread: int = 1
 
 
@@ -51,25 +50,21 @@ class Follower:
         self._jobs: dict[int, _Job] = {}
         self._running = self.open_logs = 0
         self._reads_exec = self.wait_event.startswith("exec.") or self.verbose > 1
-        # Events come with the submission's own stream, but logs are read from what is stored.
-        self._hold = Hold(self.handle) if self.show_output or self._reads_exec else None
+        #: Keeps jobs from being purged before their logs are read. Their events need no hold.
+        self.hold = Hold(self.handle) if self.show_output or self._reads_exec else None
 
     @property
     def is_idle(self) -> bool:
         return not self._jobs and not self.open_logs
 
-    @property
-    def hold_name(self) -> str | None:
-        """For a submission's ``hold``, so that no job is purged before its logs have been read."""
-        return self._hold.name if self._hold else None
-
     def hold_jobs(self, ids: list[int]) -> None:
-        """The same, for jobs that exist already."""
-        if self._hold:
-            self._hold.add(ids)
+        """Keep jobs that exist already from being purged until their logs have been read."""
+        if self.hold:
+            self.hold.add(ids)
 
     @contextmanager
     def explaining_the_end(self) -> Iterator[None]:
+        """Say how many jobs were unfinished, if the instance goes away meanwhile."""
         try:
             yield
         except OSError as error:
@@ -78,11 +73,11 @@ class Follower:
             raise cut_off(error, f"{len(self._jobs)} of the jobs") from None
 
     def events_needed(self, for_tally: bool) -> list[str] | None:
-        """Their names for ``job-manager.submit-follow``, or None for all."""
+        """The names of the events to ask ``job-manager.submit-follow`` for, or None for all."""
         if self.verbose:
             return None
         names = ["exception", "failure", "retry"]
-        # Otherwise the end of the stream says enough, and jobs that succeed cost no message.
+        # Without these, a job that succeeds costs no message: the stream's end says it is done.
         if for_tally or self.show_output or self.wait_event != "clean":
             names += ["alloc", "clean", self.wait_event]
         return names
@@ -91,7 +86,7 @@ class Follower:
         active = f"PD:{len(self._jobs) - self._running} R:{self._running}"
         return self.succeeded + self.failed, f"{active} CD:{self.succeeded} F:{self.failed}"
 
-    def add(self, jobid: int, outlets: Pair) -> None:
+    def add(self, jobid: int, outlets: OutletPair) -> None:
         self._jobs[jobid] = _Job(outlets)
 
     def count(self, exit_code: int) -> None:
@@ -107,8 +102,8 @@ class Follower:
 
     def _one_less_to_read(self, jobid: int, job: _Job) -> None:
         job.unread -= 1
-        if self._hold and not job.unread:
-            self._hold.release(jobid)
+        if self.hold and not job.unread:
+            self.hold.release(jobid)
 
     def on_event(self, jobid: int, timestamp: float, name: str, context: Any) -> None:
         if not (job := self._jobs.get(jobid)):
@@ -123,7 +118,7 @@ class Follower:
                 job.outlets.stderr.say(
                     f"{JobID(jobid)}: job.retry: {printable(why_again(context))}"
                 )
-            if not job.has_logs_open:
+            if (self.show_output or self._reads_exec) and not job.has_logs_open:
                 self._read_logs(jobid, job)
         elif name == "exception":
             details = f"type={context['type']} severity={context['severity']} "
@@ -140,8 +135,6 @@ class Follower:
             self.done(jobid)
 
     def _read_logs(self, jobid: int, job: _Job) -> None:
-        if not self.show_output and not self._reads_exec:
-            return
         from flux.job.event import event_watch_async
         from flux_cmd.jobs.output import OutputPrinter
 
@@ -199,17 +192,6 @@ def cut_off(error: OSError, which: str) -> OSError:
 
 
 def _tell(jobid: int, job: _Job, timestamp: float, what: str, context: Any) -> None:
-    from flux_common.formats.eventlog import compact_json
-
     details = f" {compact_json(context)}" if context else ""
     text = printable(what + details)
     job.outlets.stderr.say(f"{JobID(jobid)}: {timestamp - job.began:.3f}s: {text}")
-
-
-def progress_bar(total: int, began: float | None = None) -> "Progress | None":
-    if not sys.stdout.isatty():
-        print("flux: WARNING: stdout is not a tty. Ignoring --progress option", file=sys.stderr)
-        return None
-    from flux_cmd.submission.progress import Progress
-
-    return Progress(total, began)

@@ -12,7 +12,8 @@ from functools import cache
 from itertools import count
 from typing import Any, NamedTuple
 
-from flux.job._building.near_misses import excerpt, warn_once
+from flux.job._building.near_misses import excerpt
+from flux_cmd.submission.options import warn_once
 
 Method = Callable[[str], object]
 
@@ -79,7 +80,7 @@ class Replacements:
     With no inputs, as in ``flux submit``, only ``{cc}`` is a replacement string.
     """
 
-    def __init__(self, definitions: list[str], input_count: int) -> None:
+    def __init__(self, definitions: Sequence[str], input_count: int) -> None:
         self._methods = _METHODS | dict(map(_defined, definitions))
         self._input_count = input_count
         self._parts = cache(lambda text: self._parse(text, count()))
@@ -88,9 +89,9 @@ class Replacements:
         return "{" in text and len(self._parts(text)) > 1
 
     def fill(
-        self, inputs: Sequence[str], seq: int, cc: str | None, text: str, is_rule: bool
+        self, inputs: Sequence[str], seq: int, cc: str | None, text: str, is_rule: bool = False
     ) -> str:
-        """A ``cc`` of None leaves ``{cc}`` as it was written."""
+        """A ``cc`` of None leaves ``{cc}`` alone. In a rule of --env, an input's $ is doubled."""
         return _filled(self._parts(text), inputs, seq, cc, is_rule)
 
     def _parse(self, text: str, automatic: Iterator[int]) -> list[str | _Field]:

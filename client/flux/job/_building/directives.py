@@ -1,9 +1,12 @@
-"""Options written in a batch script, on lines such as ``# flux: -N4`` (RFC 36)."""
+"""Options written in a batch script, on lines such as ``# flux: -N4`` (RFC 36).
+
+Such a line is a directive, and its start, up to the colon, is the sentinel.
+"""
 
 import re
 from collections.abc import Iterator
 
-from flux.job._building.near_misses import excerpt, warn_of_first
+from flux.job._building.near_misses import Warn, excerpt, warn_of_first
 
 _SENTINEL = re.compile(r"(\W*)(?:flux|FLUX):")
 _PIECE = re.compile(
@@ -24,7 +27,7 @@ _NEAR_MISS = re.compile(
     re.VERBOSE | re.IGNORECASE,
 )
 _FOREIGN = re.compile(r"^#(?:SBATCH|PBS|BSUB)[ \t]+-", re.MULTILINE)
-#: What is plain text in a directive, though it was seldom meant so. Quoting it says that it was.
+#: Shell habits that are plain text in a directive. They earn a warning, unless they are quoted.
 _UNQUOTED_HABITS = (
     (re.compile("[\u2018\u201c\u201d\u201e]"), "curly quotes do not quote; type straight ones"),
     (re.compile("#"), "a # starts a comment only after a space"),
@@ -33,24 +36,22 @@ _UNQUOTED_HABITS = (
 _EXPANSION = re.compile(r"\$[\w{(]|`")
 
 
-def find_directives(script: str, name: str) -> list[tuple[int, list[str]]]:
+def find_directives(script: str, name: str, warn: Warn) -> list[tuple[int, list[str]]]:
     """The line number and the words of each directive."""
-    warn_of_first(_near_misses(script, name))
+    warn_of_first(_near_misses(script, name), warn)
     lines = _directive_lines(script, name)
     found = []
     for number, text in lines:
-        try:
-            words = _words(text, lines)
-        except _Malformed as error:
-            raise ValueError(f"{name}: line {number}: {error}") from None
+        place = f"{name}: line {number}"
+        words = _words(text, lines, place)
         if words and not words[0].startswith("-"):
             problem = f"the directive {excerpt(words[0])!r} is not an option, which starts with -"
-            raise ValueError(f"{name}: line {number}: {problem}")
+            raise ValueError(f"{place}: {problem}")
         if words:
             found.append((number, words))
     if not found and (foreign := _FOREIGN.search(script)):
         advice = "write options on lines such as '# flux: -N4'"
-        warn_of_first([f"{name}: the {foreign[0].split()[0]} lines are ignored; {advice}"])
+        warn(f"{name}: the {foreign[0].split()[0]} lines are ignored; {advice}")
     return found
 
 
@@ -68,7 +69,7 @@ def _near_misses(script: str, name: str) -> Iterator[str]:
 def _shell_habit(text: str) -> str | None:
     if not text.lstrip().startswith("-"):
         return None  # It is refused, or else is a line between triple quotes.
-    is_expanded = "--env" in text  # Its rules fill in $NAME themselves.
+    is_expanded = "--env" in text  # The rules of --env fill in $NAME themselves.
     for piece in _PIECE.finditer(text):
         if not (usual := piece["usual"]) or usual[0] in "'\\":
             continue
@@ -78,10 +79,6 @@ def _shell_habit(text: str) -> str | None:
         if not is_expanded and _EXPANSION.search(usual):
             return f"{excerpt(usual)}: no shell reads a directive, so this is not expanded"
     return None
-
-
-class _Malformed(Exception):
-    pass
 
 
 def _directive_lines(script: str, name: str) -> Iterator[tuple[int, str]]:
@@ -103,7 +100,7 @@ def _directive_lines(script: str, name: str) -> Iterator[tuple[int, str]]:
             yield number, line[match.end() :]
 
 
-def _words(text: str, following: Iterator[tuple[int, str]]) -> list[str]:
+def _words(text: str, following: Iterator[tuple[int, str]], place: str) -> list[str]:
     """Split as a shell does. A triple quote at the end takes in the lines up to its partner."""
     words: list[list[str]] = []
     for piece in _PIECE.finditer(f" {text}"):
@@ -113,13 +110,13 @@ def _words(text: str, following: Iterator[tuple[int, str]]) -> list[str]:
             words[-1].append(piece["literal"])
         elif piece["opening"]:
             indent = text[: len(text) - len(text.lstrip())]
-            words[-1].append(_literal(piece["opening"], indent, following))
+            words[-1].append(_literal(piece["opening"], indent, following, place))
         elif piece["usual"]:
             words[-1].append(_unquoted(piece["usual"]))
         elif piece["stray"] == "\\":
-            raise _Malformed("a \\ does not continue a directive; start another one")
+            raise ValueError(f"{place}: a \\ does not continue a directive; start another one")
         else:
-            raise _Malformed("a quotation is not closed")
+            raise ValueError(f"{place}: a quotation is not closed")
     return ["".join(pieces) for pieces in words if pieces]
 
 
@@ -130,11 +127,11 @@ def _unquoted(piece: str) -> str:
     return piece[1:-1] if piece[0] == "'" else piece.removeprefix("\\")
 
 
-def _literal(quote: str, indent: str, lines: Iterator[tuple[int, str]]) -> str:
+def _literal(quote: str, indent: str, lines: Iterator[tuple[int, str]], place: str) -> str:
     content: list[str] = []
     for _, line in lines:
         line = line.removeprefix(indent)
         if line.rstrip().endswith(quote):
             return "\n".join([*content, line.rstrip().removesuffix(quote)])
         content.append(line)
-    raise _Malformed(f"the {quote} is never closed")
+    raise ValueError(f"{place}: the {quote} is never closed")

@@ -1,10 +1,12 @@
 """Warns of text that was probably meant as an instruction, but is valid as it stands."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 from itertools import islice
 
-from flux_cmd.framework.cli import warn
+#: Takes a warning, as a sentence for the user.
+Warn = Callable[[str], None]
 
 _MAX_WARNINGS = 10
 _MAX_EXCERPT = 200
@@ -25,33 +27,27 @@ _SYSTEM_ATTRIBUTES = (
     *(f"shell.options.{key}" for key in _SHELL_OPTIONS),
 )
 _SWITCHES = ("exit-on-error", "interactive", "label", "nomap", "pty", "stage-in", "verbose")
-_EVENTS = (
-    *("submit", "validate", "depend", "priority", "alloc", "start", "finish", "release", "free"),
-    *("clean", "exception", "retry", "memo", "urgency", "exec.shell.init", "exec.shell.start"),
-    *("exec.init", "exec.starting", "exec.shell.task-exit", "exec.complete", "exec.done"),
-)
+_TAG = r"""(?x) \{\{ (?: (?:job)?id (?:\.(?:f58|f58plain|dec|hex|dothex|kvs))?
+    | name | size | ntasks | nnodes | tmpdir | taskid | task\.(?:id|rank|index|localid)
+    | node\.(?:id|name|broker_rank|cores|gpus|ncores|ntasks) ) \}\}"""
+_NEARLY_A_TAG = r"""(?x) \{\{ [^{}]* \}* | \{ (?: id | jobid | name | (?:id|task|node)\.\w+ ) \}+
+    | %\d{0,2}[jJAx] (?![A-Za-z0-9])  # Slurm's and LSF's"""
 
 
-@lru_cache(maxsize=256)  # A sweep reads its options again for each job.
-def warn_once(sentence: str) -> None:
-    warn(sentence, "WARNING")
-
-
-def warn_of_first(sentences: Iterable[str]) -> None:
+def warn_of_first(sentences: Iterable[str], warn: Warn) -> None:
     """Warn of the first few, since a wrong file may earn a warning for each of its lines."""
     for sentence in islice(sentences, _MAX_WARNINGS):
-        warn_once(sentence)
+        warn(sentence)
 
 
 def excerpt(text: str) -> str:
     return text if len(text) <= _MAX_EXCERPT else f"{text[:_MAX_EXCERPT]}..."
 
 
-@lru_cache(maxsize=256)
-def check_key(option: str, key: str) -> None:
+def check_key(option: str, key: str, warn: Warn) -> None:
     """Any key may be set with --setopt or --setattr, so a mistyped one would just do nothing."""
     if key.split() != [key] or "," in key:
-        warn_once(f"{option}: the key is {key!r}; write one KEY=VALUE, with no space around the =")
+        warn(f"{option}: the key is {key!r}; write one KEY=VALUE, with no space around the =")
         return
     if option == "--setopt":
         meant = _similar_key(key, _SHELL_OPTIONS)
@@ -59,27 +55,25 @@ def check_key(option: str, key: str) -> None:
         inner = key.removeprefix("attributes.").lstrip(".").removeprefix("system.")
         meant = None if inner.startswith("user.") else _similar_key(inner, _SYSTEM_ATTRIBUTES)
     if meant:
-        warn_once(f"{option}: {key} means nothing to Flux (did you mean {meant}?)")
+        warn(f"{option}: {key} means nothing to Flux (did you mean {meant}?)")
 
 
-def check_text(option: str, key: str, text: str) -> None:
-    """Of a value that is not JSON, and so is taken as text."""
+def check_text(option: str, key: str, text: str, warn: Warn) -> None:
+    """Check a value that is not JSON, and so is taken as text."""
     if text.startswith(("{", '["', "['", "[{")) and not text.startswith("{{"):
-        warn_once(f"{option}: {excerpt(text)} is not valid JSON, so {key} is set to that text")
+        warn(f"{option}: {excerpt(text)} is not valid JSON, so {key} is set to that text")
     elif key.split(".")[-1] in _SWITCHES and text.lower() in ("false", "no", "n", "off", "none"):
-        warn_once(f"{option}: any text turns {key} on, even {text}; to turn it off, write {key}=0")
+        warn(f"{option}: any text turns {key} on, even {text}; to turn it off, write {key}=0")
 
 
-def check_event(name: str | None) -> None:
-    """The wait for an event that never comes ends with the job, as if it had come."""
-    if name and name not in _EVENTS:
-        from difflib import get_close_matches
-
-        for meant in get_close_matches(excerpt(name).lower(), _EVENTS, 1, 0.75):
-            warn_once(f"--wait-event: {name} is no usual event (did you mean {meant}?)")
+def check_tags(path: str, warn: Warn) -> None:
+    """With a mistyped tag in the path, jobs or tasks would write over each other's output."""
+    if ("{" in path or "%" in path) and (near := re.search(_NEARLY_A_TAG, re.sub(_TAG, "/", path))):
+        warn(f"{near[0]} stays in the file's name: it is no tag, such as {{{{id}}}}")
 
 
-def _similar_key(key: str, known: Iterable[str]) -> str | None:
+@lru_cache(maxsize=256)  # A sweep asks again for each job.
+def _similar_key(key: str, known: tuple[str, ...]) -> str | None:
     """A known key that is like this one, unless this one is known itself."""
     parts, paths = key.split("."), [each.split(".") for each in known]
     for depth, part in enumerate(parts):

@@ -1,22 +1,24 @@
-"""Builds a job's environment from the rules of ``--env``, in time linear in their size."""
+"""Builds a job's environment from the rules of ``--env``, in time linear in their size.
+
+A rule is NAME=VALUE to set a variable, PATTERN to take variables from this process, -PATTERN to
+drop them, or ^FILE for a file that has a rule on each line.
+"""
 
 import os
 import re
-from collections.abc import Collection, Iterable
-from fnmatch import translate
-from functools import lru_cache
+from collections.abc import Iterable
 from string import Template
 
-from flux.job._building.files import MAX_CARRIED
 from flux.job._building.near_misses import excerpt, warn_of_first
-from flux_common.host.reading import in_words, read_text
+from flux.job._building.values import BuildContext, is_plain_name, matching
+from flux_common.host.reading import in_words
+from flux_common.host.user_environment import user_environment
 
 _MAX_FILE_DEPTH = 16
 # A few rules can ask for any amount of work: files that include others twice, or A=$A$A.
 _MAX_INCLUDED_BYTES = 8 << 20
 _MAX_FILLED_BYTES = 64 << 20
 _MAX_COMPARISONS = 10_000_000
-_MAX_PATTERN = 4096
 _PLAUSIBLE_NAME = re.compile(r"\w[\w.%-]*")
 _PLAUSIBLE_GLOB = re.compile(r"[\w*?\[][\w*?\[\]!%-]*")
 _SECOND_SETTING = re.compile(r"[^\s=,;]*[\s,;]+[A-Z_][A-Z0-9_]*=")
@@ -24,19 +26,21 @@ _SHELL_SYNTAX = re.compile(r"""[\s'"`~\u2018\u201c]|[^\s{\[]*:['"~]|.*(\s#|[;\\`
 
 
 class Environment:
-    """Starts as a copy of ``ours``. A value with a ``{{tag}}`` in it is one of the templates."""
+    """What the rules make of this process's environment.
 
-    def __init__(self, ours: dict[str, str]) -> None:
-        self._ours = ours
-        self.variables = dict(ours)
+    A value with a ``{{tag}}`` in it goes to ``templates``, to be filled in when a task starts.
+    """
+
+    def __init__(self, rules: Iterable[str], context: BuildContext) -> None:
+        self._context = context
+        self._inherited = context.once(user_environment)
+        self.variables = dict(self._inherited)
         self.templates: dict[str, str] = {}
         self._included = self._filled = self._comparisons = 0
         self._warnings: list[str] = []
-
-    def apply(self, rules: Iterable[str]) -> None:
         for rule in rules:
             self._apply(rule, "", 0)
-        warn_of_first(self._warnings)
+        warn_of_first(self._warnings, context.warn)
 
     def _apply(self, rule: str, place: str, depth: int) -> None:
         """``place`` is the rule's file and line, and is empty for a rule on the command line."""
@@ -59,7 +63,7 @@ class Environment:
         if depth > _MAX_FILE_DEPTH:
             limit = f"or deeper than the limit of {_MAX_FILE_DEPTH}"
             raise ValueError(f"{name}: files of rules include each other without end, {limit}")
-        text = _text_of(path)
+        text = self._context.text_of(os.path.expanduser(path))
         self._included += len(text)
         if self._included > _MAX_INCLUDED_BYTES:
             limit = f"the limit of {_MAX_INCLUDED_BYTES >> 20} MiB"
@@ -93,9 +97,9 @@ class Environment:
         return None
 
     def __getitem__(self, name: str) -> str:
-        """What ``$name`` stands for."""
+        """What ``$name`` stands for. ``Template.substitute`` calls this."""
         source = next((each for each in (self.templates, self.variables) if name in each), None)
-        value = (source or self._ours)[name]
+        value = (source or self._inherited)[name]
         self._filled += len(value)
         if self._filled > _MAX_FILLED_BYTES:
             raise OverflowError
@@ -104,8 +108,8 @@ class Environment:
     def _select(self, rule: str) -> str | None:
         """Drop or take the variables that match. Returns a warning, if the rule deserves one."""
         pattern, is_found = rule.removeprefix("-"), False
-        for source in (self.variables, self.templates) if pattern != rule else (self._ours,):
-            self._comparisons += 0 if _is_name(pattern) else len(source)
+        for source in (self.variables, self.templates) if pattern != rule else (self._inherited,):
+            self._comparisons += 0 if is_plain_name(pattern) else len(source)
             if self._comparisons > _MAX_COMPARISONS:
                 limit = f"the limit of {_MAX_COMPARISONS}"
                 raise ValueError(f"the patterns times the variables are over {limit}")
@@ -119,27 +123,3 @@ class Environment:
         if is_found or is_regex or not pattern or _PLAUSIBLE_GLOB.fullmatch(pattern):
             return None
         return "this matches no variable; a rule is NAME=VALUE, PATTERN, -PATTERN or ^FILE"
-
-
-def matching(pattern: str, names: Collection[str]) -> list[str]:
-    """Match a glob, or a regular expression that starts with a slash."""
-    if _is_name(pattern):
-        return [pattern] if pattern in names else []
-    is_regex = pattern.startswith("/")
-    # An unclosed bracket makes translate look through all the rest.
-    if len(pattern) > _MAX_PATTERN:
-        raise ValueError(f"a pattern is over the limit of {_MAX_PATTERN} characters")
-    try:
-        regex = re.compile(pattern[1:].removesuffix("/") if is_regex else translate(pattern))
-    except (re.error, OverflowError, RecursionError) as error:
-        raise ValueError(f"{excerpt(pattern)} is not a regular expression: {error}") from None
-    return list(filter(regex.match, names))
-
-
-def _is_name(pattern: str) -> bool:
-    return not re.search(r"^/|[*?\[]", pattern)
-
-
-@lru_cache(maxsize=_MAX_FILE_DEPTH)  # Once for a whole sweep: the file may be a pipe.
-def _text_of(path: str) -> str:
-    return read_text(os.path.expanduser(path), MAX_CARRIED)

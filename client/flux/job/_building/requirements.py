@@ -1,4 +1,4 @@
-"""The constraint query syntax (RFC 35): ``a b|-host:x`` becomes a constraint object (RFC 31).
+"""Turns a query of ``--requires`` (RFC 35), such as ``a b|-host:x``, into a constraint (RFC 31).
 
 From the loosest binding to the tightest: ``or``, then ``and`` or mere white space, then ``not``.
 """
@@ -7,6 +7,11 @@ import re
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
+
+from flux_common.errors import describe
+from flux_common.formats.hostlist import Hostlist
+from flux_common.formats.idset import IDset
+from flux_common.formats.jobspec.constraints import check_property
 
 Constraint = dict[str, list[Any]]
 #: Makes a term's constraint from its operator, which may be empty, and its operand.
@@ -25,6 +30,42 @@ _TOKEN = re.compile(
 _QUOTED = re.compile(r"""(['"])(.*?)\1""", re.DOTALL)
 
 
+def parse_requirements(queries: list[str]) -> Constraint:
+    """The constraint that holds where all the queries do."""
+    parts = []
+    for query in queries:
+        try:
+            parts.append(parse_query(query, _node_term))
+        except (ValueError, OSError) as error:
+            raise ValueError(f"--requires={query!r}: {describe(error)}") from None
+    return _merged(_joined("and", parts))
+
+
+def _node_term(operator: str, operand: str) -> Constraint:
+    if operator in ("host", "hosts", "hostlist"):
+        Hostlist(operand)
+        return {"hostlist": [operand]}
+    if operator in ("rank", "ranks"):
+        IDset(operand)
+        return {"ranks": [operand]}
+    if operator not in ("", "properties"):
+        raise ValueError(f"{operator}: is none of properties:, host: and rank:")
+    for name in operand.split(","):
+        check_property(name.removeprefix("^"))
+    return {"properties": operand.split(",")}
+
+
+def _merged(constraint: Constraint) -> Constraint:
+    """Write ``a and b`` as one list of properties."""
+    ((operator, values),) = constraint.items()
+    if operator not in ("and", "or", "not"):
+        return constraint
+    parts = [_merged(part) for part in values]
+    if operator == "and" and all("properties" in part for part in parts):
+        return {"properties": [name for part in parts for name in part["properties"]]}
+    return {operator: parts}
+
+
 def parse_query(text: str, term: Term) -> Constraint:
     tokens = deque(_tokens(text.rstrip(), term))
     constraint = _any_of(tokens, 0)
@@ -33,7 +74,7 @@ def parse_query(text: str, term: Term) -> Constraint:
     return constraint
 
 
-def joined(operator: str, parts: list[Constraint]) -> Constraint:
+def _joined(operator: str, parts: list[Constraint]) -> Constraint:
     flat = [each for part in parts for each in part.get(operator, [part])]
     return flat[0] if len(flat) == 1 else {operator: flat}
 
@@ -60,7 +101,7 @@ def _any_of(tokens: deque[str | Constraint], depth: int) -> Constraint:
     while tokens and tokens[0] == "or":
         tokens.popleft()
         parts.append(_all_of(tokens, depth))
-    return joined("or", parts)
+    return _joined("or", parts)
 
 
 def _all_of(tokens: deque[str | Constraint], depth: int) -> Constraint:
@@ -69,7 +110,7 @@ def _all_of(tokens: deque[str | Constraint], depth: int) -> Constraint:
         if tokens[0] == "and":
             tokens.popleft()
         parts.append(_one(tokens, depth))
-    return joined("and", parts)
+    return _joined("and", parts)
 
 
 def _one(tokens: deque[str | Constraint], depth: int) -> Constraint:

@@ -1,0 +1,104 @@
+"""The options of ``flux batch`` and ``flux alloc``, whose job is an instance of its own."""
+
+import copy
+import json
+import os
+import re
+from typing import Any
+
+from flux.job._building.options import Count, JobOptions, NodeSize, Repeated, option
+from flux.job._building.values import MAX_CARRIED_FILE, BuildContext, file_entry
+from flux.job._jobspec import JobspecV1
+from flux_common.host.reading import in_words, read_text
+
+
+class NestOptions(JobOptions, NodeSize):
+    """The size of such a job is in slots, and it has one task on each node: the broker."""
+
+    nslots: Count = option("-n --nslots=N", "Take N slots.")
+    cores_per_slot: Count = option("-c --cores-per-slot=N", "Give each slot N cores.")
+    gpus_per_slot: Count = option("-g --gpus-per-slot=N", "Give each slot N GPUs.")
+    conf: Repeated = option("--conf=VALUE", "Configure it: KEY=VALUE, text, a file or a name.")
+    broker_opts: Repeated = option(
+        "--broker-opts=OPTIONS", "Options for its brokers, between commas."
+    )
+
+    def alloc_jobspec(
+        self, command: list[str], context: BuildContext, interactive: bool = False
+    ) -> JobspecV1:
+        """With no command, the instance runs a shell. ``interactive`` gives it a pseudoterminal."""
+        jobspec = self._sized_jobspec(command)
+        if interactive:
+            jobspec.setattr_shell_option("pty.interactive", 1)
+        self.apply(jobspec, context)
+        return jobspec
+
+    def batch_jobspec(self, script: str, command: list[str], context: BuildContext) -> JobspecV1:
+        """``script`` is the text to run, and ``command`` is its name and arguments, if any."""
+        jobspec = self._sized_jobspec(["{{tmpdir}}/script", *command[1:]])
+        jobspec.setattr("files.script", file_entry(script.encode(errors="surrogateescape"), 0o700))
+        options = copy.copy(self)
+        options.output = self.output or "flux-{{id}}.out"
+        options.job_name = self.job_name or (command[0] if command else "batch")
+        options.apply(jobspec, context)
+        return jobspec
+
+    def _sized_jobspec(self, program: list[str]) -> JobspecV1:
+        nodes, slots, cores = map(self._count, ("nodes", "nslots", "cores_per_slot"))
+        if nodes is None and slots is None:
+            raise ValueError("Number of slots to allocate must be specified: use -N or -n")
+        if 0 in (nodes, slots, cores):
+            raise ValueError("the numbers of nodes, slots and cores must be at least 1")
+        options = [word for text in self.broker_opts or () for word in text.split(",") if word]
+        return JobspecV1.from_nest_command(
+            program,
+            num_slots=slots or nodes or 1,
+            cores_per_slot=cores or 1,
+            gpus_per_slot=self._count("gpus_per_slot"),
+            num_nodes=nodes,
+            broker_opts=options,
+            conf=self._configuration() if self.conf else None,
+            exclusive=self.exclusive or slots is None,
+            environment={},
+        )
+
+    def _apply_placement(self, jobspec: JobspecV1, context: BuildContext) -> None:
+        super()._apply_placement(jobspec, context)
+        top = jobspec.resources[0]
+        if self.mem is not None and top["type"] == "node":
+            # --mem is for each slot, and the jobspec's is for the one broker on a node.
+            jobspec.attributes["system"]["memory"] *= top["with"][0]["count"]
+
+    def _configuration(self) -> dict[str, Any]:
+        from flux_common.formats.config import loading
+
+        table: dict[str, Any] = {}
+        for value in self.conf or ():
+            is_name = not {"=", "\n", "/", "{"}.intersection(value)
+            if is_name and not value.endswith((".toml", ".json")):
+                value = _named_configuration(value)
+            loading.merge(table, loading.from_option(value))
+        try:
+            json.dumps(table)
+        except TypeError:
+            raise ValueError("--conf: write dates and times as strings") from None
+        return table
+
+
+def _named_configuration(name: str) -> str:
+    home = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
+    roots = [home, *(os.environ.get("XDG_CONFIG_DIRS") or "/etc/xdg").split(":")]
+    for root in roots:
+        for suffix in (".toml", ".json"):
+            if os.path.isfile(path := os.path.join(root, "flux", "config", name + suffix)):
+                return path
+    raise ValueError(f"--conf: there is no named configuration {name!r} in {home}/flux/config")
+
+
+def read_script(path: str) -> str:
+    # A script may carry an archive at its end, but its first line is text.
+    script = read_text(path, MAX_CARRIED_FILE, nul_ok=True)
+    if "\0" in script[:4] + script.partition("\n")[0]:
+        hint = "save a script as UTF-8, or run a program with --wrap"
+        raise ValueError(f"{in_words(path)} is not UTF-8 text: {hint}")
+    return re.sub(r"\A\s+(?=#!)", "", script)

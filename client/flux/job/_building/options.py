@@ -1,0 +1,252 @@
+"""The options that describe a job, and what each does to its jobspec.
+
+To add an option, declare a field with ``option`` in one of the classes here, and use it in a
+method of that class. The commands take their parsing, help and completion from the declaration.
+Options that do not change the jobspec, such as ``--wait``, are in ``flux_cmd.submission``.
+"""
+
+import os
+from typing import Any
+
+from flux.job._building import values
+from flux.job._building.near_misses import check_tags
+from flux.job._building.values import BuildContext
+from flux.job._jobspec import JobspecV1
+from flux_common.formats.units import parse_fsd
+from flux_common.host.user_environment import user_environment
+
+#: A whole number, or its digits.
+Count = int | str | None
+#: The values of an option that may be given many times.
+Repeated = list[str] | None
+
+
+def option(usage: str, help: str) -> Any:
+    """Declare a field that is written as ``usage``: ``-q --queue=NAME``, or ``--requeue``."""
+    return usage, help
+
+
+class OptionGroup:
+    """Like a dataclass, but quicker to define, which matters at the start of every command.
+
+    A field that is not given is None. If it takes no value it is False, or 0 for a counted ``int``.
+    """
+
+    #: The type, usage and help of each field, inherited ones too.
+    declared = dict[str, tuple[Any, str, str]]()  # noqa: RUF012 (an annotation would be a field)
+
+    def __init_subclass__(cls) -> None:
+        bases = [base for base in cls.__bases__ if issubclass(base, OptionGroup)]
+        cls.declared = {name: each for base in bases for name, each in base.declared.items()}
+        for name, kind in cls.__annotations__.items():
+            usage, help = getattr(cls, name)
+            cls.declared[name] = kind, usage, help
+            setattr(cls, name, None if "=" in usage else kind())
+
+    def __init__(self, **options: Any) -> None:
+        if unknown := options.keys() - self.declared.keys():
+            raise TypeError(f"there is no option {min(unknown)}")
+        vars(self).update(options)
+
+    def _count(self, name: str) -> int | None:
+        if (value := getattr(self, name)) is not None and not str(value).isdecimal():
+            raise ValueError(f"--{name.replace('_', '-')}: {value!r} is not a whole number")
+        return None if value is None else int(value)
+
+
+class NodeSize(OptionGroup):
+    """How many nodes a job needs."""
+
+    nodes: Count = option("-N --nodes=N", "Spread the job over N nodes.")
+    exclusive: bool = option("-x --exclusive", "Take whole nodes.")
+
+
+class TaskSize(NodeSize):
+    """How many tasks a job has, and what they need."""
+
+    ntasks: Count = option("-n --ntasks=N", "Run N tasks.")
+    cores_per_task: Count = option("-c --cores-per-task=N", "Give each task N cores.")
+    gpus_per_task: Count = option("-g --gpus-per-task=N", "Give each task N GPUs.")
+    cores: Count = option("--cores=N", "Take N cores in all.")
+    tasks_per_node: Count = option("--tasks-per-node=N", "Run N tasks on each node.")
+    tasks_per_core: Count = option("--tasks-per-core=N", "Run N tasks on each core.")
+    gpus_per_node: Count = option("--gpus-per-node=N", "Take N GPUs on each node.")
+    taskmap: str | None = option("--taskmap=SCHEME", "block, or cyclic[:STRIDE].")
+
+    def _sized_jobspec(self, command: list[str]) -> JobspecV1:
+        per_resource = (self.cores, self.tasks_per_node, self.tasks_per_core, self.gpus_per_node)
+        is_per_task = all(value is None for value in per_resource)
+        jobspec = self._per_task(command) if is_per_task else self._per_resource(command)
+        if self.taskmap:
+            scheme, _, value = self.taskmap.partition(":")
+            extra = {"value": value} if value else {}
+            jobspec.setattr_shell_option("taskmap", {"scheme": scheme, **extra})
+        return jobspec
+
+    def _per_task(self, command: list[str]) -> JobspecV1:
+        nodes, tasks, cores = map(self._count, ("nodes", "ntasks", "cores_per_task"))
+        return JobspecV1.from_command(
+            command,
+            num_tasks=(nodes or 1) if tasks is None else tasks,
+            cores_per_task=1 if cores is None else cores,
+            gpus_per_task=self._count("gpus_per_task"),
+            num_nodes=nodes,
+            exclusive=self.exclusive or (nodes is not None and tasks is None),
+            environment={},
+        )
+
+    def _per_resource(self, command: list[str]) -> JobspecV1:
+        if (self.ntasks, self.cores_per_task, self.gpus_per_task) != (None, None, None):
+            raise ValueError("Per-resource options can't be used with per-task options")
+        per_node, per_core = map(self._count, ("tasks_per_node", "tasks_per_core"))
+        if per_node is not None and per_core is not None:
+            raise ValueError("--tasks-per-node can't be used with --tasks-per-core")
+        unit = "node" if per_node is not None else "core" if per_core is not None else None
+        return JobspecV1.per_resource(
+            command,
+            ncores=self._count("cores"),
+            nnodes=self._count("nodes"),
+            per_resource_type=unit,
+            per_resource_count=per_core if per_node is None else per_node,
+            gpus_per_node=self._count("gpus_per_node"),
+            exclusive=self.exclusive,
+            environment={},
+        )
+
+
+class JobOptions(OptionGroup):
+    """All but a job's size. These apply to any jobspec, whatever it runs."""
+
+    queue: str | None = option("-q --queue=NAME", "Submit to this queue.")
+    bank: str | None = option("-B --bank=NAME", "Record this bank with the job.")
+    requires: Repeated = option("--requires=QUERY", "Use only such nodes: 'ssd -host:n[1-3]'.")
+    mem: str | None = option("--mem=SIZE", "Reserve memory for each task, such as 500M or 4G.")
+    dependency: Repeated = option("--dependency=URI", "Wait for another job, as in afterok:JOBID.")
+    begin_time: str | None = option(
+        "--begin-time=WHEN", "Start no sooner than a date, or than +1h."
+    )
+    retries: Count = option("--retries=N", "Run a job that fails again, up to N times.")
+    requeue: bool = option(
+        "--requeue", "Run the job again if it is interrupted, but not if it fails."
+    )
+
+    input: str | None = option("--input=FILE", "Read standard input from FILE.")
+    output: str | None = option("--output=TEMPLATE", "Write output to a file, like out.{{id}}.")
+    error: str | None = option("--error=TEMPLATE", "Write standard error to a file.")
+    label_io: bool = option("-l --label-io", "Start each line with its task's rank.")
+    unbuffered: bool = option("-u --unbuffered", "Pass output on without waiting for whole lines.")
+
+    env: Repeated = option("--env=RULE", "NAME=VALUE, PATTERN to add, -PATTERN to drop, ^FILE.")
+    env_remove: Repeated = option("--env-remove=PATTERN", "The same as --env=-PATTERN.")
+    env_file: Repeated = option("--env-file=FILE", "The same as --env=^FILE.")
+    rlimit: Repeated = option("--rlimit=RULE", "NAME=VALUE, PATTERN to pass on, -PATTERN to drop.")
+
+    time_limit: str | None = option("-t --time-limit=TIME", "Minutes, or a duration such as 30s.")
+    job_name: str | None = option("--job-name=NAME", "Name the job.")
+    cwd: str | None = option("--cwd=DIR", "Run in this directory.")
+    signal: str | None = option("--signal=SIG@TIME", "Send SIG this long before the time limit.")
+    setopt: Repeated = option("-o --setopt=KEY=VALUE", "Set a shell option.")
+    setattr: Repeated = option("-S --setattr=KEY=VALUE", "Set an attribute of the jobspec.")
+    add_file: Repeated = option(
+        "--add-file=NAME=FILE", "Copy a small file into the job's {{tmpdir}}."
+    )
+
+    def apply(self, jobspec: JobspecV1, context: BuildContext) -> None:
+        """Complete a jobspec that has its command and its size, and an empty environment."""
+        jobspec.cwd = values.absolute_directory(self.cwd or os.curdir)
+        if self.time_limit is not None:
+            jobspec.duration = values.time_limit(self.time_limit)
+        if self.job_name:
+            jobspec.setattr("job.name", self.job_name)
+        if self.signal is not None:
+            name, _, time = self.signal.partition("@")
+            number, seconds = values.parse_signal(name or "USR1"), parse_fsd(time or "60")
+            jobspec.setattr_shell_option("signal", {"signum": number, "timeleft": seconds})
+        for argument in self.add_file or ():
+            name, entry = context.once(values.added_file, argument)
+            files = jobspec.attributes["system"].setdefault("files", {})
+            if files.get(name, entry) != entry:
+                context.warn(f"--add-file: only the last {name} is added; name each with NAME=")
+            files[name] = dict(entry)
+        self._apply_placement(jobspec, context)
+        self._apply_streams(jobspec, context)
+        variables = self._apply_rules(jobspec, context)
+        # These come last, so that they can override what any other option has set.
+        for setting in self.setopt or ():
+            jobspec.setattr_shell_option(*values.checked_setting("--setopt", setting, context))
+        for setting in self.setattr or ():
+            jobspec.setattr(*values.checked_setting("--setattr", setting, context))
+        if not isinstance(jobspec.environment, dict | None):
+            raise ValueError("--setattr: the environment must be a mapping")
+        jobspec.environment = variables | (jobspec.environment or {})
+
+    def _apply_placement(self, jobspec: JobspecV1, context: BuildContext) -> None:
+        """Say where and when the job may run."""
+        if self.queue:
+            jobspec.queue = self.queue
+        if self.bank:
+            jobspec.setattr("bank", self.bank)
+        if self.requires:
+            from flux.job._building.requirements import parse_requirements
+
+            jobspec.setattr("constraints", parse_requirements(self.requires))
+        if self.mem is not None:
+            jobspec.setattr("memory", values.memory(self.mem))
+        dependencies = [values.dependency(uri) for uri in self.dependency or ()]
+        if self.begin_time is not None:
+            timestamp = context.once(values.begin_time, self.begin_time)
+            dependencies.append({"scheme": "begin-time", "value": timestamp})
+        if dependencies:
+            jobspec.setattr("dependencies", dependencies)
+        if retries := self._count("retries"):
+            jobspec.setattr("retries", retries)
+        if self.requeue:
+            jobspec.setattr("requeue", True)
+
+    def _apply_streams(self, jobspec: JobspecV1, context: BuildContext) -> None:
+        if self.input:
+            jobspec.stdin = self.input
+        for stream, path in (("stdout", self.output), ("stderr", self.error)):
+            if path is not None and path not in ("kvs", "none"):
+                setattr(jobspec, stream, path)
+                check_tags(path, context.warn)
+                if self.label_io:
+                    jobspec.setattr_shell_option(f"output.{stream}.label", True)
+        if self.unbuffered:
+            jobspec.unbuffered = True
+
+    def _apply_rules(self, jobspec: JobspecV1, context: BuildContext) -> dict[str, str]:
+        """Follow the rules for the environment and for resource limits. Returns the variables."""
+        variables = context.once(user_environment)
+        if rules := tuple(self._environment_rules()):
+            from flux.job._building.environment import Environment
+
+            environment = context.once(Environment, rules, context)
+            variables = environment.variables
+            if environment.templates:
+                jobspec.setattr_shell_option("env-expand", dict(environment.templates))
+        if limits := context.once(values.resource_limits, *(self.rlimit or ())):
+            jobspec.setattr_shell_option("rlimit", dict(limits))
+        return variables
+
+    def _environment_rules(self, order: list[str] | None = None) -> list[str]:
+        """The three options that hold rules, as one list. ``order`` names the option of each."""
+        rules = {
+            "--env": iter(self.env or ()),
+            "--env-remove": (f"-{pattern}" for pattern in self.env_remove or ()),
+            "--env-file": (f"^{path}" for path in self.env_file or ()),
+        }
+        if order is None:
+            return [rule for some in rules.values() for rule in some]
+        return [next(rules[name]) for name in order if name in rules]
+
+
+class SubmitOptions(JobOptions, TaskSize):
+    """For a job that runs a command as tasks: ``flux submit``, ``run`` and ``bulksubmit``."""
+
+    def jobspec(self, command: list[str], context: BuildContext) -> JobspecV1:
+        if not command:
+            raise ValueError("job command and arguments are missing")
+        jobspec = self._sized_jobspec(command)
+        self.apply(jobspec, context)
+        return jobspec
