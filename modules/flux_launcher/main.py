@@ -47,8 +47,8 @@ from flux_common.protocol.wire import FrameReader, loads
 from flux_launcher.launch.local_launch import Shell
 from flux_launcher.reporter import Reporter, fault_note
 from flux_launcher.state import Node
-from flux_launcher.system.children import Children
 from flux_launcher.system.loop import Loop
+from flux_launcher.system.processes import Children
 
 _MAX_HOSTFILE = 4 << 20
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3

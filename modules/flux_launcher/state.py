@@ -10,12 +10,12 @@ from flux_common.protocol.launcher import (
     CREDIT_STEP,
     Report,
 )
-from flux_launcher.deferred import Rush
-from flux_launcher.launch.environment import BaseEnvironment
-from flux_launcher.system.children import Children
+from flux_launcher.environment import BaseEnvironment
+from flux_launcher.launch.deferred import Rush
 from flux_launcher.system.limits import ResourceLimits
 from flux_launcher.system.loop import Loop
 from flux_launcher.system.pmi_library import PmiLibrary
+from flux_launcher.system.processes import Children
 from flux_launcher.system.tmpdirs import Tmpdirs
 from flux_launcher.system.tripwires import Tripwires
 

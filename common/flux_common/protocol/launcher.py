@@ -243,7 +243,7 @@ class StillRunning(NamedTuple):
 
 class Inspected(NamedTuple):
     serial: int
-    #: As ``flux_launcher.launch.inspection`` describes it.
+    #: As ``flux_launcher.system.inspection`` describes it.
     state: dict[str, Any]
 
 

@@ -40,8 +40,8 @@ from flux_launcher.streams.input import Input
 from flux_launcher.streams.output import Output
 from flux_launcher.streams.pmi import Pmi
 from flux_launcher.streams.streams import Streams, close_if_silent
-from flux_launcher.system.children import kill_before_exec, signal_group
 from flux_launcher.system.loop import GuardedLoop, Work
+from flux_launcher.system.processes import kill_before_exec, signal_group
 
 # A job that lasts longer may have led some other process into its temporary directory, as with
 # flux exec, and a new directory costs little beside it.
@@ -160,7 +160,7 @@ class Shell:
         def look() -> None:
             state: dict[str, Any]
             try:
-                from flux_launcher.launch import inspection  # psutil is slow to import.
+                from flux_launcher.system import inspection  # psutil is slow to import.
 
                 state = {"step": step, "tasks": inspection.describe_tasks(tasks)}
             except Exception as error:

@@ -13,8 +13,8 @@ from flux_common.errors import describe
 from flux_common.formats.idset import IDset
 from flux_common.formats.jobspec.program import Destination
 from flux_common.protocol.launcher import Launch
+from flux_launcher.environment import Environment
 from flux_launcher.launch import missing_program, staging
-from flux_launcher.launch.environment import Environment
 from flux_launcher.launch.task_context import Setting
 from flux_launcher.state import Node
 from flux_launcher.streams.output import STREAMS, Pipe

@@ -9,7 +9,7 @@ from flux_common.formats.jobspec.program import Binding
 from flux_common.formats.jobspec.stored import job_key
 from flux_common.host.hardware import Gpus
 from flux_common.protocol.launcher import Launch
-from flux_launcher.launch.environment import Environment, Layer
+from flux_launcher.environment import Environment, Layer
 from flux_launcher.state import Node
 from flux_launcher.system.spawn import PMI_DESCRIPTOR
 

@@ -15,8 +15,8 @@ from functools import partial
 from pathlib import Path
 
 from flux_common.errors import describe
-from flux_launcher.system.children import Children
 from flux_launcher.system.loop import Loop
+from flux_launcher.system.processes import Children
 from flux_launcher.system.tools import run_tool
 
 _SOURCE = Path(__file__).with_name("libpmi.c")

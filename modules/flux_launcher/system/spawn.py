@@ -18,7 +18,7 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 
 from flux_common.errors import plain
-from flux_launcher.launch.environment import CStrings, Environment, c_strings
+from flux_launcher.environment import CStrings, Environment, c_strings
 
 #: What the child does before exec.
 Preparations = tuple[Callable[[], None], ...]

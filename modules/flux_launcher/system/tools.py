@@ -5,10 +5,10 @@ import os
 import queue
 from collections.abc import Mapping
 
-from flux_launcher.launch.environment import BaseEnvironment
+from flux_launcher.environment import BaseEnvironment
 from flux_launcher.system import spawn
-from flux_launcher.system.children import Children
 from flux_launcher.system.loop import Loop
+from flux_launcher.system.processes import Children
 
 
 def run_tool(
