@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeAlias
 from flux_common.host.user_environment import ascii_only
 
 _ENCODING = sys.getfilesystemencoding()
+# The variables that decide how job ids are spelt.
 _SPELL_IDS = frozenset(("FLUX_F58_FORCE_ASCII", "LC_ALL", "LC_CTYPE", "LANG"))
 
 CStrings: TypeAlias = "ctypes.Array[ctypes.c_char_p]"
@@ -19,7 +20,7 @@ class Environment(NamedTuple):
     #: The array of pointers, with its final null.
     pointers: bytes
     search_path: str
-    #: What they point into.
+    #: What they point into, which must stay alive.
     owners: tuple[object, ...]
 
 
@@ -64,7 +65,7 @@ class BaseEnvironment:
         return _ENCODING != "utf-8" or ascii_only(chosen)
 
     def updated(self, changes: Mapping[str, object], usual: Layer = _NO_LAYER) -> Environment:
-        """``usual`` has changes that many tasks share. None is PATH, or in ``changes``."""
+        """``usual`` has changes that many tasks share, and neither PATH nor any of ``changes``."""
         shared = self._without(usual.names, *changes)
         own = c_strings(_entries(changes))
         path = changes.get("PATH", self._variables.get("PATH"))

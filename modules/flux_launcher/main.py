@@ -1,75 +1,73 @@
-"""The launcher's process. The first frame holds the broker's attributes; the rest hold orders.
+"""The launcher's process, which joins a ``Launcher`` to Linux and to its broker's socket.
 
-It lives as long as its socket. When that closes, for whatever reason, it kills all that it started.
+It lives as long as that socket. When it closes, for any reason, we kill all that we started.
 """
 
 import ctypes
-import errno
 import gc
 import os
 import signal
 import socket
 import time
 import traceback
-from functools import partial
 from typing import NoReturn
 
-from flux_common.errors import describe
+from flux_common.host import hardware
 from flux_common.host.leftovers import kill_descendants
-from flux_common.protocol.launcher import (
-    ORDERS,
-    Abandon,
-    Credit,
-    Failed,
-    Finished,
-    HostfileRead,
-    Inspect,
-    KeepEnvironment,
-    Launch,
-    LaunchOrder,
-    LeaveBarrier,
-    Mute,
-    Order,
-    OthersDone,
-    Ping,
-    ReadHostfile,
-    Report,
-    Resize,
-    SendInput,
-    Signal,
-    Start,
-    Started,
-    Terminate,
-    Write,
-)
-from flux_common.protocol.messages import unreachable
 from flux_common.protocol.wire import FrameReader, loads
-from flux_launcher.launch.local_launch import Shell
-from flux_launcher.reporter import Reporter, fault_note
-from flux_launcher.state import Node
-from flux_launcher.system.loop import Loop
-from flux_launcher.system.processes import Children
+from flux_launcher.launch.task_context import NodeFacts
+from flux_launcher.launcher import Launcher
+from flux_launcher.seam import System
+from flux_launcher.system import descriptors, files
+from flux_launcher.system.limits import ResourceLimits
+from flux_launcher.system.loop import EpollLoop
+from flux_launcher.system.pmi_library import LazyPmiLibrary
+from flux_launcher.system.processes import ChildProcesses
+from flux_launcher.system.tmpdirs import ReusedTmpdirs
 
-_MAX_HOSTFILE = 4 << 20
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
-class Launcher:
+class _Process:
+    #: None until the first frame has brought the broker's attributes.
+    _launcher: Launcher | None = None
+
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
         self._reader = FrameReader()
         self._buffer = memoryview(bytearray(1 << 18))
-        self._children = Children()
-        self._loop = Loop(self._end_turn)
-        self._loop.watch_signals(
-            {signal.SIGTERM: self._on_sigterm, signal.SIGCHLD: self._children.reap}
-        )
+        self._loop = EpollLoop()
         self._loop.watch(connection.fileno(), self._read)
-        self._node: Node | None = None
-        self._reporter = Reporter(connection)
 
     def run(self) -> None:
-        self._loop.run(self._exit)
+        self._loop.run(self._end_turn, self._exit)
+
+    def _read(self) -> None:
+        if not (size := self._connection.recv_into(self._buffer)):
+            raise EOFError
+        for body in self._reader.feed(bytes(self._buffer[:size])):
+            if self._launcher:
+                self._launcher.obey(body)
+            else:
+                self._launcher = self._assemble(loads(body))
+
+    def _assemble(self, attrs: dict[str, str]) -> Launcher:
+        loop, limits = self._loop, ResourceLimits()
+        self._processes = processes = ChildProcesses(loop, limits)
+        self._tmpdirs = tmpdirs = ReusedTmpdirs(attrs["rundir"])
+        self._library = library = LazyPmiLibrary(attrs["rundir"], loop, processes)
+        system = System(time, loop, descriptors, files, tmpdirs, processes, limits, library)
+        node = NodeFacts(attrs, hardware.cores(), hardware.gpus(), library.path)
+        launcher = Launcher(system, node, self._connection.sendall)
+        library.on_failure = launcher.fail_launches_of
+        loop.watch_signals({signal.SIGTERM: launcher.note_sigterm, signal.SIGCHLD: processes.reap})
+        return launcher
+
+    def _end_turn(self) -> float | None:
+        if not self._launcher:
+            return None
+        until_search = self._processes.tripwires.catch_up(now := time.monotonic())
+        return self._launcher.end_turn(now) or until_search
 
     def _exit(self, reason: BaseException) -> NoReturn:
         hung_up = isinstance(reason, (EOFError, ConnectionError))
@@ -77,102 +75,19 @@ class Launcher:
             if not hung_up:
                 traceback.print_exception(reason)
             kill_descendants()
-            if node := self._node:
-                for shell in node.launches.values():
-                    node.tmpdirs.remove(shell.setting.tmpdir)
-                node.tmpdirs.close()
-                node.pmi_library.remove()
+            if self._launcher:
+                for launch in self._launcher.launches.values():
+                    self._tmpdirs.remove(launch.context.tmpdir)
+                self._tmpdirs.close()
+                self._library.remove()
         finally:
-            os._exit(0 if hung_up else 1)  # Threads may be stuck for good.
-
-    def _on_sigterm(self) -> None:
-        """A batch system sends this to every process. We stay, so that tasks have time to save."""
-        for shell in self._node.launches.values() if self._node else ():
-            shell.note_sigterm()
-
-    def _end_turn(self) -> float | None:
-        if not (node := self._node):
-            return None
-        now = time.monotonic()
-        longest = node.rush.catch_up(now)
-        search = node.tripwires.catch_up(now)
-        # A wait for reports is short, and work that was put off has that much slack.
-        return (node.reports and self._reporter.send_due(node, now)) or longest or search
-
-    def _read(self) -> None:
-        if not (size := self._connection.recv_into(self._buffer)):
-            raise EOFError
-        for body in self._reader.feed(bytes(self._buffer[:size])):
-            if self._node is None:
-                self._node = Node(loads(body), self._children, self._loop)
-                continue
-            for order in map(ORDERS.unpack, loads(body)):
-                _obey(self._node, order)
-
-
-def _obey(node: Node, order: Order) -> None:
-    if isinstance(order, Start):
-        try:
-            node.launches[order.serial] = Shell(node, order.serial, Launch.of(order))
-        except Exception as error:
-            serial = order.serial
-            node.reports += [Started(serial, []), Failed(serial, fault_note(error), 1)]
-            node.reports.append(Finished(serial, 1))
-    elif isinstance(order, KeepEnvironment):
-        node.keep_environment(order.slot, order.text)
-    elif isinstance(order, ReadHostfile):
-        node.loop.blocking(partial(_read_hostfile, node, order.serial, order.path))
-    elif shell := node.launches.get(order.serial):
-        shell.loop.call(_pass_on, shell, order)
-
-
-def _pass_on(shell: Shell, order: LaunchOrder) -> None:
-    match order:
-        case Credit():
-            shell.streams.output.credit(order.size)
-        case SendInput():
-            shell.streams.input.send(order.data, order.end, order.task_ranks)
-        case Write():
-            shell.write(order.source_rank, order.stream, order.data)
-        case Signal():
-            shell.signal(order.number)
-        case Terminate():
-            shell.terminate(order.number)
-        case Abandon():
-            shell.abandon()
-        case Mute():
-            shell.streams.output.mute(order.stream)
-        case Resize():
-            shell.streams.output.resize(order.rows, order.columns)
-        case OthersDone():
-            shell.others_done()
-        case LeaveBarrier():
-            shell.streams.pmi.leave_barrier(order.values)
-        case Ping():
-            shell.ping()
-        case Inspect():
-            shell.inspect()
-        case _:
-            unreachable(order)
-
-
-def _read_hostfile(node: Node, serial: int, path: str) -> None:
-    report: Report
-    try:
-        with open(path, encoding="utf-8-sig", errors="replace") as file:
-            if len(text := file.read(_MAX_HOSTFILE + 1)) > _MAX_HOSTFILE:
-                raise OSError(errno.EFBIG, f"it is over the limit of {_MAX_HOSTFILE >> 20} MiB")
-        report = HostfileRead(serial, text)
-    except Exception as error:
-        cause = error.strerror if isinstance(error, OSError) else describe(error)
-        report = Failed(serial, f"cannot read the hostfile {path!r}: {cause}", 1)
-    node.loop.post(lambda: node.reports.append(report))
+            os._exit(0 if hung_up else 1)  # A normal exit would wait for threads that are stuck.
 
 
 def main(descriptor: int) -> None:
     os.set_inheritable(descriptor, False)
     gc.freeze()
-    # Or else the pages of each piece of output go back to Linux, and are faulted in again.
+    # Otherwise the pages of each piece of output go back to Linux, and are faulted in again.
     for parameter in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
         ctypes.CDLL(None).mallopt(parameter, 4 << 20)
-    Launcher(socket.socket(fileno=descriptor)).run()
+    _Process(socket.socket(fileno=descriptor)).run()

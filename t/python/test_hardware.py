@@ -8,8 +8,8 @@ import pytest
 from flux_common.formats.jobspec.program import Binding, Program
 from flux_common.host import hardware
 from flux_common.host.hardware import Gpus
-from flux_common.protocol.launcher import Launch
-from flux_launcher.launch.task_context import Setting
+from flux_common.protocol.launcher import Start
+from flux_launcher.launch.task_context import NodeFacts, TaskContext
 
 GIB = 1 << 30
 
@@ -96,13 +96,11 @@ def test_a_variable_alone_makes_no_gpu(tmp_path):
 
 
 def environment_of_task(gpus, allocated):
-    node = Mock(
-        attrs=dict.fromkeys(("rundir", "rank", "local-uri", "jobid-path"), ""),
-        environments={None: Mock(updated=lambda own, usual: own | usual.variables)},
-        gpus=gpus,
-    )
-    launch = Launch(Program(["true"], gpus=Binding("on")), None, {}, jobid=1, gpus=allocated)
-    return {k: v for k, v in Setting(node, launch).environment(0).items() if v is not None}
+    attrs = dict.fromkeys(("rundir", "rank", "local-uri", "jobid-path"), "")
+    base = Mock(updated=lambda own, usual: own | usual.variables)
+    start = Start(1, Program(["true"], gpus=Binding("on")).encode(), None, {}, 1, gpus=allocated)
+    context = TaskContext(NodeFacts(attrs, [], gpus, ""), start, base)
+    return {k: v for k, v in context.environment(0).items() if v is not None}
 
 
 @pytest.mark.parametrize("vendor", ["nvidia", "amd"])

@@ -85,18 +85,18 @@ class Launcher:
 @pytest.mark.parametrize(
     ("place", "script"),
     [
-        ("launch.task_context.Setting.__init__", ":"),
-        ("launch.task_context.Setting.environment", ":"),
+        ("launch.task_context.TaskContext.__init__", ":"),
+        ("launch.task_context.TaskContext.environment", ":"),
         ("system.limits.ResourceLimits.follow", ":"),
-        ("launch.local_launch.Shell._open_streams", "exec sleep 600"),
+        ("launch.local_launch.LocalLaunch._open_streams", "exec sleep 600"),
         ("streams.streams.Streams.connect", "exec sleep 600"),
-        ("streams.streams.Streams.log_redirects", "exec sleep 600"),
+        ("launch.task_context.TaskContext.redirects", "exec sleep 600"),
         ("streams.streams.Streams.task_exited", ":"),
         ("streams.output.Output._pass_on", "exec yes"),
         ("streams.output.Output._write_whole", "exec yes"),
         ("streams.pmi.Pmi._read", "exec bash -c 'echo cmd=init >&17; exec sleep 600'"),
-        ("launch.local_launch.Shell._tidy", ":"),
-        ("system.tmpdirs.Tmpdirs.remove", ":"),
+        ("launch.local_launch.LocalLaunch._tidy", ":"),
+        ("system.tmpdirs.ReusedTmpdirs.remove", ":"),
     ],
 )
 def test_a_planted_fault(tmp_path, place, script):

@@ -8,7 +8,7 @@ import pytest
 from shell_jobs import Jobs
 from waiting import until
 
-from flux_launcher.system.tmpdirs import Tmpdirs
+from flux_launcher.system.tmpdirs import ReusedTmpdirs
 
 UTF8 = ["env", "-u", "FLUX_F58_FORCE_ASCII", "LC_ALL=C.UTF-8"]
 
@@ -21,7 +21,7 @@ def jobs(start):
 
 
 def test_an_untouched_directory_is_used_again(tmp_path):
-    tmpdirs = Tmpdirs(str(tmp_path))
+    tmpdirs = ReusedTmpdirs(str(tmp_path))
     tmpdirs.make(first := f"{tmp_path}/a")
     held = os.open(first, os.O_PATH)
     assert tmpdirs.put_away(first)
@@ -40,7 +40,7 @@ def test_an_untouched_directory_is_used_again(tmp_path):
     ],
 )
 def test_a_used_directory_is_not_though_its_times_are_restored(tmp_path, use):
-    tmpdirs = Tmpdirs(str(tmp_path))
+    tmpdirs = ReusedTmpdirs(str(tmp_path))
     tmpdirs.make(str(path := tmp_path / "a"))
     before = path.stat()
     try:

@@ -4,12 +4,14 @@ import asyncio
 
 import pytest
 from simulator.allocation import Shape
-from simulator.machine import Launcher, Script
 from simulator.scenario import Scenario
+from simulator.tasks import Script
 from simulator.users import Job
 
 from flux_broker.overlay.link import WINDOW
-from flux_common.protocol.wire import MAX_BACKLOG
+from flux_common.protocol.launcher import ORDERS, REPORTS, Relay, Write
+from flux_common.protocol.wire import MAX_BACKLOG, frame, loads
+from flux_launcher.launcher import Launcher
 
 TREE = Shape(size=127, fanout=2, cores=1)
 PIECE = bytes(64 << 10)
@@ -35,6 +37,20 @@ def links(scenario):
         yield from process.broker.overlay._links()
 
 
+def note_writes(monkeypatch):
+    """For each source rank, the first byte of every ``Write`` that comes to a launcher."""
+    written, obey = {}, Launcher.obey
+
+    def spy(launcher, orders):
+        for order in map(ORDERS.unpack, loads(orders)):
+            if isinstance(order, Write):
+                written.setdefault(order.source_rank, []).append(order.data[0])
+        obey(launcher, orders)
+
+    monkeypatch.setattr(Launcher, "obey", spy)
+    return written
+
+
 async def pause(scenario, rank, write):
     """Call ``write`` while a broker is paused. Returns the largest backlog of any link."""
     loop = scenario.allocation.processes[rank].loop
@@ -49,15 +65,7 @@ async def pause(scenario, rank, write):
 
 @pytest.mark.parametrize(("first_node", "paused"), [(1, 0), (1, 1), (3, 3)], ids=str)
 def test_many_nodes_write_one_file_through_a_paused_broker(monkeypatch, first_node, paused):
-    written, obey = {}, Launcher._obey
-
-    def note_writes(launcher, orders):
-        for name, _, *details in orders:
-            if name == "write":
-                written.setdefault(details[0], []).append(details[2][0])
-        obey(launcher, orders)
-
-    monkeypatch.setattr(Launcher, "_obey", note_writes)
+    written = note_writes(monkeypatch)
 
     async def story(scenario):
         if first_node:
@@ -70,9 +78,11 @@ def test_many_nodes_write_one_file_through_a_paused_broker(monkeypatch, first_no
         def write():
             for rank in writers:
                 (launcher,) = scenario.allocation.processes[rank].machine.launchers
-                (serial,) = launcher.running
+                (serial,) = launcher.logic.launches
+                # These go round the launch's window, which would keep the links from filling.
                 for number in range(count):
-                    launcher._report(("relay", serial, "stdout", bytes([number]) + PIECE))
+                    relay = Relay(serial, "stdout", bytes([number]) + PIECE)
+                    launcher._report(frame([REPORTS.pack(relay)]))
 
         assert await pause(scenario, paused, write) < MAX_BACKLOG / 2
         await asyncio.sleep(10)
@@ -82,13 +92,7 @@ def test_many_nodes_write_one_file_through_a_paused_broker(monkeypatch, first_no
 
 
 def test_large_orders_for_many_nodes_wait_for_a_paused_broker_between(monkeypatch):
-    got, obey = [], Launcher._obey
-
-    def note_orders(launcher, orders):
-        got.extend(details[0] for name, _, *details in orders if name == "large")
-        obey(launcher, orders)
-
-    monkeypatch.setattr(Launcher, "_obey", note_orders)
+    written = note_writes(monkeypatch)
 
     async def story(scenario):
         await start_job(scenario, "wide", TREE.size)
@@ -99,11 +103,11 @@ def test_large_orders_for_many_nodes_wait_for_a_paused_broker_between(monkeypatc
         def write():
             for rank in below:
                 for number in range(20):
-                    leader.loop.post(channels[rank].order, "large", 0, (rank, number), PIECE)
+                    order = Write(0, rank, "stdout", bytes([number]) + PIECE)
+                    leader.loop.post(channels[rank].order, order)
 
         assert await pause(scenario, 1, write) < MAX_BACKLOG
         await asyncio.sleep(20)
-        for rank in below:
-            assert [number for to, number in got if to == rank] == list(range(20))
+        assert written == {rank: list(range(20)) for rank in below}
 
     play(story)

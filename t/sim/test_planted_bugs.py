@@ -21,6 +21,8 @@ from flux_common.protocol.sched import (
     Free,
 )
 from flux_common.protocol.sequence import Sequence
+from flux_launcher.launch.local_launch import LocalLaunch
+from flux_launcher.streams.streams import Streams
 from flux_modules.job_exec.channel import Channel
 from flux_modules.job_exec.runs.doubt import Doubt
 from flux_modules.job_exec.runs.real_run import RealRun
@@ -155,6 +157,33 @@ def test_a_task_that_saves_its_work_and_exits_well_counts_as_done(plant):
             real(run, launch, report)
 
     assert_caught("a job that was cut short does not count as done", "restart")
+
+
+def test_a_launch_does_not_wait_for_the_output_of_tasks_that_have_exited(plant):
+    @plant(LocalLaunch)
+    def _advance(real, launch):
+        if launch._streams and launch.tasks and not launch._live_tasks:
+            launch._streams.output.discard()
+        real(launch)
+
+    assert_caught("all output is stored once", "stall")
+
+
+def test_a_launch_does_not_wait_for_what_other_nodes_write_to_its_file(plant):
+    @plant(LocalLaunch)
+    def _started(real, launch, failure):
+        launch._awaits_others = False
+        real(launch, failure)
+
+    assert_caught("all output is stored once", "stall")
+
+
+def test_the_input_of_a_task_that_has_exited_is_left_open(plant):
+    @plant(Streams)
+    def task_exited(real, streams, task):
+        return streams.pmi.task_exited(task.rank)
+
+    assert_caught("a launch tidies up", "stall")
 
 
 def test_the_last_report_to_arrive_is_believed(plant):

@@ -2,13 +2,16 @@
 
 import asyncio
 import errno
+from unittest.mock import patch
 
 import pytest
 from simulator import throwing
 from simulator.allocation import Shape
-from simulator.machine import Script
 from simulator.scenario import Scenario
+from simulator.tasks import Script
 from simulator.users import Job
+
+from flux_launcher.streams.pmi import Pmi
 
 CHAIN = Shape(size=4, fanout=1, cores=1)
 
@@ -131,11 +134,39 @@ async def test_a_job_loses_no_output_when_others_have_crowded_its_link(scenario)
 async def test_a_large_barrier_ends_once_though_a_broker_above_its_nodes_dies(scenario):
     await scenario.boot(CHAIN)
     await start_job(scenario, 2, seconds=50)  # It takes ranks 0 and 1.
+    spy = patch.object(Pmi, "leave_barrier", autospec=True, side_effect=Pmi.leave_barrier)
+    leave_barrier = scenario.faults.patches.enter_context(spy)
     job = scenario.users.add(Job("mpi", Script(100, puts=3 << 19), nodes=2))
     await scenario.users.submit(job, scenario.connect(0))
     scenario.world.after_steps(scenario.world.random.randint(1, 40), lambda: kill(scenario, 1))
     await scenario.users.watch(job, "eventlog", scenario.connect(0))
-    assert job.script.barriers == {0: [2], 1: [2]}
+    assert job.script.barriers == {0: [2], 1: [2]} and leave_barrier.call_count == 2
+
+
+@pytest.mark.parametrize("to_file", [False, True])
+def test_tasks_wait_in_their_writes_while_their_output_cannot_be_stored(to_file):
+    async def story(scenario):
+        await scenario.boot(Shape(size=2, fanout=1, cores=1))
+        script = Script(seconds=2, lines=100, width=30_000)
+        job = scenario.users.add(Job("job", script, nodes=2, to_file=to_file))
+        await scenario.users.submit(job, scenario.connect(0))
+        await scenario.until(lambda: len(script.starts) == 2, "the job starts")
+        mend = scenario.allocation.network.cut(1)
+        await asyncio.sleep(10)
+        assert [task.rank for task in scenario.allocation.processes[1].machine.tasks()] == [1]
+        mend()
+        await scenario.conclude()  # It checks that all the output was stored.
+
+    Scenario(0).run(story)
+
+
+@plot()
+async def test_the_short_cuts_for_a_stream_of_short_jobs_lose_no_output(scenario):
+    await scenario.boot(Shape(size=1, fanout=1, cores=2))
+    leader = scenario.connect(0)
+    for number in range(60):
+        script = Script(scenario.world.span(1e-4, 0.03), lines=int(number % 5 == 4))
+        await scenario.users.submit(scenario.users.add(Job(f"job{number}", script)), leader)
 
 
 @pytest.mark.parametrize("place", throwing.PLACES, ids=lambda place: place[1])
@@ -146,7 +177,7 @@ def test_a_fault_in_the_work_for_one_job_fails_that_job_alone(place):
         await leader.rpc("module.remove", {"name": "sched"})
         first = users.add(Job("first", Script(3, lines=3), nodes=2))
         await users.submit(first, leader)
-        script = Script(10, lines=2, failures=1)
+        script = Script(10, lines=2, failures=1, puts=10)
         cursed = Job("cursed", script, 2, retries=1, dependency=("after", first))
         await users.submit(users.add(cursed), leader)
         await users.submit(users.add(Job("last", Script(20, lines=3), nodes=2)), leader)
@@ -186,8 +217,8 @@ async def test_a_long_script_that_outlives_its_signalled_program_is_not_taken_as
     await scenario.users.submit(job, scenario.connect(0))
     await asyncio.sleep(50)
     leader = scenario.allocation.processes[0]
-    (launcher,) = leader.machine.launchers
-    launcher._end(*launcher.running, 0)
+    (task,) = leader.machine.tasks()
+    task.exit(0)
     await asyncio.sleep(0.05)
     scenario.faults.all_interrupted = True
     leader.loop.post(leader.get_sigterm)

@@ -13,7 +13,6 @@ serial number that the module chooses. The least that is said about a launch is:
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from flux_common.formats.jobspec.program import Program, decode_program
 from flux_common.protocol.messages import Codec
 
 ENTRY = "flux_launcher.main"
@@ -299,27 +298,3 @@ Report = (
 )
 ORDERS: Codec[Order] = Codec(Order)
 REPORTS: Codec[Report] = Codec(Report)
-
-
-class Launch(NamedTuple):
-    program: Program
-    #: The slot of the base environment, or None.
-    environment: int | None
-    overrides: dict[str, str | None]
-    #: None for a bare command: it gets nothing of a job's setting, and its output is relayed.
-    jobid: int | None = None
-    node: int = 0
-    nnodes: int = 1
-    ntasks: int = 1
-    task_ranks: Sequence[int] = (0,)
-    #: Bit sets.
-    cores: int = 0
-    gpus: int = 0
-    #: The RFC 34 blocks.
-    taskmap: Sequence[list[int]] = ()
-    #: None for a job that is never retried.
-    attempt: int | None = None
-
-    @classmethod
-    def of(cls, start: Start) -> "Launch":
-        return cls(decode_program(start.program), *start[2:])

@@ -1,35 +1,35 @@
-"""A stream of short, silent jobs, in which some work is put off because it is seldom needed.
+"""Work that is put off during a stream of short, silent jobs, because it is then seldom needed.
 
-A task that exits without a word never needs its streams watched, and a directory that the next
-job takes never needs putting aside. On a node that is in no rush, nothing waits.
+A task that exits without a word never needs its streams watched, and a temporary directory that
+the next job takes never needs putting aside. At any other time, nothing is put off.
 """
 
-import time
 from collections import deque
-from collections.abc import Callable
+
+from flux_launcher.seam import Callback, Clock
 
 _SECONDS = 0.02
 
 
-class Rush:
-    def __init__(self) -> None:
-        self._until = 0.0
-        self._put_off: deque[tuple[float, Callable[[], None]]] = deque()
+class DeferredWork:
+    def __init__(self, clock: Clock) -> None:
+        self._monotonic = clock.monotonic
+        self._deferring_until = 0.0
+        self._waiting: deque[tuple[float, Callback]] = deque()
 
-    def note_exit(self, silent: bool) -> None:
-        self._until = time.monotonic() + _SECONDS if silent else 0.0
+    def note_short_job(self, silent: bool) -> None:
+        self._deferring_until = self._monotonic() + _SECONDS if silent else 0.0
 
-    def put_off(self, work: Callable[[], None]) -> bool:
-        """False if we are in no rush, and the caller should do it now."""
-        if (now := time.monotonic()) < self._until:
-            self._put_off.append((now + _SECONDS, work))
-            return True
-        return False
+    def now_or_later(self, work: Callback) -> None:
+        if (now := self._monotonic()) < self._deferring_until:
+            self._waiting.append((now + _SECONDS, work))
+        else:
+            work()
 
     def catch_up(self, now: float) -> float | None:
-        """Do what is due. Returns how long the next may wait."""
-        waiting = self._put_off
+        """Do what is due, and return how long the rest may wait."""
+        waiting = self._waiting
         while waiting and waiting[0][0] <= now:
             waiting.popleft()[1]()
-        # With some slack, so that a busy loop never wakes only for this.
+        # There is some slack in this, so that a busy loop never wakes only for deferred work.
         return waiting[0][0] + _SECONDS - now if waiting else None

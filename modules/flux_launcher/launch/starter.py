@@ -1,42 +1,23 @@
-"""The part of a launch that touches the user's paths. It may hang, so it posts to the loop."""
+"""Starts a launch's tasks. That touches the user's paths and may hang, so it is blocking work."""
 
 import errno
-import os
-import stat
+import os.path
 import syslog
-import threading
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 
 from flux_common.errors import describe
 from flux_common.formats.idset import IDset
 from flux_common.formats.jobspec.program import Destination
-from flux_common.protocol.launcher import Launch
 from flux_launcher.environment import Environment
-from flux_launcher.launch import missing_program, staging
-from flux_launcher.launch.task_context import Setting
-from flux_launcher.state import Node
+from flux_launcher.launch.task_context import TaskContext
+from flux_launcher.seam import Exec, System
 from flux_launcher.streams.output import STREAMS, Pipe
-from flux_launcher.system import spawn, terminal
+from flux_launcher.streams.streams import Task
 
 _FALLBACK_DIRECTORY = "/tmp"
 _LIBRARY_SECONDS = 10.0
 _NO_FILES: list[int | None] = [None, None]
-
-
-@dataclass(slots=True, eq=False)
-class Task:
-    local_id: int
-    rank: int
-    pid: int = 0
-    exits_before: int = 0
-    stdin: int | None = None
-    pipes: tuple[Pipe, ...] = ()
-    pmi: int | None = None
-    status: int | None = None
-    #: Whether the loop has taken on its output and its PMI, or has closed them.
-    connected: bool = False
 
 
 class StartError(Exception):
@@ -46,154 +27,152 @@ class StartError(Exception):
 
 
 class Starter:
-    #: Set by the loop. The thread starts no task, and changes no output file, once it sees this.
+    #: The loop sets this. Once the work sees it, it starts no task and changes no output file.
     given_up = False
-    #: The thread's id, which it sets before it looks at ``given_up``: one sees the other.
-    spawning = 0
-    #: What the thread is doing, and with which path.
+    #: The work sets this before it looks at ``given_up``, so at least one side sees the other.
+    _spawning_thread = 0
+    #: What the work is doing, and with which path.
     step = ("waiting for its turn", "")
 
-    def __init__(self, node: Node, launch: Launch, setting: Setting) -> None:
+    def __init__(self, context: TaskContext, system: System) -> None:
         #: The output files that are open, by path.
         self.files: dict[str, int] = {}
         #: For the job's output, with their syslog levels.
         self.messages: list[tuple[int, str]] = []
-        self._node = node
-        self._launch = launch
-        self._setting = setting
-        self._cwd = launch.program.cwd
+        self._context = context
+        self._system = system
+        self._cwd = context.program.cwd
+
+    def kill_spawn(self) -> bool:
+        """For the loop: kill a child that hangs before its exec. False if there can be none."""
+        if self._spawning_thread:
+            self._system.processes.kill_before_exec(self._spawning_thread)
+        return bool(self._spawning_thread)
 
     def prepare(self) -> None:
         """All that comes before the first task and needs no descriptor. Raises ``StartError``."""
         self._check_directory()
-        if self._setting.tmpdir:
-            self._prepare_tmpdir(self._setting.tmpdir)
-        if self._launch.program.pmi and (building := self._node.pmi_library.building):
-            self.step = ("waiting for the PMI library", self._node.pmi_library.path)
+        if self._context.tmpdir:
+            self._prepare_tmpdir(self._context.tmpdir)
+        if self._context.program.pmi and (building := self._system.pmi_library.building):
+            self.step = ("waiting for the PMI library", self._system.pmi_library.path)
             building.wait(_LIBRARY_SECONDS)
         self._first_command = self._command(0)
         self.step = Starter.step
 
     def run(self, on_task: Callable[[Task], None]) -> None:
         """Start the tasks one by one. Raises ``StartError``."""
-        launch, program = self._launch, self._launch.program
+        start, program = self._context.start, self._context.program
         to_files = program.stdout.path or program.stderr.path
-        for local_id, rank in enumerate(launch.task_ranks):
+        for local_id, rank in enumerate(start.task_ranks):
             files = (
                 [self._output(stream, local_id) for stream in STREAMS] if to_files else _NO_FILES
             )
             stdin = self._input(local_id) if program.stdin_path else None
             try:
-                start = partial(self._start, Task(local_id, rank), stdin, files)
-                if task := self._node.limits.with_descriptors(start, self._await_descriptors):
-                    on_task(task)
-                else:
+                spawn = partial(self._spawn, Task(local_id, rank), stdin, files)
+                if not (task := self._system.limits.with_descriptors(spawn, self._may_wait)):
                     return
+                on_task(task)
             except OSError as error:
-                name = self._setting.render(program.command[0], local_id)
-                problem = f"{name}: {describe(error)}"
-                if error.errno == errno.ENOENT:
-                    found = self.step[1] if self.step[0] == "starting" else None
-                    problem += missing_program.hint(name, found, self._cwd)
-                if error.errno == errno.EACCES and (program.oom_adjustment or 0) < 0:
-                    problem += " (a negative oom.adjust takes privilege)"
-                code = {errno.ENOENT: 127, errno.EACCES: 126}.get(error.errno or 0, 1)
-                where = f"task {rank} (host {self._node.attrs['hostname']}): "
-                where = "" if launch.jobid is None else where
-                raise StartError(f"{where}start failed: {problem}", code) from None
+                raise self._explain(error, local_id, rank) from None
             finally:
                 if stdin is not None:
-                    os.close(stdin)
+                    self._system.descriptors.close(stdin)
 
-    def _await_descriptors(self) -> bool:
-        """Whether to."""
+    def _explain(self, error: OSError, local_id: int, rank: int) -> StartError:
+        context = self._context
+        name = context.render(context.program.command[0], local_id)
+        note = f"start failed: {name}: {describe(error)}"
+        if error.errno == errno.ENOENT:
+            found = self.step[1] if self.step[0] == "starting" else None
+            note += self._system.files.explain_missing_program(name, found, self._cwd)
+        if error.errno == errno.EACCES and (context.program.oom_adjustment or 0) < 0:
+            note += " (a negative oom.adjust takes privilege)"
+        if context.start.jobid is not None:
+            note = f"task {rank} (host {context.node.attrs['hostname']}): {note}"
+        return StartError(note, {errno.ENOENT: 127, errno.EACCES: 126}.get(error.errno or 0, 1))
+
+    def _may_wait(self) -> bool:
         self.step = ("waiting for file descriptors", "")
         return not self.given_up
 
     def _check_directory(self) -> None:
         self.step = ("looking for the working directory", self._cwd)
         try:
-            # Only stat tells why, and it costs several times as much.
-            if self._cwd and not os.access(f"{self._cwd}/.", os.F_OK):
-                os.stat(f"{self._cwd}/.")
+            if self._cwd:
+                self._system.files.check_directory(self._cwd)
         except OSError as error:
-            host = self._node.attrs["hostname"]
+            host = self._context.node.attrs["hostname"]
             problem = f"host {host}: Could not change dir to {self._cwd}: {error.strerror}"
             problem += f". Going to {_FALLBACK_DIRECTORY} instead"
             self.messages.append((syslog.LOG_ERR, problem))
             self._cwd = _FALLBACK_DIRECTORY
 
     def _prepare_tmpdir(self, tmpdir: str) -> None:
-        program = self._launch.program
+        context, system = self._context, self._system
         try:
             self.step = ("making the temporary directory", tmpdir)
-            self._node.tmpdirs.make(tmpdir)
-            if program.files:
+            system.tmpdirs.make(tmpdir)
+            if context.program.files:
                 self.step = ("writing the job's files to", tmpdir)
-                write = partial(staging.write_files, program.files, tmpdir)
-                self._node.limits.with_descriptors(write, lambda: not self.given_up)
-            if (wanted := program.stage_in) and not (wanted.first_node_only and self._launch.node):
-                directory = os.path.join(self._cwd, wanted.destination or tmpdir)
-                self.step = ("staging archives in to", directory)
-                staging.extract_archives(self._node, wanted, directory)
+                write = partial(system.files.write_files, context.program.files, tmpdir)
+                system.limits.with_descriptors(write, lambda: not self.given_up)
+            wanted = context.program.stage_in
+            if wanted and not (wanted.first_node_only and context.start.node):
+                target = os.path.join(self._cwd, wanted.destination or tmpdir)
+                self.step = ("staging archives in to", target)
+                system.processes.extract_archives(wanted, target, context.node.attrs["local-uri"])
         except OSError as error:
             raise StartError(f"error {' '.join(self.step)}: {error.strerror}") from None
 
     def _output(self, stream: str, local_id: int) -> int | None:
-        launch, destination = self._launch, getattr(self._launch.program, stream)
-        if not destination.path or (destination.shared and launch.node) or self.given_up:
+        start, program = self._context.start, self._context.program
+        destination = getattr(program, stream)
+        if not destination.path or (destination.shared and start.node) or self.given_up:
             return None
-        path = self._setting.render(destination.path, local_id)
+        path = self._context.render(destination.path, local_id)
         if path not in self.files:
-            # Always O_APPEND, so that jobs and tasks with one file do not write over each other.
-            flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
-            self.files[path] = self._open(path, flags, "output")
-            if not (launch.program.append or launch.attempt):
-                self._empty(path)
+            try:
+                self.files[path] = self._open(path, "output")
+                if not (program.append or start.attempt):
+                    self._system.files.empty_file(self.files[path], lambda: not self.given_up)
+            except OSError as error:
+                raise StartError(f"error opening output file {path!r}: {error.strerror}") from None
         return self.files[path]
 
-    def _empty(self, path: str) -> None:
-        """Not by O_TRUNC: if the open hung and we were cancelled, the file may be another job's."""
-        try:
-            found = os.fstat(file := self.files[path])
-            if stat.S_ISREG(found.st_mode) and not self.given_up:
-                if found.st_size:
-                    os.ftruncate(file, 0)
-                else:
-                    os.utime(file)  # As O_TRUNC does, and make relies on.
-        except OSError as error:
-            raise StartError(f"error opening output file {path!r}: {error.strerror}") from None
-
     def _input(self, local_id: int) -> int:
-        path = self._setting.render(self._launch.program.stdin_path, local_id)
-        return self._open(path, os.O_RDONLY, "input")
+        path = self._context.render(self._context.program.stdin_path, local_id)
+        try:
+            return self._open(path, "input")
+        except OSError as error:
+            raise StartError(f"error opening input file {path!r}: {error.strerror}") from None
 
-    def _open(self, path: str, flags: int, purpose: str) -> int:
+    def _open(self, path: str, purpose: str) -> int:
         def open_it() -> int:
             self.step = (f"opening the {purpose} file", os.path.join(self._cwd, path))
-            return os.open(self.step[1], flags | os.O_NOCTTY, 0o666)
+            return self._system.files.open_file(self.step[1], writing=purpose == "output")
 
-        try:
-            return self._node.limits.with_descriptors(open_it, self._await_descriptors)
-        except OSError as error:
-            raise StartError(f"error opening {purpose} file {path!r}: {error.strerror}") from None
+        return self._system.limits.with_descriptors(open_it, self._may_wait)
 
-    def _looking_at(self, path: str) -> None:
+    def _note_place(self, path: str) -> None:
         self.step = ("looking for the program at", path)
 
     def _command(self, local_id: int) -> tuple[list[str], Environment, list[int]]:
         """A task's words, environment and CPUs."""
-        setting = self._setting
-        argv = [setting.render(word, local_id) for word in self._launch.program.command]
-        return argv, setting.environment(local_id), setting.cpus(local_id)
+        context = self._context
+        argv = [context.render(word, local_id) for word in context.program.command]
+        return argv, context.environment(local_id), context.cpus(local_id)
 
-    def _start(self, task: Task, stdin: int | None, files: list[int | None]) -> Task | None:
-        node, program = self._node, self._launch.program
+    def _spawn(self, task: Task, stdin: int | None, files: list[int | None]) -> Task | None:
+        system, processes, program = self._system, self._system.processes, self._context.program
         argv, environment, cpus = (
             self._command(task.local_id) if task.local_id else self._first_command
         )
-        path = spawn.find_program(argv[0], environment.search_path, self._cwd, self._looking_at)
-        self.spawning = threading.get_native_id()
+        path = system.files.find_program(
+            argv[0], environment.search_path, self._cwd, self._note_place
+        )
+        self._spawning_thread = processes.thread_id()
         if self.given_up:
             return None
         self.step = ("starting", path)
@@ -202,23 +181,17 @@ class Starter:
         bound = False
         try:
             descriptors = self._connect(task, stdin, files, ours, theirs)
-            preparations = node.limits.changes(program.rlimits)
-            if task.pipes[0].terminal:
-                preparations += (terminal.take_control,)
-            if program.oom_adjustment is not None:
-                preparations = (partial(_adjust_oom, program.oom_adjustment), *preparations)
             bound = self._bind(task, cpus)
-            task.exits_before = node.children.exits
-            task.pid = spawn.spawn(path, argv, environment, self._cwd, descriptors, preparations)
-            node.tripwires.task_started(task.pid)
+            what = Exec(path, argv, environment, self._cwd, descriptors)
+            task.pid = processes.start_task(what, program, task.pipes[0].terminal)
         except BaseException:
             theirs += ours
             raise
         finally:
             if bound:
-                os.sched_setaffinity(0, node.all_cpus)
+                processes.set_affinity(self._context.node.all_cpus)
             for descriptor in theirs:
-                os.close(descriptor)
+                system.descriptors.close(descriptor)
         if program.verbose:
             self.messages.append((syslog.LOG_DEBUG, f"task {task.rank} is {path}, pid {task.pid}"))
         return task
@@ -238,46 +211,41 @@ class Starter:
             theirs.append(their_end)
             return our_end
 
-        program, rank, bare = self._launch.program, task.rank, self._launch.jobid is None
-        out, err = program.stdout, program.stderr
+        start, program, calls = self._context.start, self._context.program, self._system.descriptors
+        rank, out, err, bare = task.rank, program.stdout, program.stderr, start.jobid is None
         if program.pty_ranks and (program.pty_ranks == "all" or rank in IDset(program.pty_ranks)):
-            master = keep(*terminal.open_pair())
+            master = keep(*calls.open_terminal())
             descriptors = [theirs[0] if stdin is None else stdin, theirs[0], theirs[0]]
             if stdin is None:
-                ours.append(os.dup(master))
+                ours.append(calls.dup(master))
                 task.stdin = ours[-1]
             watched = program.interactive and not rank
             out, file = (Destination(), None) if watched else (out, files[0])
-            out = out._replace(by_line=out.by_line and self._launch.ntasks > 1)
+            out = out._replace(by_line=out.by_line and start.ntasks > 1)
             task.pipes = (Pipe(master, "stdout", rank, out, file, bool(out.path), terminal=True),)
         else:
             if stdin is None:
-                task.stdin = keep(*os.pipe()[::-1])
+                task.stdin = keep(*calls.pipe()[::-1])
             task.pipes = (
-                Pipe(keep(*os.pipe()), "stdout", rank, out, files[0], bare or bool(out.path)),
-                Pipe(keep(*os.pipe()), "stderr", rank, err, files[1], bare or bool(err.path)),
+                Pipe(keep(*calls.pipe()), "stdout", rank, out, files[0], bare or bool(out.path)),
+                Pipe(keep(*calls.pipe()), "stderr", rank, err, files[1], bare or bool(err.path)),
             )
             descriptors = theirs[:] if stdin is None else [stdin, *theirs]
         if program.pmi:
-            task.pmi = keep(*spawn.socket_pair())
+            task.pmi = keep(*calls.socket_pair())
             descriptors.append(theirs[-1])
         return descriptors
 
     def _bind(self, task: Task, cpus: list[int]) -> bool:
         """Move this thread to the task's CPUs, which the task inherits. False if it need not."""
-        binding = self._launch.program.cpus
+        binding = self._context.program.cpus
         if binding.verbose:
             message = f"cpu-affinity: task {task.rank}: cpus: {IDset(cpus)}"
             self.messages.append((syslog.LOG_NOTICE, message))
-        if cpus is self._node.all_cpus or binding.dry_run:
+        if cpus is self._context.node.all_cpus or binding.dry_run:
             return False
         try:
-            os.sched_setaffinity(0, cpus)
+            self._system.processes.set_affinity(cpus)
         except OSError:
             raise StartError(f"task {task.rank} cannot run on the CPUs {IDset(cpus)}") from None
         return True
-
-
-def _adjust_oom(adjustment: int) -> None:
-    with open("/proc/self/oom_score_adj", "w") as score:
-        score.write(str(adjustment))

@@ -1,0 +1,1 @@
+"""What flows to and from the tasks: output, input and PMI. Read ``streams`` first."""

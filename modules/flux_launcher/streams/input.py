@@ -1,21 +1,18 @@
 """Standard input for a launch's tasks.
 
 Every task gets a copy. The sender is held back only when some task is far behind, so that tasks
-which never read, as most MPI ranks do not, do not hold up those that do on any ordinary input.
+which never read, like most of an MPI job's, do not hold up the others on input of ordinary size.
 """
 
-import os
-import select
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
 from flux_common.formats.idset import IDset
-from flux_common.protocol.launcher import (
-    InputTaken,
-)
-from flux_launcher.state import Node
-from flux_launcher.system.loop import GuardedLoop
+from flux_common.protocol.launcher import InputTaken, Report, Start
+from flux_launcher.guard import GuardedLoop
+from flux_launcher.seam import Descriptors
 
 _MAX_LAG = 32 << 20
 
@@ -31,26 +28,25 @@ class _Feed:
 
 
 class Input:
-    def __init__(self, node: Node, loop: GuardedLoop, serial: int) -> None:
-        self._node = node
+    def __init__(
+        self, start: Start, loop: GuardedLoop, os: Descriptors, report: Callable[[Report], None]
+    ) -> None:
+        self._serial = start.serial
         self._loop = loop
-        self._serial = serial
-        self._descriptors: dict[int, int] = {}
+        self._os = os
+        self._report = report
         self._feeds: dict[int, _Feed] = {}
         self._unanswered = 0
 
     def add(self, task_rank: int, descriptor: int) -> None:
-        self._descriptors[task_rank] = descriptor
+        self._os.set_blocking(descriptor, False)
+        self._feeds[task_rank] = _Feed(descriptor)
 
     def send(self, data: bytes, end: bool, ranks: str | None) -> None:
         """Tasks that are not among ``ranks`` get the end of input."""
         chosen = None if ranks is None else IDset(ranks)
         self._unanswered += 1
-        for rank, descriptor in list(self._descriptors.items()):
-            if rank not in self._feeds:
-                os.set_blocking(descriptor, False)
-                self._feeds[rank] = _Feed(descriptor)
-            feed = self._feeds[rank]
+        for rank, feed in list(self._feeds.items()):
             included = chosen is None or rank in chosen
             if included and data and not feed.ending:
                 feed.chunks.append(memoryview(data))
@@ -58,17 +54,16 @@ class Input:
                 feed.mid_line = not data.endswith((b"\n", b"\r"))
             if (end or not included) and not feed.ending:
                 feed.ending = True
-                if os.isatty(descriptor):
+                if self._os.isatty(feed.descriptor):
                     # Closing tells a terminal's reader nothing. A first ctrl-D only ends a line.
                     feed.chunks.append(memoryview(b"\x04" * (1 + feed.mid_line)))
             self._write(rank, feed)
         self._answer()
 
     def close(self, task_rank: int) -> None:
-        self._feeds.pop(task_rank, None)
-        if (descriptor := self._descriptors.pop(task_rank, None)) is not None:
-            self._loop.unwatch(descriptor)
-            os.close(descriptor)
+        if feed := self._feeds.pop(task_rank, None):
+            self._loop.unwatch(feed.descriptor)
+            self._os.close(feed.descriptor)
             self._answer()
 
     def laggards(self) -> list[int]:
@@ -78,7 +73,7 @@ class Input:
     def _write(self, rank: int, feed: _Feed) -> None:
         try:
             while feed.chunks:
-                written = os.write(feed.descriptor, feed.chunks[0])
+                written = self._os.write(feed.descriptor, feed.chunks[0])
                 feed.backlog -= written
                 if rest := feed.chunks.popleft()[written:]:
                     feed.chunks.appendleft(rest)
@@ -92,8 +87,7 @@ class Input:
         elif feed.watched != bool(feed.chunks):
             feed.watched = not feed.watched
             if feed.watched:
-                callback = partial(self._writable, rank, feed)
-                self._loop.watch(feed.descriptor, callback, select.EPOLLOUT)
+                self._loop.watch(feed.descriptor, partial(self._writable, rank, feed), True)
             else:
                 self._loop.unwatch(feed.descriptor)
 
@@ -102,6 +96,6 @@ class Input:
         self._answer()
 
     def _answer(self) -> None:
-        if self._unanswered and not self.laggards():
-            self._node.reports += [InputTaken(self._serial)] * self._unanswered
-            self._unanswered = 0
+        while self._unanswered and not self.laggards():
+            self._report(InputTaken(self._serial))
+            self._unanswered -= 1

@@ -1,34 +1,30 @@
 """The output of a launch's tasks, on its way to the KVS, to files, or to another node.
 
-Output that has been read counts against the launch's window until it is stored. When the window
-is full we stop reading, and the tasks wait in their writes, as they would at a slow terminal.
+A launch's *window* is how much output may have been read and not yet stored. When it is full we
+stop reading, and the tasks wait in their writes, as they would at a slow terminal.
 """
 
-import os
-import select
-import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 
 from flux_common.formats import eventlog
 from flux_common.formats.eventlog import data_event
 from flux_common.formats.jobspec.program import Destination
 from flux_common.formats.labels import Labeller
-from flux_common.protocol.launcher import (
-    OutputEvents,
-    Relay,
-)
-from flux_launcher.state import Node
-from flux_launcher.system import terminal
-from flux_launcher.system.loop import GuardedLoop
+from flux_common.protocol.launcher import CREDIT_STEP, OutputEvents, Relay, Report, Start
+from flux_launcher.guard import GuardedLoop
+from flux_launcher.seam import Clock, Descriptors
 
 STREAMS = ("stdout", "stderr")
 
 _READ_SIZE = 1 << 16
 _MAX_LINE = 1 << 16
 _MAX_DRAINED = 1 << 20
+# This is divided among a node's launches, or among a job's nodes if those are more.
+_SHARED_WINDOW = 8 << 20
+_MIN_WINDOW, _MAX_WINDOW = 2 * CREDIT_STEP, 2 << 20
 
 
 @dataclass(slots=True, eq=False)
@@ -39,71 +35,54 @@ class Pipe:
     destination: Destination
     #: The open file that it goes to, if that is on this node.
     file: int | None
+    #: Whether, without such a file, it is sent on as it is and not as events for the KVS.
     relayed: bool
     #: Whether the descriptor is the master of a terminal.
     terminal: bool = False
     partial_line: bytes = b""
 
 
-def _take(pipe: Pipe) -> bytes | None:
-    """None when there is nothing yet."""
-    try:
-        return os.read(pipe.descriptor, _READ_SIZE)
-    except BlockingIOError:
-        return None
-    except OSError:
-        return b""  # This is how a terminal ends.
-
-
 class Output:
     def __init__(
         self,
-        node: Node,
+        start: Start,
         loop: GuardedLoop,
-        serial: int,
-        nnodes: int,
+        os: Descriptors,
+        report: Callable[[Report], None],
+        clock: Clock,
+        launches: Sized,
         on_progress: Callable[[], None],
         on_write_error: Callable[[int, OSError], None],
     ) -> None:
-        self._node = node
+        self._start = start
         self._loop = loop
-        self._serial = serial
-        self._nnodes = nnodes
+        self._os = os
+        self._report = report
+        self._clock = clock
+        self._launches = launches
         self._on_progress = on_progress
         self._on_write_error = on_write_error
         self._pipes: dict[Pipe, None] = {}
         self._in_flight = 0
-        self._paused = False
+        self.paused = self.writing = False
+        self._labeller = Labeller()
         self._writes: deque[tuple[int, bytes, Callable[[int], None]]] = deque()
-        self._writing = False
         self._broken_files: set[int] = set()
         self._muted: tuple[str, ...] = ()
         #: When each task last wrote anything.
         self.last_heard: dict[int, float] = {}
 
-    @cached_property
-    def _labeller(self) -> Labeller:
-        return Labeller()
-
     @property
     def done(self) -> bool:
-        return not (self._pipes or self._writing)
-
-    @property
-    def writing(self) -> bool:
-        return self._writing
-
-    @property
-    def paused(self) -> bool:
-        return self._paused
+        return not (self._pipes or self.writing)
 
     def add(self, pipe: Pipe) -> None:
         self._pipes[pipe] = None
-        if not self._paused:
+        if not self.paused:
             self._loop.watch(pipe.descriptor, partial(self._read, pipe))
 
     def log(self, name: str, context: dict[str, object]) -> None:
-        self._report(eventlog.line(time.time(), name, context).encode())
+        self._report_events(eventlog.line(self._clock.time(), name, context).encode())
 
     def mute(self, stream: str) -> None:
         self._muted += (stream,)
@@ -111,22 +90,20 @@ class Output:
     def resize(self, rows: int, columns: int) -> None:
         for pipe in self._pipes:
             if pipe.terminal:
-                terminal.resize(pipe.descriptor, rows, columns)
+                self._os.resize_terminal(pipe.descriptor, rows, columns)
 
     def credit(self, size: int) -> None:
         self._in_flight -= size
-        if self._paused and self._in_flight < self._node.job_window(self._nnodes):
-            self._paused = False
+        if self.paused and not self._window_is_full():
+            self.paused = False
             for pipe in self._pipes:
                 self._loop.watch(pipe.descriptor, partial(self._read, pipe))
 
     def read_waiting(self) -> None:
         """Read once from each pipe that has something, without waiting for the loop to."""
-        poller, pipes = select.poll(), {pipe.descriptor: pipe for pipe in self._pipes}
-        for descriptor in pipes:
-            poller.register(descriptor, select.POLLIN)
-        for descriptor, _ in poller.poll(0):
-            if not self._paused and pipes[descriptor] in self._pipes:
+        pipes = {pipe.descriptor: pipe for pipe in self._pipes}
+        for descriptor, _ in self._os.poll(pipes):
+            if not self.paused and pipes[descriptor] in self._pipes:
                 self._read(pipes[descriptor])
 
     def abandon(self) -> None:
@@ -146,9 +123,9 @@ class Output:
             self._drain(pipe)
 
     def _drain(self, pipe: Pipe) -> None:
-        os.set_blocking(pipe.descriptor, False)
+        self._os.set_blocking(pipe.descriptor, False)
         data = pipe.partial_line
-        while len(data) < _MAX_DRAINED and (fresh := _take(pipe)):
+        while len(data) < _MAX_DRAINED and (fresh := self._take(pipe)):
             data += fresh
         for start in range(0, len(data), _READ_SIZE):
             self._pass_on(pipe, data[start : start + _READ_SIZE])
@@ -156,14 +133,27 @@ class Output:
 
     def write(self, file: int, data: bytes, on_written: Callable[[int], None]) -> None:
         self._writes.append((file, data, on_written))
-        if not self._writing:
+        if not self.writing:
             self._write_waiting()
 
+    def _window_is_full(self) -> bool:
+        part = _SHARED_WINDOW // max(len(self._launches), self._start.nnodes)
+        return self._in_flight >= max(_MIN_WINDOW, min(_MAX_WINDOW, part))
+
+    def _take(self, pipe: Pipe) -> bytes | None:
+        """Returns None when there is nothing yet."""
+        try:
+            return self._os.read(pipe.descriptor, _READ_SIZE)
+        except BlockingIOError:
+            return None
+        except OSError:
+            return b""  # This is how a terminal ends.
+
     def _read(self, pipe: Pipe) -> None:
-        if (fresh := _take(pipe)) is None:
+        if (fresh := self._take(pipe)) is None:
             return
         if fresh:
-            self.last_heard[pipe.task_rank] = time.time()
+            self.last_heard[pipe.task_rank] = self._clock.time()
         data, pipe.partial_line = pipe.partial_line + fresh, b""
         if fresh and pipe.destination.by_line:
             end = data.rfind(b"\n") + 1
@@ -174,37 +164,37 @@ class Output:
         if not fresh:
             self._close(pipe)
             self._on_progress()
-        elif self._in_flight >= self._node.job_window(self._nnodes):
-            self._paused = True
+        elif self._window_is_full():
+            self.paused = True
             for each in self._pipes:
                 self._loop.unwatch(each.descriptor)
 
     def _close(self, pipe: Pipe) -> None:
         del self._pipes[pipe]
         self._loop.unwatch(pipe.descriptor)
-        os.close(pipe.descriptor)
+        self._os.close(pipe.descriptor)
 
     def _pass_on(self, pipe: Pipe, data: bytes) -> None:
         if pipe.file is None and not pipe.relayed:
             if pipe.stream not in self._muted:
-                line = data_event(time.time(), pipe.stream, pipe.task_rank, data)
-                self._report(line, pipe.stream, len(data))
+                line = data_event(self._clock.time(), pipe.stream, pipe.task_rank, data)
+                self._report_events(line, pipe.stream, len(data))
             return
         if pipe.destination.label:
             data = self._labeller.labelled(pipe, b"%d: " % pipe.task_rank, data)
         self._in_flight += len(data)
         if pipe.file is None:
-            self._node.reports.append(Relay(self._serial, pipe.stream, data))
+            self._report(Relay(self._start.serial, pipe.stream, data))
         else:
             self.write(pipe.file, data, self.credit)
 
-    def _report(self, lines: bytes, stream: str = "", size: int = 0) -> None:
+    def _report_events(self, lines: bytes, stream: str = "", size: int = 0) -> None:
         self._in_flight += len(lines)
-        self._node.reports.append(OutputEvents(self._serial, lines, stream, size))
+        self._report(OutputEvents(self._start.serial, lines, stream, size))
 
     def _write_waiting(self) -> None:
         writes, self._writes = self._writes, deque()
-        self._writing = True
+        self.writing = True
 
         def write_all() -> None:
             try:
@@ -214,7 +204,7 @@ class Output:
                 self._loop.post(written)
 
         def written() -> None:
-            self._writing = False
+            self.writing = False
             for _, data, on_written in writes:
                 on_written(len(data))
             if self._writes:
@@ -227,7 +217,7 @@ class Output:
         try:
             rest = memoryview(data)
             while rest and file not in self._broken_files:
-                rest = rest[os.write(file, rest) :]
+                rest = rest[self._os.write(file, rest) :]
         except OSError as error:
             self._broken_files.add(file)
             self._loop.post(self._on_write_error, file, error)

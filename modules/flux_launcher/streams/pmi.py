@@ -1,6 +1,5 @@
 """Serves PMI-1 to a launch's tasks. Barriers across nodes go through rank 0."""
 
-import os
 from collections.abc import Callable
 from functools import cached_property, partial
 
@@ -8,39 +7,35 @@ from flux_common.errors import describe
 from flux_common.formats import taskmap
 from flux_common.formats.eventlog import compact_json
 from flux_common.host import pmi_wire
-from flux_common.protocol.launcher import (
-    MAX_PMI_EXCHANGE,
-    PMI_TOO_MUCH,
-    EnteredBarrier,
-    Launch,
-    pmi_size,
-)
-from flux_launcher.state import Node
-from flux_launcher.system.loop import GuardedLoop
+from flux_common.protocol import launcher as protocol
+from flux_launcher.guard import GuardedLoop
+from flux_launcher.seam import Descriptors
 
 
 class Pmi:
     def __init__(
         self,
-        node: Node,
+        start: protocol.Start,
         loop: GuardedLoop,
-        serial: int,
-        launch: Launch,
-        name: str,
+        os: Descriptors,
+        report: Callable[[protocol.Report], None],
+        job_name: str,
+        tells_maps: bool,
         fail: Callable[[str, int], None],
     ) -> None:
-        self._node = node
+        self._start = start
         self._loop = loop
-        self._serial = serial
-        self._launch = launch
-        self._name = name
+        self._os = os
+        self._report = report
+        self._job_name = job_name
+        self._tells_maps = tells_maps
         self._fail = fail
         self._sockets: dict[int, int] = {}
         self._task_exited = False
 
     def add(self, task_rank: int, connection: int) -> None:
         self._sockets[task_rank] = connection
-        os.set_blocking(connection, False)
+        self._os.set_blocking(connection, False)
         self._loop.watch(connection, partial(self._read, task_rank))
 
     def task_exited(self, task_rank: int) -> bool:
@@ -66,21 +61,21 @@ class Pmi:
 
     @cached_property
     def _server(self) -> pmi_wire.Server:
-        """Made on first use, since most tasks never speak PMI."""
-        launch = self._launch
+        """This is made on first use, since most tasks never speak PMI."""
+        start = self._start
         maps = {
-            "PMI_process_mapping": taskmap.pmi_mapping(list(launch.taskmap)),
-            "flux.taskmap": compact_json(launch.taskmap),
+            "PMI_process_mapping": taskmap.pmi_mapping(list(start.taskmap)),
+            "flux.taskmap": compact_json(start.taskmap),
         }
         # One that does not fit is left out, because MPICH breaks on an empty value.
         values = {key: value for key, value in maps.items() if len(value) < pmi_wire.MAX_PMI_VALUE}
-        values = values if launch.program.pmi_maps else {}
-        # For our own C library, which takes a value of any length.
-        values["pureflux.clique"] = ",".join(map(str, launch.task_ranks))
+        values = values if self._tells_maps else {}
+        # This is for our own C library, which takes a value of any length.
+        values["pureflux.clique"] = ",".join(map(str, start.task_ranks))
         server = pmi_wire.Server(
-            self._name.replace("ƒ", "f"),
-            launch.ntasks,
-            len(launch.task_ranks),
+            self._job_name.replace("ƒ", "f"),
+            start.ntasks,
+            len(start.task_ranks),
             values,
             self._send,
             self._on_barrier,
@@ -91,16 +86,16 @@ class Pmi:
         return server
 
     def _on_barrier(self, values: dict[str, str]) -> None:
-        if self._launch.nnodes == 1:
+        if self._start.nnodes == 1:
             self._server.leave_barrier({})
-        elif pmi_size(values) > MAX_PMI_EXCHANGE:
-            self._fail(PMI_TOO_MUCH, 1)
+        elif protocol.pmi_size(values) > protocol.MAX_PMI_EXCHANGE:
+            self._fail(protocol.PMI_TOO_MUCH, 1)
         else:
-            self._node.reports.append(EnteredBarrier(self._serial, values))
+            self._report(protocol.EnteredBarrier(self._start.serial, values))
 
     def _read(self, task_rank: int) -> bool:
         try:
-            data = os.read(self._sockets[task_rank], 8192)
+            data = self._os.read(self._sockets[task_rank], 8192)
         except BlockingIOError:
             return False
         except OSError:
@@ -117,11 +112,11 @@ class Pmi:
     def _send(self, task_rank: int, line: bytes) -> None:
         # PMI goes in lock step, so a full socket means a task that does not read its replies.
         try:
-            os.write(self._sockets[task_rank], line)
+            self._os.write(self._sockets[task_rank], line)
         except (KeyError, OSError):
             self.close(task_rank)
 
     def close(self, task_rank: int) -> None:
         if connection := self._sockets.pop(task_rank, None):
             self._loop.unwatch(connection)
-            os.close(connection)
+            self._os.close(connection)

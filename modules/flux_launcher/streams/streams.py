@@ -1,16 +1,27 @@
 """All that a launch's tasks say and are told: their output, their input, and PMI."""
 
-import os
 import select
 from dataclasses import dataclass
 
-from flux_common.formats.idset import IDSET_FLAG_BRACKETS, IDSET_FLAG_RANGE, IDset
-from flux_common.protocol.launcher import Launch
-from flux_launcher.launch.starter import Task
-from flux_launcher.launch.task_context import Setting
+from flux_launcher.seam import Descriptors
 from flux_launcher.streams.input import Input
-from flux_launcher.streams.output import STREAMS, Output
+from flux_launcher.streams.output import Output, Pipe
 from flux_launcher.streams.pmi import Pmi
+
+
+@dataclass(slots=True, eq=False)
+class Task:
+    local_id: int
+    rank: int
+    pid: int = 0
+    #: Our ends of its streams.
+    stdin: int | None = None
+    pipes: tuple[Pipe, ...] = ()
+    pmi: int | None = None
+    #: Its wait status, once it has exited.
+    status: int | None = None
+    #: Whether ``Streams`` has taken those ends on, or they have been closed.
+    connected: bool = False
 
 
 @dataclass(slots=True)
@@ -41,27 +52,12 @@ class Streams:
             self.input.close(task.rank)
             self.pmi.close(task.rank)
 
-    def log_redirects(self, launch: Launch, setting: Setting) -> None:
-        for stream, to in zip(STREAMS, (launch.program.stdout, launch.program.stderr), strict=True):
-            if not to.path or (to.shared and launch.node):
-                continue
-            ranks_by_path: dict[str, list[int]] = {}
-            for local_id, rank in enumerate(launch.task_ranks):
-                ranks_by_path.setdefault(setting.render(to.path, local_id), []).append(rank)
-            for path, ranks in ranks_by_path.items():
-                ids = IDset(f"0-{launch.ntasks - 1}" if to.shared else ranks)
-                text = ids.encode(IDSET_FLAG_RANGE | IDSET_FLAG_BRACKETS)
-                self.output.log("redirect", {"stream": stream, "rank": text, "path": path})
 
-
-def close_if_silent(task: Task) -> None:
+def close_if_silent(task: Task, descriptors: Descriptors) -> None:
     """For a task that has exited before it was connected: if it wrote nothing, it need not be."""
-    out, err = task.pipes
-    poller = select.poll()
-    poller.register(out.descriptor, select.POLLIN)
-    poller.register(err.descriptor, select.POLLIN)
-    if poller.poll(0) == [(out.descriptor, select.POLLHUP), (err.descriptor, select.POLLHUP)]:
+    out, err = task.pipes[0].descriptor, task.pipes[1].descriptor
+    if descriptors.poll((out, err)) == [(out, select.POLLHUP), (err, select.POLLHUP)]:
         task.connected = True
-        for descriptor in (task.stdin, out.descriptor, err.descriptor, task.pmi):
+        for descriptor in (task.stdin, out, err, task.pmi):
             if descriptor is not None:
-                os.close(descriptor)
+                descriptors.close(descriptor)

@@ -1,10 +1,10 @@
-"""What a launch's tasks are doing, from /proc. Reading that can block.
+"""What a launch's tasks are doing, as /proc tells it. Reading that is blocking work.
 
 A node's state is ``{step, tasks}``, and ``error`` if the tasks could not be looked at.
 ``step`` is None, or what holds the launch up and its path.
 A task is ``{rank, pid, status, silent, in_barrier, processes}``: its wait status once it has
-exited, and the seconds since its last output, or None. Its processes, itself first, are
-``{pid, name, state, blocked_in, path, cputime, memory}``.
+exited, and the seconds since its last output, which the launch adds. Its processes, itself first,
+are ``{pid, name, state, blocked_in, path, cputime, memory}``.
 """
 
 import os
@@ -27,7 +27,7 @@ _ON_DESCRIPTOR, _ON_PATH = _CALLS.get(os.uname().machine, (set(), set()))
 
 
 def describe_tasks(tasks: Iterable[tuple[int, int, int | None, bool]]) -> list[Any]:
-    """From each task's rank, pid, wait status, and place in a barrier. ``silent`` is left out."""
+    """Takes each task's rank, pid, wait status and whether it is in a barrier."""
     children: dict[int, list[int]] = {}
     groups: dict[int, list[int]] = {}
     for pid in psutil.pids():

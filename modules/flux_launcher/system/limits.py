@@ -5,9 +5,8 @@ import resource
 import time
 from collections.abc import Callable
 from functools import lru_cache, partial
-from typing import TypeVar
 
-T = TypeVar("T")
+from flux_launcher.seam import Callback, T
 
 _NOFILE = resource.RLIMIT_NOFILE
 _FEW_DESCRIPTORS = 1024
@@ -19,7 +18,7 @@ Wanted = tuple[tuple[int, int], ...]
 
 
 def _unsigned(limit: int) -> int:
-    """No limit is -1, and the largest."""
+    """Makes -1, which means that there is no limit, compare as the largest."""
     return limit % (1 << 64)
 
 
@@ -31,14 +30,11 @@ class ResourceLimits:
     """
 
     def __init__(self) -> None:
-        #: How many launches are starting tasks, which count on our limits as they are.
-        self.in_use = 0
+        self.in_use = self.endings = 0
         kinds = {number for name, number in vars(resource).items() if name.startswith("RLIMIT_")}
         self._ours = {kind: resource.getrlimit(kind) for kind in kinds}
         self._original = {kind: soft for kind, (soft, _) in self._ours.items()}
         self._resting_nofile = self._original[_NOFILE]
-        #: Counts the ends of tasks and launches, each of which frees descriptors.
-        self.endings = 0
         self.changes = lru_cache(maxsize=8)(self._changes)
 
     def follow(self, wanted: Wanted) -> None:
@@ -53,7 +49,7 @@ class ResourceLimits:
                 continue
             self._set(kind, soft)
 
-    def _changes(self, wanted: Wanted) -> tuple[Callable[[], None], ...]:
+    def _changes(self, wanted: Wanted) -> tuple[Callback, ...]:
         return tuple(partial(resource.setrlimit, *each) for each in self._differences(wanted))
 
     def _differences(self, wanted: Wanted) -> list[tuple[int, tuple[int, int]]]:
@@ -65,7 +61,7 @@ class ResourceLimits:
         return differences
 
     def with_descriptors(self, open_them: Callable[[], T], may_wait: Callable[[], bool]) -> T:
-        """On a thread: call ``open_them``, waiting for descriptors while tasks keep ending."""
+        """As blocking work, call ``open_them``. Wait for descriptors while tasks keep ending."""
         endings, deadline = -1, 0.0
         while True:
             before = self._ours[_NOFILE]

@@ -2,8 +2,8 @@
 
 Spawning and writing files may block for good on a hung file system, but nearly always take well
 under a millisecond, which is less than it costs to hand them to another thread and back. So the
-loop's own thread runs them, between turns, while a deputy watches. If one of them lasts, the
-deputy takes the loop over, and the old thread ends whenever its call returns.
+loop's own thread runs them, between turns, while a second thread, the deputy, watches. If one of
+them lasts, the deputy becomes the loop's leader, and the old thread ends when its call returns.
 """
 
 import ctypes
@@ -16,24 +16,16 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import TypeVar
 
-T = TypeVar("T")
-
-Callback = Callable[[], object]
-#: It may return its next step.
-Work = Callable[[], "Work | None"]
+from flux_launcher.seam import Callback, Work
 
 _TAKE_OVER_SECONDS = 0.02
-# Of struct signalfd_siginfo, only the number of the signal.
+# A struct signalfd_siginfo, of which we need only the number of the signal.
 _SIGNAL_INFO = struct.Struct("I124x")
 
 
-class Loop:
-    """``end_turn`` runs before each wait, and returns the longest that the wait may be."""
-
-    def __init__(self, end_turn: Callable[[], float | None]) -> None:
-        self._end_turn = end_turn
+class EpollLoop:
+    def __init__(self) -> None:
         self._epoll = select.epoll()
         self._callbacks: dict[int, Callback] = {}
         self._posted: deque[Callback] = deque()
@@ -44,14 +36,14 @@ class Loop:
         #: The call that the leader is in, and how many it has begun.
         self._in_call: Work | None = None
         self._calls = 0
-        # Before any thread starts, so that all of them block these.
+        # This is done before any thread starts, so that all of them block these.
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGCHLD, signal.SIGIO, signal.SIGTERM})
         self._wakeups = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self.watch(self._wakeups, lambda: os.eventfd_read(self._wakeups))
 
-    def watch(self, descriptor: int, callback: Callback, events: int = select.EPOLLIN) -> None:
-        self._epoll.register(descriptor, events)
+    def watch(self, descriptor: int, callback: Callback, writing: bool = False) -> None:
+        self._epoll.register(descriptor, select.EPOLLOUT if writing else select.EPOLLIN)
         self._callbacks[descriptor] = callback
 
     def watch_signals(self, callbacks: Mapping[int, Callback]) -> None:
@@ -73,9 +65,7 @@ class Loop:
             self._epoll.unregister(descriptor)
 
     def blocking(self, work: Work) -> None:
-        """Run something that may block. It may touch the loop's state only through ``post``.
-
-        A next step waits for the work that is queued, and so does what is posted. So a batch of
+        """A next step waits for the work that is queued, and so does what is posted. So a batch of
         launches takes each step together, while the code for it is in the CPU's cache.
         """
         self._blocking.append(work)
@@ -85,9 +75,11 @@ class Loop:
         if threading.get_ident() != self._leader:
             os.eventfd_write(self._wakeups, 1)
 
-    def run(self, on_end: Callable[[BaseException], None]) -> None:
-        """Run until a callback raises. ``on_end`` gets that, on whichever thread leads by then."""
-        self._on_end = on_end
+    def run(
+        self, end_turn: Callable[[], float | None], on_end: Callable[[BaseException], None]
+    ) -> None:
+        """``end_turn`` says how long each wait may be. ``on_end`` gets what a callback raises."""
+        self._end_turn, self._on_end = end_turn, on_end
         self._leader = threading.get_ident()
         self._lead()
         threading.Event().wait()
@@ -100,7 +92,7 @@ class Loop:
                 timeout = self._end_turn()
                 if self._posted or self._blocking:
                     timeout = 0
-                # Looked up first: a callback may close a descriptor, whose number is then reused.
+                # Look all up first, since one may close a descriptor whose number is then reused.
                 ready = [(d, callbacks[d]) for d, _ in self._epoll.poll(timeout, 64)]
                 for descriptor, callback in ready:
                     if callbacks.get(descriptor) is callback:
@@ -146,46 +138,3 @@ class Loop:
                     self._leader, self._in_call = threading.get_ident(), None
                     break
         self._lead()
-
-
-def _ignore(_: Exception) -> None:
-    """A fault in a launch that has finished can be told to nobody."""
-
-
-class GuardedLoop:
-    """The loop as one launch uses it: what its callbacks and work raise goes to ``on_fault``."""
-
-    __slots__ = ("_loop", "_on_fault", "unwatch")
-
-    def __init__(self, loop: Loop, on_fault: Callable[[Exception], None]) -> None:
-        self._loop = loop
-        self._on_fault = on_fault
-        self.unwatch = loop.unwatch
-
-    def release(self) -> None:
-        """The launch has finished. It is freed at once only if we do not refer to it."""
-        self._on_fault = _ignore
-
-    def call(self, function: Callable[..., T], *arguments: object) -> T | None:
-        try:
-            return function(*arguments)
-        except Exception as error:
-            self._on_fault(error)
-            return None
-
-    def watch(self, descriptor: int, callback: Callback, events: int = select.EPOLLIN) -> None:
-        self._loop.watch(descriptor, partial(self.call, callback), events)
-
-    def post(self, callback: Callable[..., object], *arguments: object) -> None:
-        self._loop.post(partial(self.call, callback, *arguments))
-
-    def blocking(self, work: Work) -> None:
-        self._loop.blocking(partial(self._work, work))
-
-    def _work(self, work: Work) -> Work | None:
-        try:
-            next_step = work()
-        except Exception as error:
-            self._loop.post(partial(self._on_fault, error))
-            return None
-        return next_step and partial(self._work, next_step)

@@ -15,26 +15,22 @@ from functools import partial
 from pathlib import Path
 
 from flux_common.errors import describe
-from flux_launcher.system.loop import Loop
-from flux_launcher.system.processes import Children
-from flux_launcher.system.tools import run_tool
+from flux_launcher.system.loop import EpollLoop
+from flux_launcher.system.processes import ChildProcesses
 
 _SOURCE = Path(__file__).with_name("libpmi.c")
 
 
-class PmiLibrary:
-    """``fail(pids, note)`` ends the job that has a task among those processes."""
-
+class LazyPmiLibrary:
+    #: Gets some pids and a note, and fails the launches that have a task among those.
+    on_failure: Callable[[set[int], str], None]
     #: On a file system without leases the library is built at once, and launches wait for this.
     building: threading.Event | None = None
 
-    def __init__(
-        self, rundir: str, loop: Loop, children: Children, fail: Callable[[set[int], str], None]
-    ) -> None:
+    def __init__(self, rundir: str, loop: EpollLoop, processes: ChildProcesses) -> None:
         self.path = f"{rundir}/libpmi-{os.getpid()}.so"
         self._loop = loop
-        self._children = children
-        self._fail = fail
+        self._processes = processes
         loop.watch_signals({signal.SIGIO: self._opened})
         self._leased = self._lease()
         if self._leased is None:
@@ -73,7 +69,7 @@ class PmiLibrary:
         self._loop.post(lambda: _release(leased))
 
     def _try_again_later(self, waiting: set[int], note: str) -> None:
-        self._fail(waiting, note)
+        self.on_failure(waiting, note)
         self._leased = self._lease()
 
     def _build_now(self, done: threading.Event) -> None:
@@ -110,7 +106,7 @@ class PmiLibrary:
         built = Path(f"{self.path}.built")
         command = ["cc", "-O", "-shared", "-fPIC", "-o", str(built), str(_SOURCE)]
         try:
-            run_tool(self._loop, self._children, command, {})
+            self._processes.run_tool(command, {})
         except FileNotFoundError:
             problem = "there is no C compiler (cc) on the PATH that Flux was started with"
             raise OSError(errno.ENOENT, problem) from None
@@ -129,7 +125,7 @@ def _release(leased: int) -> None:
 
 
 def _waiting_for_leases() -> set[int]:
-    """The processes that are, and their ancestors."""
+    """The processes that wait for a lease to be given up, and their ancestors."""
     pids = set()
     try:
         import psutil  # Slow to import.
@@ -140,5 +136,5 @@ def _waiting_for_leases() -> set[int]:
                 if psutil.pid_exists(pid):
                     pids.update(parent.pid for parent in psutil.Process(pid).parents())
     except Exception:
-        pass  # They come and go. Open MPI reports the empty library in any case.
+        pass  # Processes come and go. Open MPI reports the empty library in any case.
     return pids

@@ -1,27 +1,46 @@
-"""The launcher's child processes: who hears of their exits, and which were left behind."""
+"""The launcher's child processes: how they start, who hears of their exits, and what they leave."""
 
 import ctypes
+import errno
+import fcntl
 import os
+import queue
 import signal
+import termios
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
 
+from flux_common.formats.jobspec.program import Program, StageIn
+from flux_common.host.helper_python import python_command
 from flux_common.host.leftovers import adopt_orphans
-
-#: Gets the wait status, the CPU seconds and the peak bytes.
-OnExit = Callable[[int, float, int], None]
+from flux_launcher.environment import BaseEnvironment
+from flux_launcher.seam import Exec, Loop, OnExit
+from flux_launcher.system.files import find_program
+from flux_launcher.system.limits import ResourceLimits
+from flux_launcher.system.spawn import spawn
+from flux_launcher.system.tripwires import Tripwires
 
 _PF_FORKNOEXEC = 0x40
 _OUR_PROGRAM = os.readlink("/proc/self/exe")
 _MAX_UNCLAIMED = 4096
 _LISTING_BYTES = 2048
-# The usual answer of these calls is "none", which the os module makes a costly exception of.
+# Our calls mostly find no such process, for which the os module would raise a costly exception.
 _libc = ctypes.PyDLL(None)
 
 
-class Children:
-    def __init__(self) -> None:
+class ChildProcesses:
+    thread_id = staticmethod(threading.get_native_id)
+    set_affinity = staticmethod(partial(os.sched_setaffinity, 0))
+
+    def __init__(self, loop: Loop, limits: ResourceLimits) -> None:
+        self.tripwires = Tripwires()
+        self._loop = loop
+        self._limits = limits
         # Orphaned descendants of tasks become ours, so that none outlives the instance.
         adopt_orphans()
         #: When each of them was first seen.
@@ -31,16 +50,31 @@ class Children:
             # Linux gives orphans to the first thread.
             self._listing = os.open(f"/proc/self/task/{os.getpid()}/children", os.O_RDONLY)
         #: Counts exits, to tell one that came after a spawn from an older one with that pid.
-        self.exits = 0
+        self._exits = 0
+        self._exits_before_spawn: dict[int, int] = {}
         self._claims: dict[int, OnExit] = {}
         self._unclaimed: dict[int, tuple[int, int, float, int]] = {}
         self._status = (ctypes.c_int * 1)()
         self._usage = (ctypes.c_long * 32)()
 
-    def claim(self, pid: int, exits_before: int, on_exit: OnExit) -> None:
+    def start_task(self, what: Exec, program: Program, on_terminal: bool) -> int:
+        """This is blocking work. The loop must then ``claim`` the pid."""
+        preparations = self._limits.changes(program.rlimits)
+        if on_terminal:
+            preparations += (_take_terminal,)
+        if program.oom_adjustment is not None:
+            score = Path("/proc/self/oom_score_adj")
+            preparations = (partial(score.write_text, str(program.oom_adjustment)), *preparations)
+        exits, pid = self._exits, spawn(what, preparations)
+        self._exits_before_spawn[pid] = exits
+        self.tripwires.task_started(pid)
+        return pid
+
+    def claim(self, pid: int, on_exit: OnExit) -> None:
         """A task can exit before the thread that started it has told the loop its pid."""
-        early = self._unclaimed.pop(pid, None)
+        early, exits_before = self._unclaimed.pop(pid, None), self._exits_before_spawn.pop(pid)
         if early and early[0] > exits_before:
+            self.tripwires.task_exited(pid)
             on_exit(*early[1:])
         else:
             self._claims[pid] = on_exit
@@ -50,17 +84,18 @@ class Children:
             # struct rusage begins with two times in seconds and microseconds, and then KiB.
             user, user_micro, system, system_micro, peak = self._usage[:5]
             end = self._status[0], user + system + (user_micro + system_micro) / 1e6, peak << 10
-            self.exits += 1
+            self._exits += 1
             self._orphans.pop(pid, None)
             if on_exit := self._claims.pop(pid, None):
+                self.tripwires.task_exited(pid)
                 on_exit(*end)
                 continue
-            self._unclaimed[pid] = (self.exits, *end)
+            self._unclaimed[pid] = (self._exits, *end)
             if len(self._unclaimed) > _MAX_UNCLAIMED:
                 del self._unclaimed[next(iter(self._unclaimed))]
 
     def may_have_orphans(self, since: float) -> bool:
-        """Whether anything may live on of tasks that were started since then, and have exited."""
+        """Whether a task that started since then, and has exited, may have left a process."""
         if self._listing is None:
             return True
         listed = more = os.pread(self._listing, _LISTING_BYTES, 0)
@@ -71,30 +106,64 @@ class Children:
         now = time.monotonic()
         return max([self._orphans.setdefault(pid, now) for pid in orphans]) >= since
 
+    def signal_group(self, leader: int, leader_reaped: bool, number: int) -> None:
+        """Signal a task and all that it started.
 
-def signal_group(leader: int, leader_reaped: bool, number: int = signal.SIGKILL) -> None:
-    """Signal a task and all that it started.
+        Linux does not reuse a pid while a group of that number has members. So if our leader has
+        been reaped and the pid exists again, our group is gone and the number is someone else's.
+        """
+        if not leader_reaped:
+            # A task may have moved to another group, as a nested broker's shell does.
+            if _libc.getpgid(leader) != leader:
+                _libc.kill(leader, number)
+        elif _libc.getpgid(leader) >= 0:
+            return
+        _libc.kill(-leader, number)
 
-    Linux does not reuse a pid while a group of that number has members. So if our leader has been
-    reaped and the pid exists again, our group is gone and the number is someone else's.
-    """
-    if not leader_reaped:
-        # A task may have moved to another group, as a nested broker's shell does.
-        if _libc.getpgid(leader) != leader:
-            _libc.kill(leader, number)
-    elif _libc.getpgid(leader) >= 0:
-        return
-    _libc.kill(-leader, number)
+    def kill_before_exec(self, thread: int) -> None:
+        """Kill the child that a thread is spawning, if that has not yet become the program."""
+        try:
+            with open(f"/proc/self/task/{thread}/children") as listed:
+                newest = listed.read().split()[-1]
+            with open(f"/proc/{newest}/stat", "rb") as stat:
+                flags = int(stat.read().rpartition(b")")[2].split()[6])
+            if flags & _PF_FORKNOEXEC and os.readlink(f"/proc/{newest}/exe") == _OUR_PROGRAM:
+                os.kill(int(newest), signal.SIGKILL)
+        except (OSError, IndexError):
+            pass  # Then it is killed when the spawn returns.
+
+    def describe(self, tasks: Iterable[tuple[int, int, int | None, bool]]) -> list[Any]:
+        from flux_launcher.system import inspection  # It needs psutil, which is slow to import.
+
+        return inspection.describe_tasks(tasks)
+
+    def extract_archives(self, stage_in: StageIn, directory: str, uri: str) -> None:
+        os.makedirs(directory, exist_ok=True)
+        patterns = ["--", stage_in.pattern] if stage_in.pattern else []
+        flux = python_command("import runpy; runpy.run_module('flux_cmd', run_name='__main__')")
+        for name in stage_in.names:
+            options = [f"--name={name}", f"--directory={directory}", "--overwrite", *patterns]
+            command = [*flux, "archive", "extract", *options]
+            self.run_tool(command, {"FLUX_URI": uri, "FLUX_KVS_NAMESPACE": None})
+
+    def run_tool(self, command: list[str], variables: Mapping[str, str | None]) -> None:
+        """Run a program of our own, as blocking work. An error has the last of what it printed."""
+        environment = BaseEnvironment(os.environ).updated(variables)
+        path = find_program(command[0], environment.search_path, "/", lambda _: None)
+        statuses: queue.SimpleQueue[int] = queue.SimpleQueue()
+        reader, writer = os.pipe()
+        with open(reader, errors="replace") as output:
+            with open(writer, "wb"), open(os.devnull, "rb") as nothing:
+                what = Exec(path, command, environment, "/", [nothing.fileno(), writer, writer])
+                exits, pid = self._exits, spawn(what)
+            self._exits_before_spawn[pid] = exits
+            self._loop.post(partial(self.claim, pid, lambda status, *_: statuses.put(status)))
+            printed = output.read()
+        if statuses.get():
+            raise OSError(errno.EIO, " ".join(printed[-500:].split()) or f"{command[0]} failed")
 
 
-def kill_before_exec(thread: int) -> None:
-    """Kill the child that a thread is spawning, if that has not yet become the program."""
-    try:
-        with open(f"/proc/self/task/{thread}/children") as listed:
-            newest = listed.read().split()[-1]
-        with open(f"/proc/{newest}/stat", "rb") as stat:
-            flags = int(stat.read().rpartition(b")")[2].split()[6])
-        if flags & _PF_FORKNOEXEC and os.readlink(f"/proc/{newest}/exe") == _OUR_PROGRAM:
-            os.kill(int(newest), signal.SIGKILL)
-    except (OSError, IndexError):
-        pass  # Then it is killed when the spawn returns.
+def _take_terminal() -> None:
+    """In a child: lead a new session, whose terminal is standard output."""
+    os.setsid()
+    fcntl.ioctl(1, termios.TIOCSCTTY, 0)

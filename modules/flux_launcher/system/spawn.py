@@ -2,7 +2,7 @@
 
 The quick way is libc's ``posix_spawn`` through ctypes, which releases the GIL while the child
 gets to exec. It cannot set resource limits or a terminal, nor before glibc 2.29 the directory, and
-setting them afterwards would race with the task. Only for one of those do we really fork.
+setting them afterwards would race with the task. We really fork only for one of those.
 
 The child inherits the CPU affinity of the calling thread.
 """
@@ -12,29 +12,24 @@ import errno
 import os
 import resource
 import signal
-import socket
 import time
-from collections.abc import Callable, Sequence
 from functools import lru_cache
 
 from flux_common.errors import plain
-from flux_launcher.environment import CStrings, Environment, c_strings
+from flux_launcher.environment import CStrings, c_strings
+from flux_launcher.seam import PMI_DESCRIPTOR, Callback, Exec
 
 #: What the child does before exec.
-Preparations = tuple[Callable[[], None], ...]
-
-#: Out of the way of scripts, which take 3 to 9 for their own files.
-PMI_DESCRIPTOR = 17
+Preparations = tuple[Callback, ...]
 
 _libc = ctypes.CDLL(None)
-# These only fill in a structure, which takes less time than handing the GIL over.
+# Calls through this one keep the GIL. They take less time than handing it over would.
 _quick = ctypes.PyDLL(None, use_errno=True)
 _CAN_CHDIR = hasattr(_libc, "posix_spawn_file_actions_addchdir_np")
 _CAN_CLOSE = hasattr(_libc, "posix_spawn_file_actions_addclosefrom_np")
-# Roomier than libc's opaque types on any platform.
+# This is roomier than libc's opaque types on any platform.
 _Opaque = ctypes.c_uint64 * 128
 _SETPGROUP, _SETSIGDEF, _SETSIGMASK = 0x02, 0x04, 0x08
-_AF_UNIX, _STREAM_CLOEXEC = int(socket.AF_UNIX), socket.SOCK_STREAM | socket.SOCK_CLOEXEC
 _IGNORED_SIGNALS = [n for n in signal.valid_signals() if signal.getsignal(n) == signal.SIG_IGN]
 _BUSY_SECONDS = 0.2
 
@@ -53,53 +48,21 @@ def _attributes() -> "ctypes.Array[ctypes.c_uint64]":
 _ATTRIBUTES = _attributes()
 
 
-def socket_pair() -> tuple[int, int]:
-    """Bare descriptors: the ``socket`` module's objects cost ten times as much."""
-    ends = (ctypes.c_int * 2)()
-    if _quick.socketpair(_AF_UNIX, _STREAM_CLOEXEC, 0, ends):
-        raise plain(ctypes.get_errno())
-    return ends[0], ends[1]
-
-
-def find_program(name: str, search_path: str, cwd: str, trying: Callable[[str], None]) -> str:
-    """Look through the job's PATH, not ours."""
-    if "/" in name:
-        return name
-    problem = errno.ENOENT
-    for directory in search_path.split(":") if name else ():
-        if not directory.startswith("/"):
-            directory = os.path.abspath(os.path.join(cwd, directory))
-        trying(candidate := f"{directory}/{name}")
-        if os.access(candidate, os.F_OK) and not os.path.isdir(candidate):
-            if os.access(candidate, os.X_OK):
-                return candidate
-            problem = errno.EACCES
-    raise plain(problem)
-
-
-def spawn(
-    path: str,
-    argv: list[str],
-    environment: Environment,
-    cwd: str,
-    descriptors: Sequence[int],
-    preparations: Preparations = (),
-) -> int:
-    """Run a program with ``descriptors`` as its 0, 1, 2 and maybe PMI's. Returns its pid."""
-    start = _fork if preparations or (cwd and not _CAN_CHDIR) else _posix_spawn
-    program, words = os.fsencode(path), _arguments(*argv)
-    rest = environment.pointers, cwd, descriptors, preparations
+def spawn(what: Exec, preparations: Preparations = ()) -> int:
+    """Returns the new process's pid."""
+    start = _fork if preparations or (what.cwd and not _CAN_CHDIR) else _posix_spawn
     try:
-        return start(program, words, *rest)
+        return start(what, preparations)
     except OSError as error:
         if error.errno == errno.ENOEXEC:
-            # A script with no #! line, which shells and execvp also hand to sh.
-            return start(b"/bin/sh", _arguments("sh", path, *argv[1:]), *rest)
+            # It is a script with no #! line, which shells and execvp also hand to sh.
+            argv = ["sh", what.path, *what.argv[1:]]
+            return start(what._replace(path="/bin/sh", argv=argv), preparations)
         if error.errno != errno.ETXTBSY:
             raise
     # We may just have written it, while another thread's child held a copy of the descriptor.
     time.sleep(_BUSY_SECONDS)
-    return start(program, words, *rest)
+    return start(what, preparations)
 
 
 @lru_cache(maxsize=4)
@@ -114,7 +77,7 @@ class _FileActions:
         for number, descriptor in enumerate(descriptors):
             _quick.posix_spawn_file_actions_adddup2(actions, descriptor, number)
         if _CAN_CLOSE:
-            # Before anything that can hang, lest the child keep other jobs' pipes open.
+            # This comes before all that can hang, or the child would keep other jobs' pipes open.
             _quick.posix_spawn_file_actions_addclosefrom_np(actions, len(descriptors))
         if len(descriptors) > 3:
             _quick.posix_spawn_file_actions_adddup2(actions, 3, PMI_DESCRIPTOR)
@@ -126,33 +89,22 @@ class _FileActions:
         _quick.posix_spawn_file_actions_destroy(self.opaque)
 
 
-# In a stream of jobs, the same numbers come round again and again.
+# In a stream of jobs, the same descriptors come round again and again.
 _file_actions = lru_cache(maxsize=64)(_FileActions)
 
 
-def _posix_spawn(
-    path: bytes,
-    argv: CStrings,
-    environment: bytes,
-    cwd: str,
-    descriptors: Sequence[int],
-    _: Preparations,
-) -> int:
-    actions, pid = _file_actions(tuple(descriptors), cwd), (ctypes.c_int * 1)()
-    problem = _libc.posix_spawn(pid, path, actions.opaque, _ATTRIBUTES, argv, environment)
-    if problem:
+def _posix_spawn(what: Exec, _: Preparations) -> int:
+    path, argv = os.fsencode(what.path), _arguments(*what.argv)
+    actions, pid = _file_actions(tuple(what.descriptors), what.cwd), (ctypes.c_int * 1)()
+    environment = what.environment.pointers
+    if problem := _libc.posix_spawn(pid, path, actions.opaque, _ATTRIBUTES, argv, environment):
         raise plain(problem)
     return int(pid[0])
 
 
-def _fork(
-    path: bytes,
-    argv: CStrings,
-    environment: bytes,
-    cwd: str,
-    descriptors: Sequence[int],
-    preparations: Preparations,
-) -> int:
+def _fork(what: Exec, preparations: Preparations) -> int:
+    """The child tells of a failure by writing its errno to a pipe that exec would have closed."""
+    path, argv, descriptors = os.fsencode(what.path), _arguments(*what.argv), what.descriptors
     reader, writer = os.pipe()
     try:
         pid = os.fork()
@@ -168,13 +120,13 @@ def _fork(
                 if len(descriptors) > 3:
                     os.dup2(3, PMI_DESCRIPTOR)
                     os.close(3)
-                if cwd:
-                    os.chdir(cwd)
+                if what.cwd:
+                    os.chdir(what.cwd)
                 for prepare in preparations:
                     prepare()
                 if os.getpgrp() != os.getpid():
                     os.setpgid(0, 0)
-                _quick.execve(path, argv, environment)
+                _quick.execve(path, argv, what.environment.pointers)
                 raise plain(ctypes.get_errno())
             except Exception as error:
                 os.write(writer, bytes([getattr(error, "errno", None) or errno.EINVAL]))

@@ -3,9 +3,9 @@
 Most jobs never touch theirs. Making and removing a directory allocates and frees a disk block,
 which on ext4 costs as much as the job itself, so an untouched one is renamed and used again.
 
-Untouched means that it is empty, and has the mode, owner and attributes of a new one. Times
-cannot tell that: a job can restore one, and be over within a tick of the other. They only spare us
-the look at most directories that were used. The caller sees to it that no process holds it.
+Untouched means that it is empty, and has the mode, owner and attributes of a new one. Its time of
+change cannot prove that, since a job can restore it, but it spares us the listing of most
+directories that were used. The caller sees to it that no process still holds the directory.
 """
 
 import itertools
@@ -30,7 +30,7 @@ def _traits(directory: int | str) -> tuple[object, ...]:
     return found.st_mode, found.st_uid, found.st_gid, found.st_mtime_ns, attributes
 
 
-class Tmpdirs:
+class ReusedTmpdirs:
     def __init__(self, rundir: str) -> None:
         self._names = (f"{rundir}/.spare-{os.getpid()}-{n}" for n in itertools.count())
         self._spares: list[str] = []
@@ -47,18 +47,16 @@ class Tmpdirs:
             self._traits_when_new = self._traits_when_new or _traits(path)
 
     def put_away(self, path: str) -> bool:
-        """The quick way to be rid of a directory, with ``hide``. False if it takes ``remove``."""
+        """Keep a directory for the next job, and ``hide`` it soon. False means ``remove`` it."""
         try:
             directory = os.open(path, _TO_LOOK)
             try:
-                untouched = _traits(directory) == self._traits_when_new and not os.listdir(
-                    directory
-                )
+                used = _traits(directory) != self._traits_when_new or os.listdir(directory)
             finally:
                 os.close(directory)
         except OSError as error:
             return isinstance(error, FileNotFoundError)
-        if not untouched or len(self._spares) >= _MAX_SPARES:
+        if used or len(self._spares) >= _MAX_SPARES:
             return False
         self._spares.append(path)
         return True
@@ -83,7 +81,5 @@ class Tmpdirs:
 
     def close(self) -> None:
         for spare in self._spares:
-            try:
+            with suppress(OSError):
                 os.rmdir(spare)
-            except OSError:
-                pass

@@ -1,8 +1,8 @@
-"""Has Linux kill our descendants if we are killed together with all who could do it for us.
+"""Has Linux kill our descendants if we are killed, together with all who could do it for us.
 
-Each process group needs a tripwire of its own. A task's is set as it starts. Groups that tasks
-make or leave behind are found by a search, which comes soon after a task has started or ended,
-and then ever more seldom.
+A tripwire is a pipe that signals one process group when our end closes. A task's is set as it
+starts. Groups that tasks make or leave behind are found by a search, which comes soon after a task
+has started or ended, and then ever more seldom.
 """
 
 import os
@@ -31,7 +31,7 @@ class Tripwires:
         self._rest_until = 0.0
 
     def task_started(self, pid: int) -> None:
-        """On any thread."""
+        """Any thread may call this."""
         self._changed = True
         if tripwire := self._take(pid):
             self._of_tasks[pid] = tripwire
@@ -92,7 +92,7 @@ class Tripwires:
 
 
 def _groups_of_descendants() -> set[int]:
-    """Not by psutil, which reads about every process of the machine."""
+    """psutil would read about every process of the machine."""
     groups, family = set(), [os.getpid()]
     for pid in family:
         with suppress(OSError):

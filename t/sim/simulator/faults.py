@@ -191,9 +191,8 @@ class Faults:
                 world.after(world.span(1e-5, 0.1), process.loop.post, process.get_sigterm)
                 for launcher in process.machine.launchers:
                     world.after(world.span(1e-5, 0.1), launcher.get_sigterm)
-                    for serial in launcher.running:
-                        delay = world.span(1e-5, 0.1)
-                        world.after(delay, launcher.signal_task, serial, signal.SIGTERM)
+                    for task in launcher.tasks:
+                        world.after(world.span(1e-5, 0.1), task.signal, signal.SIGTERM)
             if world.chance(0.3):
                 await asyncio.sleep(world.span(0.1, 30))
                 for process in old.processes.values():

@@ -140,8 +140,14 @@ def _ran_as_scripted(record):
     for event in parse_log(record.logs["guest.output"]):
         if "data" in event["context"]:
             printed[event["context"]["rank"]] += event["context"]["data"]
-    lines = "".join(f"{line}\n" for line in range(script.lines)) * attempts
+    for line in script.file.decode().splitlines(keepends=True):
+        rank, _, text = line.partition(": ")
+        printed[rank] += text
+    lines = "".join(map(script.line, range(script.lines))) * attempts
     record.require(set(printed.values()) == {lines}, "all output is stored once, in order")
+    if script.puts:
+        met = {task: [len(tasks)] * attempts for task in tasks}
+        record.require(script.barriers == met, "a barrier shows every task what all have put")
 
 
 def commits_are_kept(users, data):

@@ -13,7 +13,7 @@ from simulator.administrator import Administrator
 from simulator.allocation import Allocation, Shape
 from simulator.client import Client
 from simulator.faults import Faults
-from simulator.machine import Script
+from simulator.tasks import Script
 from simulator.users import APPENDED_KEY, LOGS, Job, Users, Watch
 from simulator.world import World, require
 
@@ -67,6 +67,7 @@ class Scenario:
         await self._expect(self._fill(leader), "every core is free")
         await asyncio.sleep(1)  # The last events are on their way to the journal's reader.
         await self._expect(self._check(leader))
+        await self.until(lambda: not self._leftovers(), "a launch tidies up", self._leftovers)
         await self.shut_down(self.allocation.processes[0])
         await self.until(
             lambda: not any(allocation.alive() for allocation in self.allocations),
@@ -168,14 +169,21 @@ class Scenario:
     async def _fill(self, leader):
         """Only a job that takes every core can show that all are free."""
         for process in self.allocation.processes.values():
-            launches = process.machine.launches()
-            require(not launches, "no task outlives its job", f"{launches} on {process.loop.name}")
+            tasks = process.machine.tasks()
+            require(not tasks, "no task outlives its job", f"{tasks} on {process.loop.name}")
         nodes, cores = len(self.allocation.alive()), self.allocation.shape.cores
         job = self.users.add(Job("filler", Script(), nodes, cores))
         await self.users.submit(job, leader)
         require(job.id, "every core is free", "a job that asks for them all was refused")
         await self.users.watch(job, "eventlog", leader)
         require(len(job.script.starts) == nodes * cores, "every core is free", job.watches[0].seen)
+
+    def _leftovers(self):
+        """A launch in which a fault was planted may be unable to tidy up."""
+        if any(job.cursed for job in self.users.jobs):
+            return []
+        machines = [process.machine for process in self.allocation.processes.values()]
+        return [left for m in machines for each in m.launchers for left in each.leftovers()]
 
     async def _read(self, leader, key):
         whole = Watch(key)

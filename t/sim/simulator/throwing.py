@@ -1,7 +1,11 @@
-"""Makes the real modules throw: in their work for one job, or in a callback of their own."""
+"""Makes the real code throw: in its work for one job, or in a module's own callback."""
 
 from unittest.mock import patch
 
+from flux_launcher.launch.local_launch import LocalLaunch
+from flux_launcher.launch.task_context import TaskContext
+from flux_launcher.streams.output import Output
+from flux_launcher.streams.pmi import Pmi
 from flux_modules.job_exec.runs.real_run import RealRun
 from flux_modules.job_manager import recovery
 from flux_modules.job_manager.execution import ExecConversation
@@ -22,6 +26,14 @@ def _run(run, *_):
     return run.order.jobid
 
 
+def _launch(launch, *_):
+    return launch.context.start.jobid
+
+
+def _stream(stream, *_):
+    return stream._start.jobid
+
+
 # Each is a function, and how to tell from its arguments which job it is working for.
 PLACES = [
     (Job, "summary", lambda job: job.id),
@@ -36,6 +48,12 @@ PLACES = [
     (Pool, "take", lambda _, jobid, *__: jobid),
     *((RealRun, name, _run) for name in ("begin", "_launch", "terminate", "_conclude")),
     *((RealRun, f"_on_{name}", _run) for name in ("started", "output", "exited", "finished")),
+    (TaskContext, "__init__", lambda _, node, start, base: start.jobid),
+    *((LocalLaunch, name, _launch) for name in ("_open_streams", "_started", "_tidy")),
+    (LocalLaunch, "_close_files", _launch),
+    (Output, "_pass_on", _stream),
+    (Pmi, "_read", _stream),
+    (Pmi, "task_exited", _stream),
 ]
 
 

@@ -11,7 +11,7 @@ from flux.job import JobspecV1
 from flux.job._submission import Submission, requests, split
 from flux_common.formats.jobspec.stored import job_key
 from flux_common.protocol.kvs import Change
-from simulator.machine import Script
+from simulator.tasks import Script
 
 LOGS = ("eventlog", "guest.exec.eventlog", "guest.output")
 APPENDED_KEY = "sim.appended"
@@ -39,6 +39,8 @@ class Job:
     #: A scheme of RFC 26, and the job that it names.
     dependency: tuple[str, "Job"] | None = None
     waitable: bool = False
+    #: Whether its output goes, with labels, to one file for all its nodes and not to the KVS.
+    to_file: bool = False
     #: None until the submission is acknowledged.
     id: int | None = None
     signalled: bool = False
@@ -61,6 +63,9 @@ class Job:
         )
         system = jobspec.jobspec["attributes"]["system"] = {"duration": self.time_limit}
         system["environment"] = {"SHARED": "by all jobs"}
+        if self.to_file:
+            stdout = {"type": "file", "path": self.name, "label": True}
+            system["shell"] = {"options": {"output": {"stdout": stdout}}}
         if self.retries:
             system["retries"] = self.retries
         if self.requeue:
@@ -146,6 +151,8 @@ class Users:
         job.time_limit = self._some_time() if world.chance(0.1) else 0
         job.waitable = world.chance(0.3)
         script.saves = world.chance(0.15)
+        script.puts = pick([0, 0, 0, 0, 10])
+        job.to_file = world.chance(0.2)
         job.requeue = world.chance(0.3)
         parents = [parent for parent in self.jobs if parent.id]
         if parents and world.chance(0.3):
