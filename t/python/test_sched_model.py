@@ -10,15 +10,15 @@ from sched_model import Job, Model, Node, ids
 from flux_common.formats.allocation import Share
 from flux_common.formats.config.queues import QueueConfig
 from flux_common.formats.jobspec.spec import Demand
-from flux_modules.sched import group
+from flux_modules.sched import groups
 from flux_modules.sched.explain import why_never, why_waiting
-from flux_modules.sched.policy import Policy
+from flux_modules.sched.scheduler import Policy
 
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
     """So that a few jobs fill several blocks of a group's index."""
-    monkeypatch.setattr(group, "_BLOCK", 2)
+    monkeypatch.setattr(groups, "_BLOCK", 2)
 
 
 def mask(ranks):

@@ -6,7 +6,7 @@ from flux_common.formats.allocation import Share
 from flux_common.formats.config.queues import QueueConfig
 from flux_common.formats.jobspec.spec import Demand
 from flux_modules.sched.explain import why_never
-from flux_modules.sched.policy import Policy
+from flux_modules.sched.scheduler import Policy
 
 
 def nodes(count, duration=0, host=None):

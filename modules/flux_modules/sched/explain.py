@@ -9,10 +9,10 @@ from flux_common.formats.jobspec.constraints import constraint_text
 from flux_common.formats.jobspec.spec import Demand
 from flux_common.formats.units import counted, size_text
 from flux_modules.sched.free_counts import Rooms, total_units
-from flux_modules.sched.group import job_of
-from flux_modules.sched.policy import Policy
+from flux_modules.sched.groups import job_of
 from flux_modules.sched.pool import Pool
 from flux_modules.sched.reservation import reserve
+from flux_modules.sched.scheduler import Policy
 
 _MAX_HOSTLIST = 200
 

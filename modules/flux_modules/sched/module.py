@@ -21,7 +21,7 @@ from flux_common.protocol.sched import (
     SetExpiration,
 )
 from flux_modules.sched.explain import why_never, why_waiting
-from flux_modules.sched.policy import Policy
+from flux_modules.sched.scheduler import Policy
 
 # A pass that wastes many tries is followed by a rest from backfill, several times as long as they
 # took. So no mix of waiting jobs can take over the loop, and first jobs still start at once.

@@ -4,7 +4,7 @@ import heapq
 from collections.abc import Callable
 
 from flux_modules.sched.free_counts import lowest_ranks
-from flux_modules.sched.group import Group, Key
+from flux_modules.sched.groups import Group, Key
 
 # A group whose constraint allows no more nodes than this is listed under each of them.
 _FEW_NODES = 64

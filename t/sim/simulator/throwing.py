@@ -13,7 +13,7 @@ from flux_modules.job_manager.intake.dependencies import Dependencies
 from flux_modules.job_manager.job import Job
 from flux_modules.job_manager.lifecycle import Lifecycle
 from flux_modules.job_manager.scheduling import SchedConversation
-from flux_modules.sched.policy import Policy
+from flux_modules.sched.scheduler import Policy
 from flux_modules.sched.pool import Pool
 from simulator.world import PlantedFault
 

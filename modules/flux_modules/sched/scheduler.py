@@ -19,7 +19,7 @@ from flux_common.formats.config.queues import QueueConfig
 from flux_common.formats.jobspec.constraints import Constraint
 from flux_common.formats.jobspec.spec import Demand
 from flux_modules.sched.free_counts import total_units, units_in, units_of
-from flux_modules.sched.group import Failure, Group, Key, job_of, key_of
+from flux_modules.sched.groups import Failure, Group, Key, job_of, key_of
 from flux_modules.sched.pool import Grant, Pool
 from flux_modules.sched.reservation import Reservation, reserve
 from flux_modules.sched.waiting import Line, Watch
