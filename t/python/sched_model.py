@@ -131,7 +131,8 @@ class Model:
         if demand.queue not in self.started:
             return False
         for first in self.firsts_before(job):
-            if first.demand.queue == demand.queue and not self.queues[demand.queue].backfill:
+            in_order = self.queues[demand.queue].policy.value == "fcfs"
+            if in_order and first.demand.queue == demand.queue:
                 return False
             start = self.sure_start(first.demand, self.running)
             if not (demand.duration and self.now + demand.duration <= start < math.inf):

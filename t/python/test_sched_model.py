@@ -8,11 +8,13 @@ from hypothesis import strategies as st
 from sched_model import Job, Model, Node, ids
 
 from flux_common.formats.allocation import Share
-from flux_common.formats.config.queues import QueueConfig
+from flux_common.formats.config.queues import QueueConfig, QueuePolicy
 from flux_common.formats.jobspec.spec import Demand
 from flux_modules.sched import groups
 from flux_modules.sched.explain import why_never, why_waiting
-from flux_modules.sched.scheduler import Policy
+from flux_modules.sched.scheduler import Scheduler
+
+EASY, FCFS = QueuePolicy.EASY, QueuePolicy.FCFS
 
 
 @pytest.fixture(autouse=True)
@@ -35,35 +37,35 @@ class Trial:
 
     def reload(self):
         model = self.model
-        self.policy = policy = Policy()
+        self.scheduler = scheduler = Scheduler()
         for job in model.running:
-            policy.hold(job.id, job.demand, job.shares, 0 if job.end == math.inf else job.end)
+            scheduler.hold(job.id, job.demand, job.shares, 0 if job.end == math.inf else job.end)
         for job in model.pending:
-            policy.enqueue(job.id, job.priority, job.demand)
-        policy.define_queues(model.queues, list(model.started))
+            scheduler.enqueue(job.id, job.priority, job.demand)
+        scheduler.define_queues(model.queues, list(model.started))
         nodes = [
             (Share(r, f"n{r}", 2**n.cores - 1, 2**n.gpus - 1, 0, n.properties), n.memory)
             for r, n in enumerate(model.nodes)
         ]
-        policy.define_nodes(nodes, forget=True, whole=True)
+        scheduler.define_nodes(nodes, forget=True, whole=True)
         self.tell_states()
 
     def tell_states(self):
         nodes = list(enumerate(self.model.nodes))
         online = mask(rank for rank, node in nodes if node.online)
-        self.policy.set_states(online, mask(rank for rank, node in nodes if node.drained))
+        self.scheduler.set_states(online, mask(rank for rank, node in nodes if node.drained))
 
     def submit(self, demand, priority):
         self.last_id += 1
         self.model.pending.append(Job(self.last_id, priority, demand))
-        self.policy.enqueue(self.last_id, priority, demand)
+        self.scheduler.enqueue(self.last_id, priority, demand)
 
     def finish(self, job):
         self.model.running.remove(job)
-        self.policy.free(job.id)
+        self.scheduler.free(job.id)
 
     def act(self, random, demands):
-        model, policy = self.model, self.policy
+        model, scheduler = self.model, self.scheduler
         action = random.choices(list(ACTIONS), list(ACTIONS.values()))[0]
         if action == "submit":
             demand, priority = random.choice(demands), random.choice([16, 16, 16, 1, 2**32 - 1])
@@ -73,18 +75,18 @@ class Trial:
             job = random.choice(model.running)
             if action == "extend":
                 job.end = random.choice([math.inf, model.now + 3, model.now + 50])
-                policy.set_expiration(job.id, 0 if job.end == math.inf else job.end)
+                scheduler.set_expiration(job.id, 0 if job.end == math.inf else job.end)
                 return
             self.finish(job)
             if action == "retry":
                 model.pending.append(Job(job.id, job.priority, job.demand))
-                policy.enqueue(job.id, job.priority, job.demand)
+                scheduler.enqueue(job.id, job.priority, job.demand)
         elif action == "cancel" and model.pending:
-            policy.dequeue(model.pending.pop(random.randrange(len(model.pending))).id)
+            scheduler.dequeue(model.pending.pop(random.randrange(len(model.pending))).id)
         elif action == "urgency" and model.pending:
             job = random.choice(model.pending)
             job.priority = random.choice([1, 16, 20])
-            policy.enqueue(job.id, job.priority, job.demand)
+            scheduler.enqueue(job.id, job.priority, job.demand)
         elif action in ("drain", "lose"):
             node = random.choice(model.nodes)
             node.drained = action == "drain" and not node.drained
@@ -92,7 +94,7 @@ class Trial:
             self.tell_states()
         elif action == "switch":
             model.started = [name for name in model.queues if random.random() < 0.8]
-            policy.define_queues(model.queues, list(model.started))
+            scheduler.define_queues(model.queues, list(model.started))
         elif action == "reload":
             self.reload()
         elif action == "wait":
@@ -100,11 +102,11 @@ class Trial:
 
     def decide(self, backfill=True):
         model = self.model
-        decisions = self.policy.decide(model.now, backfill)
+        decisions = self.scheduler.decide(model.now, backfill)
         by_id = {job.id: job for job in model.pending}
         for jobid, demand in decisions.denied:
             assert not model.fits(demand, [], model.allowed(demand)), "a possible job was denied"
-            assert why_never(self.policy, demand).startswith("unsatisfiable request")
+            assert why_never(self.scheduler, demand).startswith("unsatisfiable request")
             model.pending.remove(by_id[jobid])
         for jobid, shares in decisions.granted:
             job = by_id[jobid]
@@ -120,7 +122,7 @@ class Trial:
             ):
                 assert not model.is_runnable(job), f"{job} is left waiting"
         for job in model.pending[:2]:
-            stranded = why_waiting(self.policy, job.id, model.now)["cause"] == "nodes"
+            stranded = why_waiting(self.scheduler, job.id, model.now)["cause"] == "nodes"
             assert stranded != model.fits(job.demand, [])
 
     def check_shares(self, job):
@@ -142,7 +144,7 @@ class Trial:
         model, queue = self.model, job.demand.queue
         assert queue in model.started
         for first in model.firsts_before(job):
-            assert first.demand.queue != queue or model.queues[queue].backfill, "out of order"
+            assert first.demand.queue != queue or model.queues[queue].policy is EASY, "out of order"
             assert not model.delays(job, first), f"{job} delays {first}"
 
     def wind_down(self):
@@ -151,13 +153,13 @@ class Trial:
             node.online, node.drained = True, False
         model.started = list(model.queues)
         self.tell_states()
-        self.policy.define_queues(model.queues, model.started)
+        self.scheduler.define_queues(model.queues, model.started)
         self.decide()
         while model.running:
             self.finish(model.running[0])
             self.decide()
-        pool = self.policy.pool
-        assert not model.pending and not self.policy.pending and not pool.grants
+        pool = self.scheduler.pool
+        assert not model.pending and not self.scheduler.pending and not pool.grants
         assert pool.free == pool.capacities, "not all was returned"
         assert all((n.cores, n.gpus) == (n.whole.cores, n.whole.gpus) for n in pool.nodes.values())
 
@@ -220,7 +222,7 @@ def test_nothing_is_shared_lost_delayed_or_left_waiting(random):
         for _ in range(random.randint(1, 6))
     ]
     queues = {
-        name: QueueConfig(requires, backfill=random.random() < 0.8)
+        name: QueueConfig(requires, policy=EASY if random.random() < 0.8 else FCFS)
         for name, requires in random.choice(QUEUES).items()
     }
     durations = random.choice([[0], [2, 5, 20], [0, 2, 5, 20]])

@@ -3,10 +3,10 @@
 import pytest
 
 from flux_common.formats.allocation import Share
-from flux_common.formats.config.queues import QueueConfig
+from flux_common.formats.config.queues import QueueConfig, QueuePolicy
 from flux_common.formats.jobspec.spec import Demand
 from flux_modules.sched.explain import why_never
-from flux_modules.sched.scheduler import Policy
+from flux_modules.sched.scheduler import Scheduler
 
 
 def nodes(count, duration=0, host=None):
@@ -19,12 +19,12 @@ def slots(count=1, cores=1, gpus=0, duration=0, memory=0):
 
 
 class Machine:
-    def __init__(self, size, cores=4, gpus=0, memory=1000, backfill=True):
-        self.policy = Policy()
-        self.policy.define_queues({"": QueueConfig(backfill=backfill)}, [""])
+    def __init__(self, size, cores=4, gpus=0, memory=1000, policy=QueuePolicy.EASY):
+        self.scheduler = Scheduler()
+        self.scheduler.define_queues({"": QueueConfig(policy=policy)}, [""])
         shares = [Share(rank, f"n{rank}", 2**cores - 1, 2**gpus - 1) for rank in range(size)]
-        self.policy.define_nodes([(share, memory) for share in shares], forget=True, whole=True)
-        self.policy.set_states(2**size - 1, 0)
+        self.scheduler.define_nodes([(share, memory) for share in shares], forget=True, whole=True)
+        self.scheduler.set_states(2**size - 1, 0)
         self.jobs = self.work = self.waste = self.now = 0
         self.backfills = True
 
@@ -32,18 +32,18 @@ class Machine:
         """Jobs are numbered from 1. Returns those that start."""
         for demand in demands:
             self.jobs += 1
-            self.policy.enqueue(self.jobs, 16, demand)
+            self.scheduler.enqueue(self.jobs, 16, demand)
         return self.decide()
 
     def finish(self, *jobs):
         for job in jobs:
-            self.policy.free(job)
+            self.scheduler.free(job)
         return self.decide()
 
     def decide(self):
         started = []
         while True:
-            decisions = self.policy.decide(self.now, self.backfills)
+            decisions = self.scheduler.decide(self.now, self.backfills)
             self.work += decisions.work
             self.waste += decisions.waste
             started += [job for job, _ in decisions.granted]
@@ -103,9 +103,9 @@ def test_a_stream_of_small_jobs_does_not_starve_a_wide_one():
 
 
 def test_strict_order_lets_nothing_pass_but_for_drained_nodes():
-    machine = Machine(3, backfill=False)
+    machine = Machine(3, policy=QueuePolicy.FCFS)
     assert machine.submit(nodes(1, 100, host=0), nodes(1, host=0), nodes(1, 1, host=1)) == [1]
-    machine.policy.set_states(0b111, 0b001)
+    machine.scheduler.set_states(0b111, 0b001)
     assert machine.decide() == [3]
 
 
@@ -118,7 +118,7 @@ def test_memory_is_counted_on_each_node():
 def test_running_jobs_keep_their_cores_when_the_inventory_changes():
     machine = Machine(1, cores=2)
     assert machine.submit(*[slots(memory=1)] * 4) == [1, 2]
-    machine.policy.define_nodes([(Share(0, "n0", 0b111, 0), 1000)], forget=True, whole=True)
+    machine.scheduler.define_nodes([(Share(0, "n0", 0b111, 0), 1000)], forget=True, whole=True)
     assert machine.decide() == [3]
 
 
@@ -136,7 +136,7 @@ def test_running_jobs_keep_their_cores_when_the_inventory_changes():
     ],
 )
 def test_an_impossible_request_is_told_what_is_short(demand, reason):
-    found = why_never(Machine(2, memory=2 << 30).policy, demand)
+    found = why_never(Machine(2, memory=2 << 30).scheduler, demand)
     assert reason in found if reason else found is None
 
 
@@ -144,7 +144,7 @@ def test_a_storm_of_pinned_jobs_costs_a_few_matches():
     machine = Machine(16384)
     assert machine.submit(*[nodes(1, host=1005)] * 20_000) == [1]
     for job in range(2, 20_001):
-        machine.policy.dequeue(job)
+        machine.scheduler.dequeue(job)
     assert len(machine.submit(*[nodes(4)] * 100)) == 100
     assert machine.work < 110
 
@@ -191,6 +191,6 @@ def test_backfill_catches_up_after_a_rest():
 
 def test_a_constraint_follows_the_inventory():
     machine = Machine(1)
-    assert why_never(machine.policy, nodes(1, host=1))
-    machine.policy.define_nodes([(Share(1, "n1", 1, 0), 1000)], forget=False, whole=True)
-    assert not why_never(machine.policy, nodes(1, host=1))
+    assert why_never(machine.scheduler, nodes(1, host=1))
+    machine.scheduler.define_nodes([(Share(1, "n1", 1, 0), 1000)], forget=False, whole=True)
+    assert not why_never(machine.scheduler, nodes(1, host=1))

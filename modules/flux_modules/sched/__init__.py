@@ -1,1 +1,4 @@
-"""Decides which jobs get which resources."""
+"""Decides which jobs get which resources.
+
+Read ``scheduler.py`` first: it tells how a pass works, and where a scheduling policy is added.
+"""

@@ -8,36 +8,37 @@ from flux_common.formats.hostlist import Hostlist
 from flux_common.formats.jobspec.constraints import constraint_text
 from flux_common.formats.jobspec.spec import Demand
 from flux_common.formats.units import counted, size_text
-from flux_modules.sched.free_counts import Rooms, total_units
+from flux_modules.sched.free_counts import NodeSets, total_units
 from flux_modules.sched.groups import job_of
 from flux_modules.sched.pool import Pool
 from flux_modules.sched.reservation import reserve
-from flux_modules.sched.scheduler import Policy
+from flux_modules.sched.scheduler import Scheduler
 
-_MAX_HOSTLIST = 200
+# A longer list of hosts, or a longer constraint, is not quoted whole.
+_MAX_QUOTED = 200
 
 
-def why_never(policy: Policy, demand: Demand) -> str | None:
-    ranks = policy.ranks_for(demand)
-    if not policy.inventory_is_whole or policy.could_fit(demand, ranks & ~policy.gone):
+def why_never(scheduler: Scheduler, demand: Demand) -> str | None:
+    ranks = scheduler.ranks_for(demand)
+    if not scheduler.inventory_is_whole or scheduler.could_fit(demand, ranks & ~scheduler.gone):
         return None
-    if policy.could_fit(demand, ranks):
-        lost = _hosts(policy.pool, ranks & policy.gone)
+    if scheduler.could_fit(demand, ranks):
+        lost = _hosts(scheduler.pool, ranks & scheduler.gone)
         return f"unsatisfiable request: it cannot run without {lost}, which the instance has lost"
     scope = f"queue {demand.queue}" if demand.queue else "the instance"
     if demand.constraint:
         if not ranks:
-            wanted = constraint_text(demand.constraint)[:_MAX_HOSTLIST]
+            wanted = constraint_text(demand.constraint)[:_MAX_QUOTED]
             return f"unsatisfiable request: no node in {scope} matches '{wanted}'"
         scope = f"the part of {scope} that meets its constraint"
-    need, have = _shortage(policy.pool.capacities, ranks, demand)
+    need, have = _shortage(scheduler.pool.capacities, ranks, demand)
     return f"unsatisfiable request: it needs {need}, and {scope} has {have}"
 
 
-def why_waiting(policy: Policy, jobid: int, now: float) -> dict[str, Any]:
+def why_waiting(scheduler: Scheduler, jobid: int, now: float) -> dict[str, Any]:
     """For ``flux job why``: a ``cause``, and what else is known."""
-    key, group = policy.pending[jobid]
-    pool, demand = policy.pool, group.jobs[key]
+    key, group = scheduler.pending[jobid]
+    pool, demand = scheduler.pool, group.jobs[key]
     if group.stranded:
         drained, offline = group.ranks & pool.drained, group.ranks & ~pool.online & ~pool.drained
         return {
@@ -46,11 +47,11 @@ def why_waiting(policy: Policy, jobid: int, now: float) -> dict[str, Any]:
             "drained_hosts": _hosts(pool, drained),
             "offline_hosts": _hosts(pool, offline),
             "offline": offline.bit_count(),
-            "whole": policy.inventory_is_whole,
+            "whole": scheduler.inventory_is_whole,
         }
     in_line = [
         other
-        for other, its in policy.pending.values()
+        for other, its in scheduler.pending.values()
         if its.demand.queue == demand.queue and not its.stranded
     ]
     answer: dict[str, Any] = {
@@ -60,11 +61,11 @@ def why_waiting(policy: Policy, jobid: int, now: float) -> dict[str, Any]:
     if answer["place"] == 1:
         start = reserve(pool, demand, group.ranks, now).start
         answer["start"] = max(start, now) if start < math.inf else None
-    firsts = sorted(policy.firsts_before(key), key=lambda first: first.demand.queue != demand.queue)
-    firsts = [f for f in firsts if f.demand.queue == demand.queue or f.ranks & group.ranks]
+    firsts = scheduler.groups_ahead(group, key)
+    firsts.sort(key=lambda first: first.demand.queue != demand.queue)
     if firsts and pool.match(demand, group.ranks):
         own = firsts[0].demand.queue == demand.queue
-        cause = "order" if own and not policy.queues[demand.queue].backfill else "reserved"
+        cause = "order" if own and not scheduler.allows_backfill(demand.queue) else "reserved"
         if cause == "reserved":
             firsts = [first for first in firsts if first.ranks & group.ranks] or firsts
         return answer | {"cause": cause, "first": job_of(firsts[0].first()), "start": None}
@@ -74,36 +75,36 @@ def why_waiting(policy: Policy, jobid: int, now: float) -> dict[str, Any]:
 
 def _hosts(pool: Pool, ranks: int) -> str:
     text = Hostlist(pool.nodes[rank].whole.host for rank in bitset.members(ranks)).encode()
-    return text if len(text) <= _MAX_HOSTLIST else counted(ranks.bit_count(), "node")
+    return text if len(text) <= _MAX_QUOTED else counted(ranks.bit_count(), "node")
 
 
-def _shortage(rooms: Rooms, ranks: int, demand: Demand, free: str = "") -> tuple[str, str]:
+def _shortage(nodes: NodeSets, ranks: int, demand: Demand, free: str = "") -> tuple[str, str]:
     """What a demand needs of the resource that is short, and how much of it there is."""
-    present = {room: n for room, members in rooms.items() if (n := (members & ranks).bit_count())}
+    present = {key: n for key, members in nodes.items() if (n := (members & ranks).bit_count())}
     if demand.nodes > sum(present.values()):
         return counted(demand.nodes, "node"), str(sum(present.values()))
-    idle = sum(count for room, count in present.items() if room[3])
+    idle = sum(count for counts, count in present.items() if counts.idle)
     if demand.exclusive and demand.nodes > idle:
         return counted(demand.nodes, "idle node"), str(idle)
 
-    def amount(part: int, value: int) -> str:
-        if part == 2:
+    def amount(part: str, value: int) -> str:
+        if part == "memory":
             return f"{size_text(value)} of {free}memory"
-        return counted(value, free + ("core", "GPU")[part])
+        return counted(value, free + ("core" if part == "cores" else "GPU"))
 
-    slot = (demand.cores, demand.gpus, demand.memory)
-    together = [each * (demand.slots if demand.nodes else 1) for each in slot]
-    for part, each in enumerate(slot):
-        show = size_text if part == 2 else str
-        most = max((room[part] for room in present), default=0)
-        total = sum(max(room[part], 0) * count for room, count in present.items())
+    slot = {"cores": demand.cores, "gpus": demand.gpus, "memory": demand.memory}
+    together = {part: each * (demand.slots if demand.nodes else 1) for part, each in slot.items()}
+    for part, each in slot.items():
+        show = size_text if part == "memory" else str
+        most = max((getattr(counts, part) for counts in present), default=0)
+        total = sum(max(getattr(counts, part), 0) * count for counts, count in present.items())
         wanted = each * demand.slots * (demand.nodes or 1)
         if together[part] > most > 0:
             return f"{amount(part, together[part])} on one node", f"at most {show(most)} on any"
         if wanted > total:
             return amount(part, wanted), show(total) if total else "none"
-    shape = " and ".join(amount(part, each) for part, each in enumerate(together) if each)
-    units = total_units(rooms, ranks, demand)
+    shape = " and ".join(amount(part, each) for part, each in together.items() if each)
+    units = total_units(nodes, ranks, demand)
     if demand.nodes:
         return f"{counted(demand.nodes, 'node')} with {shape}", str(units)
     return f"{counted(demand.slots, 'slot')} of {shape}", f"room for {units}"

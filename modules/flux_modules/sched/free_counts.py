@@ -1,34 +1,45 @@
-"""Nodes, grouped by how much room they have.
+"""How much is free on a node, and how much of a demand fits in that.
 
-Matching looks at groups and at bit sets of ranks, never at each node, so it costs much the same
-for sixteen thousand nodes as for four.
+Nodes with equal counts form one bit set of ranks. Matching looks at those sets and never at each
+node, so it costs much the same for sixteen thousand nodes as for four.
+
+A demand is counted in *units*: nodes if it asks for a number of nodes, and otherwise slots.
 """
+
+from typing import NamedTuple
 
 from flux_common.formats.jobspec.spec import Demand
 
-#: Counts of cores, GPUs and bytes of memory, and whether that is the whole node.
-Room = tuple[int, int, int, bool]
-#: The bit set of the ranks that have each room. No rank is in two, and no set is empty.
-Rooms = dict[Room, int]
 
-NO_ROOM: Room = (0, 0, 0, False)
+class FreeCounts(NamedTuple):
+    cores: int
+    gpus: int
+    #: In bytes.
+    memory: int
+    #: Whether no job has any of the node.
+    idle: bool
 
 
-def slots_in(room: Room, demand: Demand) -> int:
-    cores, gpus, memory, whole = room
-    if demand.exclusive and not whole:
+#: The bit set of the ranks that have each count. No rank is in two sets, and no set is empty.
+NodeSets = dict[FreeCounts, int]
+
+_NOTHING_FREE = FreeCounts(0, 0, 0, idle=False)
+
+
+def slots_in(free: FreeCounts, demand: Demand) -> int:
+    if demand.exclusive and not free.idle:
         return 0
-    slots = cores // demand.cores
+    slots = free.cores // demand.cores
     if demand.gpus:
-        slots = min(slots, gpus // demand.gpus)
+        slots = min(slots, free.gpus // demand.gpus)
     if demand.memory:
-        slots = min(slots, memory // demand.memory)
+        slots = min(slots, free.memory // demand.memory)
     return slots
 
 
-def units_in(room: Room, demand: Demand) -> int:
-    """What a node gives towards ``units_of``: itself if all its slots fit, or else slots."""
-    slots = slots_in(room, demand)
+def units_in(free: FreeCounts, demand: Demand) -> int:
+    """How many of the demand's units one node can give."""
+    slots = slots_in(free, demand)
     return int(slots >= demand.slots) if demand.nodes else slots
 
 
@@ -36,37 +47,37 @@ def units_of(demand: Demand) -> int:
     return demand.nodes or demand.slots
 
 
-def total_units(rooms: Rooms, ranks: int, demand: Demand) -> int:
+def total_units(nodes: NodeSets, ranks: int, demand: Demand) -> int:
     return sum(
         units * (members & ranks).bit_count()
-        for room, members in rooms.items()
-        if (units := units_in(room, demand))
+        for free, members in nodes.items()
+        if (units := units_in(free, demand))
     )
 
 
-def less(room: Room, slots: int, demand: Demand) -> Room:
-    """What is left of a room after some slots of a demand, or as many as it has."""
+def less(free: FreeCounts, slots: int, demand: Demand) -> FreeCounts:
+    """What is left after some slots of a demand have been taken. No count goes below zero."""
     if demand.exclusive:
-        return NO_ROOM
-    return (
-        max(room[0] - slots * demand.cores, 0),
-        max(room[1] - slots * demand.gpus, 0),
-        max(room[2] - slots * demand.memory, 0),
-        False,
+        return _NOTHING_FREE
+    return FreeCounts(
+        max(free.cores - slots * demand.cores, 0),
+        max(free.gpus - slots * demand.gpus, 0),
+        max(free.memory - slots * demand.memory, 0),
+        idle=False,
     )
 
 
-def add(rooms: Rooms, room: Room, ranks: int) -> None:
+def add(nodes: NodeSets, free: FreeCounts, ranks: int) -> None:
     if ranks:
-        rooms[room] = rooms.get(room, 0) | ranks
+        nodes[free] = nodes.get(free, 0) | ranks
 
 
-def move(rooms: Rooms, ranks: int, old: Room, new: Room) -> None:
-    if rest := rooms[old] ^ ranks:
-        rooms[old] = rest
+def move(nodes: NodeSets, ranks: int, old: FreeCounts, new: FreeCounts) -> None:
+    if rest := nodes[old] ^ ranks:
+        nodes[old] = rest
     else:
-        del rooms[old]
-    rooms[new] = rooms.get(new, 0) | ranks
+        del nodes[old]
+    nodes[new] = nodes.get(new, 0) | ranks
 
 
 def lowest_ranks(ranks: int, count: int) -> list[int]:

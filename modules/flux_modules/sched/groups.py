@@ -1,20 +1,22 @@
-"""Pending jobs that ask for the same nodes, cores and GPUs.
+"""Groups of pending jobs, and the two kinds of collection in which the scheduler keeps them.
 
-They may differ in time limit and memory. When one of them cannot start, neither can any later one
-that wants as much, so a pass goes straight to the next that wants less. Ten thousand blocked jobs
-thus cost a few failed matches, and only one when they are equal.
+A *group* is the jobs of one queue that ask for the same nodes, cores and GPUs. They may differ in
+time limit and memory. When one of them cannot start, neither can any later one that wants as much,
+so a pass goes straight to the next that wants less. Ten thousand blocked jobs thus cost a few
+failed matches, and only one when they are equal.
 
-Removal is lazy: a key that is gone is dropped when it is next met. A cancel takes constant time.
+A removed entry stays in the heaps until it is next met, so a cancel takes constant time.
 """
 
 import heapq
 import math
 from bisect import bisect_left, insort
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from flux_common.formats.jobspec.spec import Demand
+from flux_modules.sched.free_counts import lowest_ranks
 
 #: A job's place in line, lowest first: by priority, then by age.
 Key = int
@@ -22,6 +24,8 @@ Key = int
 _ID_BITS = 64
 _ID_MASK = (1 << _ID_BITS) - 1
 _BLOCK = 256
+# A group whose constraint allows no more nodes than this is listed under each of them.
+_FEW_NODES = 64
 
 
 def key_of(jobid: int, priority: int) -> Key:
@@ -33,7 +37,7 @@ def job_of(key: Key) -> int:
 
 
 class Failure(NamedTuple):
-    """No job can start that runs for longer than this and needs at least that."""
+    """No job can start that both runs for longer than ``duration`` and needs ``memory``."""
 
     duration: float
     memory: int
@@ -41,6 +45,8 @@ class Failure(NamedTuple):
 
 @dataclass(slots=True)
 class _Block:
+    """A stretch of a group's keys, which a search can skip as a whole."""
+
     keys: list[Key]
     #: No job in the block wants less.
     duration: float = 0.0
@@ -50,13 +56,14 @@ class _Block:
 class Group:
     def __init__(self, name: Hashable, demand: Demand, ranks: int) -> None:
         self.name = name
-        #: Stands for all its jobs, but for time limit and memory.
+        #: It holds for all the jobs, apart from its time limit and memory.
         self.demand = demand
         #: The ranks that its queue and constraint allow.
         self.ranks = ranks
-        #: It would not fit even if every running job ended, so it holds up no other.
+        #: It would not fit on the nodes that are up even if they were idle.
         self.stranded = False
         self.jobs: dict[Key, Demand] = {}
+        #: Whether its jobs have differed in time limit or memory.
         self.is_varied = False
         self._heap: list[Key] = []
         #: The keys in order, made when they are first searched.
@@ -89,7 +96,7 @@ class Group:
         return heap[0]
 
     def start_over(self) -> None:
-        """Forget what has failed: something has changed."""
+        """Forget the failures, because something has changed that may let those jobs start."""
         if self._failures:
             self._failures, self._resume = [], None
 
@@ -126,3 +133,90 @@ class Group:
     def _block_of(self, key: Key) -> int:
         at = bisect_left(self._blocks, key, key=lambda block: block.keys[-1])
         return min(at, len(self._blocks) - 1)
+
+
+class GroupQueue:
+    """Groups in the order of the key that ``key_of`` gives. One whose key is None drops out.
+
+    The queue notices by itself when a key rises. A group whose key falls must be added again.
+    """
+
+    def __init__(self, key_of: Callable[[Group], Key | None]) -> None:
+        #: With the key that each had when it was last looked at.
+        self.groups: dict[Group, Key] = {}
+        self._key_of = key_of
+        self._heap: list[tuple[Key, int, Group]] = []
+        self._entries = 0
+
+    def add(self, group: Group) -> None:
+        key, known = self._key_of(group), self.groups.get(group)
+        if key is not None and (known is None or key < known):
+            if len(self._heap) > 2 * len(self.groups) + 64:
+                self._heap = sorted((k, -n, g) for n, (g, k) in enumerate(self.groups.items()))
+            self.groups[group] = key
+            self._entries += 1
+            heapq.heappush(self._heap, (key, self._entries, group))
+
+    def discard(self, group: Group) -> None:
+        self.groups.pop(group, None)
+
+    def first(self) -> Group | None:
+        heap = self._heap
+        while heap:
+            key, number, group = heap[0]
+            if self.groups.get(group) != key:
+                heapq.heappop(heap)
+            elif (present := self._key_of(group)) == key:
+                return group
+            elif present is None:
+                del self.groups[group]
+            else:
+                self.groups[group] = present
+                heapq.heapreplace(heap, (present, number, group))
+        return None
+
+    def first_key(self) -> Key | None:
+        group = self.first()
+        return self.groups[group] if group else None
+
+
+class BlockedGroups:
+    """Groups that need not be tried again until something changes on a node that they could use."""
+
+    def __init__(self) -> None:
+        #: A narrow group can use only a few nodes, and is found by their ranks. Others are wide.
+        self._wide: dict[Group, None] = {}
+        self._narrow: dict[Group, list[int]] = {}
+        self._by_rank: dict[int, dict[Group, None]] = {}
+        self._watched = 0
+
+    def __bool__(self) -> bool:
+        return bool(self._wide or self._narrow)
+
+    def add(self, group: Group) -> None:
+        count = group.ranks.bit_count()
+        if not (group.demand.constraint and 0 < count <= _FEW_NODES):
+            self._wide[group] = None
+        elif group not in self._narrow:
+            self._narrow[group] = ranks = lowest_ranks(group.ranks, count)
+            self._watched |= group.ranks
+            for rank in ranks:
+                self._by_rank.setdefault(rank, {})[group] = None
+
+    def discard(self, group: Group) -> None:
+        self._wide.pop(group, None)
+        for rank in self._narrow.pop(group, ()):
+            del self._by_rank[rank][group]
+            if not self._by_rank[rank]:
+                del self._by_rank[rank]
+                self._watched ^= 1 << rank
+
+    def take(self, changed: int) -> list[Group]:
+        """Remove and return the groups that could use any of these ranks."""
+        groups = [group for group in self._wide if group.ranks & changed]
+        if watched := changed & self._watched:
+            ranks = lowest_ranks(watched, watched.bit_count())
+            groups += {group: None for rank in ranks for group in self._by_rank[rank]}
+        for group in groups:
+            self.discard(group)
+        return groups

@@ -21,90 +21,90 @@ from flux_common.protocol.sched import (
     SetExpiration,
 )
 from flux_modules.sched.explain import why_never, why_waiting
-from flux_modules.sched.scheduler import Policy
+from flux_modules.sched.scheduler import Scheduler
 
-# A pass that wastes many tries is followed by a rest from backfill, several times as long as they
-# took. So no mix of waiting jobs can take over the loop, and first jobs still start at once.
+# After a pass that tried many jobs in vain, backfill rests for several times as long as that took.
+# So no mix of waiting jobs can take over the loop, and the first job of a queue still starts.
 _WASTE_BEFORE_REST = 100
 _REST_PER_TRY = 100e-6
 
 
 class Sched(Module):
     async def start(self, args: list[str]) -> None:
-        # Scripts ask sched-simple for this, and it is how we always work.
+        # Scripts pass this argument to sched-simple. It asks for what this scheduler always does.
         await super().start([arg for arg in args if arg != "mode=unlimited"])
-        self._policy = policy = Policy()
+        self._scheduler = scheduler = Scheduler()
         self._backfills = True
         Subscription(self, "resource.acquire", self._on_resources, self._on_resources_gone)
         Subscription(self, "job-manager.queues", self._on_queues)
-        Subscription(self, "job-manager.sched", self._on_updates, policy.forget_jobs)
+        Subscription(self, "job-manager.sched", self._on_updates, scheduler.forget_jobs)
 
     def stats(self) -> dict[str, Any]:
-        policy = self._policy
-        return {"pending_jobs": len(policy.pending), "allocated_jobs": len(policy.pool.grants)}
+        pending, grants = self._scheduler.pending, self._scheduler.pool.grants
+        return {"pending_jobs": len(pending), "allocated_jobs": len(grants)}
 
     def _on_resources(self, update: Resources) -> None:
-        policy = self._policy
-        if update.nodes or update.forget or update.whole != policy.inventory_is_whole:
-            policy.define_nodes(update.nodes, update.forget, update.whole)
-        policy.set_states(update.online, update.drained)
-        policy.set_gone(update.gone)
+        scheduler = self._scheduler
+        if update.nodes or update.forget or update.whole != scheduler.inventory_is_whole:
+            scheduler.define_nodes(update.nodes, update.forget, update.whole)
+        scheduler.set_states(update.online, update.drained)
+        scheduler.set_gone(update.gone)
         self.later(self._schedule)
 
     def _on_resources_gone(self) -> None:
-        self._policy.define_nodes((), forget=True, whole=False)
+        self._scheduler.define_nodes((), forget=True, whole=False)
 
     def _on_queues(self, update: QueueStates) -> None:
-        self._policy.define_queues(update.queues, update.started)
+        self._scheduler.define_queues(update.queues, update.started)
         self.later(self._schedule)
 
     def _on_updates(self, updates: list[JobUpdate]) -> None:
-        policy = self._policy
+        scheduler = self._scheduler
         for update in updates:
             match update:
                 case Free():
-                    policy.free(update.jobid)
+                    scheduler.free(update.jobid)
                 case Enqueue():
                     self._enqueue(update)
                 case Dequeue():
-                    policy.dequeue(update.jobid)
+                    scheduler.dequeue(update.jobid)
                 case Hold():
-                    policy.hold(update.jobid, update.demand, update.shares, update.expiration)
+                    scheduler.hold(update.jobid, update.demand, update.shares, update.expiration)
                 case SetExpiration():
-                    policy.set_expiration(update.jobid, update.expiration)
+                    scheduler.set_expiration(update.jobid, update.expiration)
                 case _:
                     unreachable(update)
         self.later(self._schedule)
 
     def _enqueue(self, job: Enqueue) -> None:
         try:
-            if job.jobid not in self._policy.pool.grants:
-                self._policy.enqueue(job.jobid, job.priority, job.demand)
+            if job.jobid not in self._scheduler.pool.grants:
+                self._scheduler.enqueue(job.jobid, job.priority, job.demand)
         except Exception as error:
             self._blame(job.jobid, error)
 
     def _blame(self, jobid: int, error: Exception) -> None:
-        """Deny the job that caused a fault. It may have left the policy half changed."""
+        """Deny the job that caused a fault. It may have left the scheduler half changed."""
         self.send("job-manager.alloc", Decisions({}, {jobid: self.log_fault(error)}))
         self.start_again(blamed=True)
 
     def _why_never(self, demand: Demand) -> str | None:
         try:
-            return why_never(self._policy, demand)
+            return why_never(self._scheduler, demand)
         except Exception as error:
             return self.log_fault(error)
 
     def _schedule(self) -> None:
-        policy = self._policy
+        scheduler = self._scheduler
         if self.faulted:
             return
-        policy.considering = None
+        scheduler.considering = None
         try:
-            decisions = policy.decide(self.now(), self._backfills)
+            decisions = scheduler.decide(self.now(), self._backfills)
         except Exception as error:
-            if policy.considering is None:
+            if scheduler.considering is None:
                 raise
-            self._blame(policy.considering, error)
+            self._blame(scheduler.considering, error)
             return
         if decisions.granted or decisions.denied:
             demands = {demand: None for _, demand in decisions.denied}
@@ -128,6 +128,6 @@ class Sched(Module):
     @request("sched.why")
     def _why(self, request: Request) -> dict[str, Any] | None:
         jobid = request.get("id", int)
-        if jobid not in self._policy.pending:
+        if jobid not in self._scheduler.pending:
             return None
-        return why_waiting(self._policy, jobid, self.now())
+        return why_waiting(self._scheduler, jobid, self.now())

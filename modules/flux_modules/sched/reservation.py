@@ -1,12 +1,12 @@
-"""What later jobs may take without delaying the first one that waits.
+"""What later jobs may take without delaying the first waiting job of a queue.
 
-When time limits show that the first job will fit by some time, that is its ``start``, and nodes
-are set aside for it. A later job may then take anything if it ends by that time, and otherwise
-only what is ``spare``: what the first job leaves over at that time.
+If the time limits of running jobs show that the first job will fit by some time, that time is its
+``start``, and nodes are set aside for it. A later job that ends by then may take anything. Any
+other may take only what is ``spare``, which is what the first job will leave over at its start.
 
-When it has to wait for a job with no limit, nobody knows which nodes will come free, or when. So
-every node that it could use keeps its part free. The exception is what it can do without
-whichever job ends first.
+If the first job must wait for one with no time limit, nobody knows which nodes will come free, or
+when. Then every node that it could use is set aside, with one exception: where the end of any
+running job would give it more than it lacks, that much of the idle nodes is spare.
 """
 
 import math
@@ -18,8 +18,8 @@ from flux_common.formats import bitset
 from flux_common.formats.allocation import Shares
 from flux_common.formats.jobspec.spec import Demand
 from flux_modules.sched.free_counts import (
-    Room,
-    Rooms,
+    FreeCounts,
+    NodeSets,
     add,
     less,
     lowest_ranks,
@@ -30,7 +30,7 @@ from flux_modules.sched.free_counts import (
 )
 from flux_modules.sched.pool import Grant, Pool, memory_of
 
-# Ending so many shares, or sorting so many running jobs, takes as long as trying one job.
+# Looking at this many shares, or sorting this many running jobs, takes as long as trying one job.
 _SHARES_PER_TRY = 8
 _GRANTS_PER_TRY = 64
 
@@ -38,8 +38,8 @@ _GRANTS_PER_TRY = 64
 @dataclass(slots=True)
 class Reservation:
     start: float
-    #: For every node. It can be more than is free now.
-    spare: Rooms
+    #: It covers every node, and can be more than is free now.
+    spare: NodeSets
     #: What it took to work out, in tries of a job.
     effort: int
 
@@ -50,16 +50,16 @@ class Reservation:
     def use(self, demand: Demand, shares: Shares) -> None:
         for share in shares:
             bit = 1 << share.rank
-            room = next(room for room, ranks in self.spare.items() if ranks & bit)
-            move(self.spare, bit, room, less(room, share.slots, demand))
+            free = next(free for free, ranks in self.spare.items() if ranks & bit)
+            move(self.spare, bit, free, less(free, share.slots, demand))
 
     def changes_since(self, earlier: "Reservation") -> int:
         """The ranks on which a job that was held back may now find more."""
         if earlier.start != self.start:
             return -1
         changed = 0
-        for room, ranks in self.spare.items():
-            changed |= ranks & ~earlier.spare.get(room, 0)
+        for free, ranks in self.spare.items():
+            changed |= ranks & ~earlier.spare.get(free, 0)
         return changed
 
 
@@ -69,21 +69,22 @@ class _Endings:
     def __init__(self, pool: Pool, demand: Demand, ranks: int) -> None:
         self._pool = pool
         self._usable = set(bitset.members(ranks))
-        self._units = cache(lambda room: units_in(room, demand))
+        self._units = cache(lambda free: units_in(free, demand))
         self.shares_seen = 0
 
-    def release(self, grant: Grant, future: dict[int, Room]) -> int | None:
+    def release(self, grant: Grant, future: dict[int, FreeCounts]) -> int | None:
         """End a job in ``future``. Returns the units gained, or None if it runs elsewhere."""
         gain = None
         self.shares_seen += len(grant.shares)
         for share in grant.shares:
             if share.rank in self._usable:
                 node = self._pool.nodes[share.rank]
-                before = future.get(share.rank, node.room)
-                cores = before[0] + (share.cores & node.whole.cores).bit_count()
-                gpus = before[1] + (share.gpus & node.whole.gpus).bit_count()
-                memory = before[2] + memory_of(share, grant.demand)
-                after = future[share.rank] = (cores, gpus, memory, cores == node.capacity[0])
+                before = future.get(share.rank, node.free)
+                cores = before.cores + (share.cores & node.whole.cores).bit_count()
+                gpus = before.gpus + (share.gpus & node.whole.gpus).bit_count()
+                memory = before.memory + memory_of(share, grant.demand)
+                idle = cores == node.capacity.cores
+                after = future[share.rank] = FreeCounts(cores, gpus, memory, idle)
                 gain = (gain or 0) + self._units(after) - self._units(before)
         return gain
 
@@ -103,7 +104,7 @@ def reserve(pool: Pool, demand: Demand, ranks: int, now: float) -> Reservation:
     ranks &= pool.up
     short = units_of(demand) - total_units(pool.free, ranks, demand)
     start, still_short = now, short
-    future: dict[int, Room] = {}
+    future: dict[int, FreeCounts] = {}
     endings = _Endings(pool, demand, ranks)
     limited = [grant for grant in pool.grants.values() if grant.end < math.inf]
     for grant in sorted(limited, key=attrgetter("end")):
@@ -112,7 +113,7 @@ def reserve(pool: Pool, demand: Demand, ranks: int, now: float) -> Reservation:
         if (gain := endings.release(grant, future)) is not None:
             start, still_short = grant.end, still_short - gain
     if still_short <= 0:
-        spare = _spare_then(pool, demand, ranks, future)
+        spare = _spare_at_start(pool, demand, ranks, future)
     else:
         surplus = endings.least_gain(short) - short
         start, spare = math.inf, _spare_whatever_ends(pool, demand, ranks, surplus)
@@ -120,52 +121,61 @@ def reserve(pool: Pool, demand: Demand, ranks: int, now: float) -> Reservation:
     return Reservation(start, spare, effort)
 
 
-def _keeping(room: Room, units: int, demand: Demand) -> Room:
-    return less(room, demand.slots if demand.nodes else units, demand) if units else room
+def _left_over(free: FreeCounts, units: int, demand: Demand) -> FreeCounts:
+    """What is spare on a node that sets some units aside."""
+    return less(free, demand.slots if demand.nodes else units, demand) if units else free
 
 
-def _spare_then(pool: Pool, demand: Demand, ranks: int, future: dict[int, Room]) -> Rooms:
-    changes: dict[tuple[Room, Room], int] = {}
+def _spare_at_start(
+    pool: Pool, demand: Demand, ranks: int, future: dict[int, FreeCounts]
+) -> NodeSets:
+    """What is spare at a known start. ``future`` has the nodes that will have changed by then."""
+    changes: dict[tuple[FreeCounts, FreeCounts], int] = {}
     moved = 0
-    for rank, room in future.items():
-        change, bit = (pool.nodes[rank].room, room), 1 << rank
+    for rank, free in future.items():
+        change, bit = (pool.nodes[rank].free, free), 1 << rank
         changes[change] = changes.get(change, 0) | bit
         moved |= bit
-    changes |= {(room, room): members & ~moved for room, members in pool.free.items()}
-    spare: Rooms = {}
+    changes |= {(free, free): members & ~moved for free, members in pool.free.items()}
+    spare: NodeSets = {}
     missing = units_of(demand)
     # The nodes that are fullest now are set aside first, which leaves the most for later jobs.
-    for (_, room), members in sorted(changes.items()):
-        each, candidates = units_in(room, demand), members & ranks
+    for (_, free), members in sorted(changes.items()):
+        each, candidates = units_in(free, demand), members & ranks
         if each and missing and candidates:
             count = min(missing // each, candidates.bit_count())
             chosen = _lowest(candidates, count)
-            add(spare, _keeping(room, each, demand), chosen)
+            add(spare, _left_over(free, each, demand), chosen)
             missing -= count * each
             if missing and (last := _lowest(candidates ^ chosen, 1)):
-                add(spare, _keeping(room, missing, demand), last)
+                add(spare, _left_over(free, missing, demand), last)
                 missing, chosen = 0, chosen | last
             members ^= chosen
-        add(spare, room, members)
+        add(spare, free, members)
     return spare
 
 
-def _spare_whatever_ends(pool: Pool, demand: Demand, ranks: int, surplus: int) -> Rooms:
-    spare: Rooms = {}
-    for room, members in sorted(pool.free.items()):
-        add(spare, room, members & ~ranks)
+def _spare_whatever_ends(pool: Pool, demand: Demand, ranks: int, surplus: int) -> NodeSets:
+    """What is spare when the start is unknown: ``surplus`` units, taken from idle nodes."""
+    spare: NodeSets = {}
+    for free, members in sorted(pool.free.items()):
+        add(spare, free, members & ~ranks)
         for capacity, alike in pool.capacities.items():
             nodes = members & alike & ranks
             each = units_in(capacity, demand)
-            if nodes and each and room == capacity and surplus > 0:
+            if nodes and each and free == capacity and surplus > 0:
                 unneeded = _lowest(nodes, surplus // each)
-                add(spare, room, unneeded)
+                add(spare, free, unneeded)
                 surplus -= each * unneeded.bit_count()
                 nodes ^= unneeded
                 if surplus and (last := _lowest(nodes, 1)):
-                    add(spare, _keeping(room, min(each - surplus, units_of(demand)), demand), last)
+                    add(
+                        spare,
+                        _left_over(free, min(each - surplus, units_of(demand)), demand),
+                        last,
+                    )
                     surplus, nodes = 0, nodes ^ last
-            add(spare, _keeping(room, min(each, units_of(demand)), demand), nodes)
+            add(spare, _left_over(free, min(each, units_of(demand)), demand), nodes)
     return spare
 
 

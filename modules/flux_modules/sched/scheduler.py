@@ -1,12 +1,20 @@
-"""Which job goes next: by priority, then by age, with EASY backfill.
+"""Decides which job starts next. There is no I/O here, and no clock.
 
-The first job of each queue that has to wait has a reservation, which every later job respects.
-Under ``fcfs``, no later job of its own queue starts at all. A job that would not fit on the nodes
-that are up, even if they were empty, is stranded, and is nobody's first.
+Jobs stand in line by priority, then by age. Like jobs form a *group* (see ``groups.py``), which is
+*ready* until it has been tried. A *pass*, one call of ``decide``, takes the ready group whose job
+is first in line, and tries that job. One of three things happens:
 
-A pass looks only at the groups that are *ready*. Each other group waits in a ``Watch``:
-for room, for nodes to come up, or for the reservation that held it back to change.
-There is no I/O here, and no clock.
+1. It does not fit on what is free. The group is *blocked* until a node that it could use changes.
+2. It fits, and no earlier job waits in its queue or for its nodes. It starts.
+3. It fits, but a *head*, the first job of a queue, waits before it. It may start (*backfill*) only
+   where it does not delay that head (see ``reservation.py``), and only if its queue's policy
+   allows that. Otherwise the group is *held back* until the head or its reservation changes.
+
+The pass goes on until no group is ready or no core is free. A group is *parked*, and holds up
+nobody, while its queue is stopped or it is *stranded*: too large for all the nodes that are up.
+
+To add a scheduling policy, add it to ``QueuePolicy``; mypy then asks for it in ``allows_backfill``.
+The order of jobs is ``key_of`` in ``groups.py``, and the choice of nodes is ``Pool.match``.
 """
 
 import math
@@ -15,31 +23,33 @@ from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from flux_common.formats.allocation import Share, Shares
-from flux_common.formats.config.queues import QueueConfig
+from flux_common.formats.config.queues import QueueConfig, QueuePolicy
 from flux_common.formats.jobspec.constraints import Constraint
 from flux_common.formats.jobspec.spec import Demand
 from flux_modules.sched.free_counts import total_units, units_in, units_of
-from flux_modules.sched.groups import Failure, Group, Key, job_of, key_of
+from flux_modules.sched.groups import BlockedGroups, Failure, Group, GroupQueue, Key, job_of, key_of
 from flux_modules.sched.pool import Grant, Pool
 from flux_modules.sched.reservation import Reservation, reserve
-from flux_modules.sched.waiting import Line, Watch
 
-_WORK_PER_PASS = 1000
+_TRIES_PER_PASS = 1000
 
 
 @dataclass(slots=True)
-class Decisions:
+class Pass:
+    """One pass, and what it has decided."""
+
+    now: float
     granted: list[tuple[int, Shares]] = field(default_factory=list)
     #: Jobs that no state of this inventory could run.
     denied: list[tuple[int, Demand]] = field(default_factory=list)
     #: How many jobs were tried.
     work: int = 0
-    #: The effort that started no job, in tries.
+    #: The effort that started no job, counted in tries of a job.
     waste: int = 0
 
     @property
     def unfinished(self) -> bool:
-        return self.work >= _WORK_PER_PASS
+        return self.work >= _TRIES_PER_PASS
 
 
 @dataclass(slots=True, eq=False)
@@ -49,26 +59,26 @@ class _Head:
     group: Group
     key: Key
     demand: Demand
-    #: Worked out when a later job could start but for it.
+    #: It is worked out only when a later job fits, and again after it has become ``stale``.
     reservation: Reservation | None = None
     stale: bool = False
-    held_back: Watch = field(default_factory=Watch)
+    held_back: BlockedGroups = field(default_factory=BlockedGroups)
 
 
-class Policy:
+class Scheduler:
     def __init__(self) -> None:
         self.pool = Pool()
         self.pending: dict[int, tuple[Key, Group]] = {}
         self.queues: Mapping[str, QueueConfig] = {}
-        #: Until it is, more nodes may come, and no job is denied.
+        #: Until the inventory is whole, more nodes may come, so no job is denied.
         self.inventory_is_whole = False
         #: The ranks that are lost, and can never return.
         self.gone = 0
-        #: The job that is being worked on, so that a fault can be laid at its door.
+        #: The job that is being worked on, so that a fault can be blamed on it.
         self.considering: int | None = None
         self._groups: dict[Hashable, Group] = {}
         self._started: list[str] = []
-        self._waste = 0
+        self._pass = Pass(0.0)
         self._reconsider_all()
 
     # What happens
@@ -99,8 +109,8 @@ class Policy:
         self.pool.set_states(online, drained)
         if changed := before ^ self.pool.up:
             self._changed |= changed
-            watches = [self._parked, self._blocked, *(h.held_back for h in self._heads.values())]
-            affected = [group for watch in watches for group in watch.take(changed)]
+            waiting = [self._parked, self._blocked, *(h.held_back for h in self._heads.values())]
+            affected = [group for blocked in waiting for group in blocked.take(changed)]
             for group in [*affected, *(g for g in self._ready.groups if g.ranks & changed)]:
                 self._place(group)
 
@@ -123,7 +133,8 @@ class Policy:
         self._changed = -1
 
     def set_expiration(self, jobid: int, expiration: float) -> None:
-        self.pool.set_end(jobid, expiration)
+        if grant := self.pool.grants.get(jobid):
+            self.pool.grants[jobid] = grant._replace(end=expiration or math.inf)
         self._changed = -1
 
     def free(self, jobid: int) -> None:
@@ -150,36 +161,47 @@ class Policy:
         """Whether it would fit on those ranks, if they were up and empty."""
         return total_units(self.pool.capacities, ranks, demand) >= units_of(demand)
 
-    def firsts_before(self, key: Key) -> list[Group]:
-        """The first group of each queue, where its first job comes before this one."""
-        firsts = (line.first() for line in self._lines.values())
-        return [group for group in firsts if group and group.first() < key]
+    def allows_backfill(self, queue: str) -> bool:
+        """Whether a job may start while an earlier one of the same queue waits."""
+        match self.queues[queue].policy:
+            case QueuePolicy.EASY:
+                return True
+            case QueuePolicy.FCFS:
+                return False
 
-    def decide(self, now: float, backfill: bool = True) -> Decisions:
+    def groups_ahead(self, group: Group, key: Key) -> list[Group]:
+        """The first groups of queues that a job must respect: they wait before it, and share its
+        queue or some of its nodes."""
+        return [
+            first
+            for queue, line in self._lines.items()
+            if (first := line.first())
+            and first.first() < key
+            and (queue == group.demand.queue or first.ranks & group.ranks)
+        ]
+
+    def decide(self, now: float, backfill: bool = True) -> Pass:
         """Start all that may start now, or as much as one turn of the loop can bear.
 
         Without ``backfill``, jobs behind one that waits in their queue are left to a later pass.
         """
-        decisions = Decisions()
+        decisions = self._pass = Pass(now)
         for group in self._hopeless:
             for key, demand in sorted(group.jobs.items()):
                 decisions.denied.append((job_of(key), demand))
                 self.dequeue(job_of(key))
         self._hopeless.clear()
-        if not self.pool.has_free_core():
-            return decisions
-        self._waste = 0
-        (self._serve_ready if backfill else self._serve_firsts)(now, decisions)
-        decisions.waste = self._waste
+        if self.pool.has_free_core():
+            (self._serve_ready if backfill else self._serve_firsts)()
         return decisions
 
     # Groups
 
     def _add(self, key: Key, demand: Demand) -> None:
         nodes, slots, cores, gpus, exclusive, _, queue, constraint, memory = demand
-        # Amounts of memory go together when empty nodes take as many of the one as of the other.
+        # Jobs that differ in memory share a group if each idle node gives them equally many units.
         fits = memory and tuple(
-            min(units_in(room, demand), units_of(demand)) for room in self.pool.capacities
+            min(units_in(counts, demand), units_of(demand)) for counts in self.pool.capacities
         )
         name = (nodes, slots, cores, gpus, exclusive, queue, constraint, fits)
         if (group := self._groups.get(name)) is None:
@@ -193,13 +215,13 @@ class Policy:
         self.pending[job_of(key)] = (key, group)
 
     def _reconsider_all(self) -> None:
-        self._ready = Line(Group.candidate)
+        self._ready = GroupQueue(Group.candidate)
         #: For each started queue, the groups that are not stranded.
-        self._lines = {name: Line(Group.first) for name in self._started}
+        self._lines = {name: GroupQueue(Group.first) for name in self._started}
         self._heads: dict[str, _Head] = {}
-        self._blocked = Watch()
-        #: Stranded, or in a stopped queue.
-        self._parked = Watch()
+        self._blocked = BlockedGroups()
+        self._parked = BlockedGroups()
+        #: The groups that can never run. The next pass denies their jobs.
         self._hopeless: list[Group] = []
         #: The ranks where something has changed that the last pass did not see.
         self._changed = 0
@@ -235,38 +257,40 @@ class Policy:
         for head in self._heads.values():
             head.held_back.discard(group)
 
-    def _wake(self, watch: Watch, changed: int) -> None:
-        for group in watch.take(changed):
+    def _wake(self, blocked: BlockedGroups, changed: int) -> None:
+        for group in blocked.take(changed):
             group.start_over()
             self._ready.add(group)
 
     # A pass
 
-    def _serve_ready(self, now: float, decisions: Decisions) -> None:
-        while not decisions.unfinished:
-            self._catch_up(now)
+    def _serve_ready(self) -> None:
+        while not self._pass.unfinished:
+            self._catch_up()
             if not (ready := self._ready.first()):
                 break
-            self._serve(ready, self._ready.groups.pop(ready), now, decisions)
+            self._serve(ready, self._ready.groups.pop(ready))
             if not self.pool.has_free_core():
                 break
 
-    def _serve_firsts(self, now: float, decisions: Decisions) -> None:
+    def _serve_firsts(self) -> None:
+        """A pass without backfill, which leaves a queue as soon as its first job cannot start."""
         lines = dict(self._lines)
-        while not decisions.unfinished and (
-            firsts := [*filter(None, map(Line.first, lines.values()))]
-        ):
-            group = min(firsts, key=Group.first)
+        while not self._pass.unfinished:
+            firsts = filter(None, map(GroupQueue.first, lines.values()))
+            if not (group := min(firsts, key=Group.first, default=None)):
+                break
             key = group.first()
-            if self._heads_before(group, key) and self.pool.match(group.jobs[key], group.ranks):
-                self._catch_up(now)  # It has another queue's reservation to respect.
+            if self.groups_ahead(group, key) and self.pool.match(group.jobs[key], group.ranks):
+                self._catch_up()  # It has another queue's reservation to respect.
             group.start_over()
             self._ready.discard(group)
-            self._serve(group, key, now, decisions)
+            self._serve(group, key)
             if key in group.jobs:
                 del lines[group.demand.queue]
 
-    def _catch_up(self, now: float) -> None:
+    def _catch_up(self) -> None:
+        """Make ready the groups that the latest changes may have helped."""
         if self._changed:
             changed, self._changed = self._changed, 0
             self._wake(self._blocked, changed)
@@ -274,52 +298,50 @@ class Policy:
                 head.stale = True
                 self._wake(head.held_back, changed)
         if self._heads:
-            self._review_heads(now)
+            self._review_heads()
 
-    def _review_heads(self, now: float) -> None:
+    def _review_heads(self) -> None:
         """Wake the groups that were held back for a reason that has changed."""
         for queue, head in list(self._heads.items()):
             first = self._lines[queue].first()
-            if first is not head.group or (first.first(), first.jobs[first.first()]) != (
-                head.key,
-                head.demand,
-            ):
+            same_job = first is head.group and first.first() == head.key
+            if not same_job or head.group.jobs[head.key] != head.demand:
                 del self._heads[queue]
                 self._wake(head.held_back, -1)
             elif head.stale:
                 earlier, head.reservation, head.stale = head.reservation, None, False
                 if earlier and head.held_back:
-                    changed = self._reservation(head, now).changes_since(earlier)
+                    changed = self._reservation(head).changes_since(earlier)
                     self._wake(head.held_back, changed)
 
-    def _reservation(self, head: _Head, now: float) -> Reservation:
+    def _reservation(self, head: _Head) -> Reservation:
         if head.reservation is None:
-            head.reservation = reserve(self.pool, head.demand, head.group.ranks, now)
-            self._waste += head.reservation.effort
+            head.reservation = reserve(self.pool, head.demand, head.group.ranks, self._pass.now)
+            self._pass.waste += head.reservation.effort
         return head.reservation
 
-    def _serve(self, group: Group, key: Key, now: float, decisions: Decisions) -> None:
-        """Start jobs of the first ready group, until one cannot or another's turn comes."""
-        pool, heads, turn_ends = self.pool, [], math.inf
+    def _serve(self, group: Group, key: Key) -> None:
+        """Start a group's jobs from ``key`` on, until one cannot start or another group is next."""
+        pool, decisions, heads, next_in_line = self.pool, self._pass, [], math.inf
         self.considering = job_of(key)
         if len(self._groups) > 1 or key != group.first():
-            heads = self._heads_before(group, key)
+            heads = [*map(self._head_of, self.groups_ahead(group, key))]
             own = self._heads.get(group.demand.queue)
-            if own in heads and own and not self.queues[group.demand.queue].backfill:
+            if own in heads and own and not self.allows_backfill(group.demand.queue):
                 own.held_back.add(group)
-                self._waste += 1
+                self._pass.waste += 1
                 return
-            turn_ends = self._turn_ends(group, key)
+            next_in_line = self._next_in_line(group, key)
         while True:
             demand = group.jobs[key]
-            end = now + demand.duration if demand.duration else math.inf
+            end = decisions.now + demand.duration if demand.duration else math.inf
             decisions.work += 1
             shares = pool.match(demand, group.ranks)
             if not shares:
                 self._blocked.add(group)
-                self._pass_over(group, key, [], now)
+                self._pass_over(group, key, [])
                 return
-            if heads and not (shares := self._backfill(group, key, heads, now, shares)):
+            if heads and not (shares := self._backfill(group, key, heads, end, shares)):
                 return
             pool.take(jobid := job_of(key), Grant(demand, shares, end))
             decisions.granted.append((jobid, shares))
@@ -328,15 +350,15 @@ class Policy:
                 head.stale |= head not in heads and bool(head.group.ranks & group.ranks)
             if not group.jobs or (following := group.candidate()) is None:
                 return
-            if following > turn_ends or decisions.work >= _WORK_PER_PASS:
+            if following > next_in_line or decisions.work >= _TRIES_PER_PASS:
                 self._ready.add(group)
                 return
             key = following
             self.considering = job_of(key)
 
-    def _pass_over(self, group: Group, key: Key, binding: list[Reservation], now: float) -> None:
+    def _pass_over(self, group: Group, key: Key, binding: list[Reservation]) -> None:
         """Go on to the group's next job that wants less than this one, which cannot start."""
-        self._waste += 1
+        self._pass.waste += 1
         if not group.is_varied:
             return
         demand, limits = group.jobs[key], [reservation.spare for reservation in binding]
@@ -344,25 +366,21 @@ class Policy:
         def fails(memory: int) -> bool:
             return not self.pool.match(demand._replace(memory=memory), group.ranks, limits)
 
+        # The least memory with which it fails, or 0 if it would fail without any.
         memory = (
             demand.memory and not fails(0) and bisect_left(range(demand.memory), True, key=fails)
         )
-        known = [reservation.start - now for reservation in binding if reservation.start < math.inf]
+        known = [each.start - self._pass.now for each in binding if each.start < math.inf]
         group.pass_over(key, Failure(max(known, default=0.0), memory))
         self._ready.add(group)
 
-    def _heads_before(self, group: Group, key: Key) -> list[_Head]:
-        heads = []
-        for first in self.firsts_before(key):
-            queue = first.demand.queue
-            if queue == group.demand.queue or first.ranks & group.ranks:
-                if queue not in self._heads:
-                    self._heads[queue] = _Head(first, first.first(), first.jobs[first.first()])
-                heads.append(self._heads[queue])
-        return heads
+    def _head_of(self, first: Group) -> _Head:
+        if (queue := first.demand.queue) not in self._heads:
+            self._heads[queue] = _Head(first, first.first(), first.jobs[first.first()])
+        return self._heads[queue]
 
-    def _turn_ends(self, group: Group, key: Key) -> float:
-        """The next place in line that is another ready group's, or a queue's first."""
+    def _next_in_line(self, group: Group, key: Key) -> float:
+        """The first key after this one that belongs to another ready group, or to a head."""
         places = [self._ready.first_key()]
         for line in self._lines.values():
             if line.first() is group:
@@ -374,16 +392,15 @@ class Policy:
         return min((at for at in places if at is not None and at > key), default=math.inf)
 
     def _backfill(
-        self, group: Group, key: Key, heads: list[_Head], now: float, shares: Shares
+        self, group: Group, key: Key, heads: list[_Head], end: float, shares: Shares
     ) -> Shares | None:
         """Where a job that fits on ``shares`` may go without delaying those before it."""
         demand = group.jobs[key]
-        end = now + demand.duration if demand.duration else math.inf
         binding = {
             head: reservation
             for head in heads
             if head.group.ranks & group.ranks
-            and (reservation := self._reservation(head, now)).binds(end)
+            and (reservation := self._reservation(head)).binds(end)
         }
         if not binding:
             return shares
@@ -393,5 +410,5 @@ class Policy:
             return allowed
         for head in binding:
             head.held_back.add(group)
-        self._pass_over(group, key, list(binding.values()), now)
+        self._pass_over(group, key, list(binding.values()))
         return None

@@ -13,8 +13,8 @@ from flux_modules.job_manager.intake.dependencies import Dependencies
 from flux_modules.job_manager.job import Job
 from flux_modules.job_manager.lifecycle import Lifecycle
 from flux_modules.job_manager.scheduling import SchedConversation
-from flux_modules.sched.scheduler import Policy
 from flux_modules.sched.pool import Pool
+from flux_modules.sched.scheduler import Scheduler
 from simulator.world import PlantedFault
 
 
@@ -44,7 +44,7 @@ PLACES = [
     (ExecConversation, "_finished", _first),
     (ExecConversation, "_next_attempt", _first),
     (recovery, "_replay", lambda record: record.id),
-    (Policy, "enqueue", lambda _, jobid, *__: jobid),
+    (Scheduler, "enqueue", lambda _, jobid, *__: jobid),
     (Pool, "take", lambda _, jobid, *__: jobid),
     *((RealRun, name, _run) for name in ("begin", "_launch", "terminate", "_conclude")),
     *((RealRun, f"_on_{name}", _run) for name in ("started", "output", "exited", "finished")),

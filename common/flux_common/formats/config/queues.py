@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from enum import Enum
 from typing import Any, NamedTuple
 
 from flux_common.errors import invalid
@@ -13,6 +14,13 @@ SIZES = ("nnodes", "ncores", "ngpus")
 ANONYMOUS = ""
 
 
+class QueuePolicy(Enum):
+    """The values of ``queue-policy``. The scheduler acts on them in ``allows_backfill``."""
+
+    EASY = "easy"
+    FCFS = "fcfs"
+
+
 class QueueConfig(NamedTuple):
     """A duration of zero, or a greatest size of infinity, means no limit."""
 
@@ -22,7 +30,7 @@ class QueueConfig(NamedTuple):
     #: In the order of ``SIZES``.
     min_size: tuple[float, ...] = (0, 0, 0)
     max_size: tuple[float, ...] = (math.inf, math.inf, math.inf)
-    backfill: bool = True
+    policy: QueuePolicy = QueuePolicy.EASY
     default_requeue: bool = False
 
 
@@ -66,14 +74,14 @@ def _with_policy(base: QueueConfig, policy: Fields) -> QueueConfig:
     scheduler.only("queue-policy")
     size = limits.within("job-size")
     size.only("min", "max")
-    name = scheduler.choice("queue-policy", "easy" if base.backfill else "fcfs", ("easy", "fcfs"))
+    name = scheduler.choice("queue-policy", base.policy.value, tuple(p.value for p in QueuePolicy))
     return QueueConfig(
         base.requires,
         _defaults(policy).seconds("duration", base.default_duration),
         limits.seconds("duration", base.max_duration),
         _sizes(size.within("min"), base.min_size, 0),
         _sizes(size.within("max"), base.max_size, math.inf),
-        name == "easy",
+        QueuePolicy(name),
         _defaults(policy).get("requeue", bool, base.default_requeue),
     )
 
