@@ -2,7 +2,6 @@
 
 import asyncio
 import errno
-import itertools
 from types import SimpleNamespace
 
 import pytest
@@ -50,9 +49,8 @@ async def take_in(payloads, step=None):
     jobs = Lifecycle(module, Ledger(module))
     post, parse = jobs.post, ingest.cached_spec
     jobs.post = lambda job, *event: fault("create", job.spec) or post(job, *event)
-    ids = SimpleNamespace(next=itertools.count(2).__next__)
     queues = SimpleNamespace(defaults=lambda spec: None, check=lambda spec: fault("queue", spec))
-    module.serve(ingest.Ingest(module, jobs, ids, queues, SimpleNamespace(refusals=refusals)))
+    module.serve(ingest.Ingest(module, jobs, queues, SimpleNamespace(refusals=refusals), 0))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
             ingest, "cached_spec", lambda text: fault("parse", parse(text)) or parse(text)

@@ -19,7 +19,7 @@ from flux_modules.kvs.jobs.records import RecordWrite
 from flux_modules.kvs.keys.store import KeyStore
 from flux_modules.kvs.keys.tree import Tree
 from flux_modules.kvs.storage.database import Database
-from flux_modules.kvs.storage.storage import Storage, Write
+from flux_modules.kvs.storage.storage import Operation, Storage
 
 
 class Bench:
@@ -51,11 +51,11 @@ class Bench:
         def failed(error):
             self.answers.append((name, error.errno))
 
-        return Write(run, lambda _: self.answers.append(name), failed, size=size)
+        return Operation(run, lambda _: self.answers.append(name), failed, size=size)
 
     def put(self, key, data=b"1"):
         commit = partial(self.store.commit, "primary", [(key, Change.PUT, data)])
-        self.storage.write(self.write(key, commit, len(data)))
+        self.storage.enqueue(self.write(key, commit, len(data)))
 
     def record(self, name, jobs=(), data=b"1"):
         record = Record([KeyChange(name, Change.PUT.value, data)], list(jobs), [])
@@ -120,7 +120,7 @@ def test_a_record_that_cannot_be_stored_fails_alone_and_blames_no_disk(bench, jo
 
 
 def test_a_callback_that_raises_keeps_no_other_from_its_answer(bench):
-    bench.storage.write(Write(int, lambda _: 1 / 0, print))
+    bench.storage.enqueue(Operation(int, lambda _: 1 / 0, print))
     bench.put("after")
     with pytest.raises(ZeroDivisionError):
         bench.batch()

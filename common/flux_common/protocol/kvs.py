@@ -40,3 +40,5 @@ class Target(NamedTuple):
 
 PRIMARY_NAMESPACE = "primary"
 MAX_KEY = 4096
+#: A longer reason for draining a node or stopping a queue is cut before it is stored.
+MAX_REASON = 4096

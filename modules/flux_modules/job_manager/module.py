@@ -8,7 +8,6 @@ from flux_common.protocol.job_records import GetLastId
 from flux_modules.job_manager.ending import InstanceEnd, last_end
 from flux_modules.job_manager.execution import ExecConversation
 from flux_modules.job_manager.intake.dependencies import Dependencies
-from flux_modules.job_manager.intake.ids import Ids
 from flux_modules.job_manager.intake.ingest import Ingest
 from flux_modules.job_manager.intake.queues import Queues
 from flux_modules.job_manager.ledger import Ledger
@@ -19,7 +18,7 @@ from flux_modules.job_manager.requests.journal import Journal
 from flux_modules.job_manager.requests.listing import Listing
 from flux_modules.job_manager.requests.purge import Purge
 from flux_modules.job_manager.requests.update import JobEditing
-from flux_modules.job_manager.requests.waiting import Reaping
+from flux_modules.job_manager.requests.waiting import WaitableJobs
 from flux_modules.job_manager.scheduling import SchedConversation
 from flux_modules.job_manager.stored_jobs import ask_kvs
 
@@ -46,12 +45,11 @@ class JobManager(Module):
         await recover(self, jobs)
         for job in jobs.active.values():
             jobs.advance(job)
-        ids = Ids(self.host.loop.time, last_id)
-        ingest = Ingest(self, jobs, ids, queues, Dependencies(self, jobs))
+        ingest = Ingest(self, jobs, queues, Dependencies(self, jobs), last_id)
         self._ending = InstanceEnd(self, jobs)
         for part in (
             *(ingest, SchedConversation(jobs), executing, JobControl(self, jobs), self._ending),
-            *(Reaping(jobs), queues, Listing(self, jobs)),
+            *(WaitableJobs(jobs), queues, Listing(self, jobs)),
             *(JobEditing(self, jobs, queues), Journal(self, jobs), Purge(self, jobs)),
         ):
             self.serve(part)

@@ -4,7 +4,6 @@ from functools import partial
 from typing import Any
 
 from flux_common.module import Module
-from flux_modules.kvs.jobs.holds import Holds
 from flux_modules.kvs.jobs.index import JobIndex
 from flux_modules.kvs.jobs.requests import JobRequests
 from flux_modules.kvs.keys.reader import Readers
@@ -22,12 +21,11 @@ class Kvs(Module):
         await storage.open(statedir or self.host.attrs["rundir"], temporary=not statedir)
         storage.history = tree = await storage.read(partial(Tree, storage.database))
         index = JobIndex(storage.database, tree)
-        keys, holds = KeyStore(storage.database, tree, index), Holds(storage, index)
+        keys = KeyStore(storage.database, tree, index)
         self._readers = readers = Readers(self, storage, keys)
         self.serve(readers)
         self.serve(KeyRequests(self, storage, keys, readers))
-        self.serve(holds)
-        self.serve(JobRequests(self, storage, index, holds, readers))
+        self.serve(JobRequests(self, storage, index, readers))
 
     async def stop(self) -> None:
         await self._storage.close()

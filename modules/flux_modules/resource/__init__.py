@@ -1,1 +1,1 @@
-"""Owns the inventory, and knows which of it is up."""
+"""Knows the nodes, and which of them are online or drained. Read ``module.py`` first."""

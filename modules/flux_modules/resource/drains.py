@@ -3,8 +3,8 @@
     resource.drain     {targets, reason, mode: "add" | "update" | "overwrite" | "force-overwrite"}
     resource.undrain   {targets, reason, mode: "add" | "force"}
 
-A drain belongs to a host, not a rank, so it finds its node again in another allocation, and waits
-through one that lacks that host. Brokers that share a host are told apart by their order on it.
+A drain belongs to a host, not a rank, so it still applies in a later allocation, even after one
+that lacked that host. Brokers that share a host are told apart by their order on it.
 """
 
 import asyncio
@@ -19,13 +19,12 @@ from flux_common.formats.hostlist import Hostlist
 from flux_common.formats.idset import IDset
 from flux_common.module import Module, Request, request
 from flux_common.module.stored import read_stored
-from flux_common.protocol.kvs import Change
-from flux_modules.resource.journal import Journal
-from flux_modules.resource.layout import Layout, Place, mask, ranks_text
+from flux_common.protocol.kvs import MAX_REASON, Change
+from flux_modules.resource.journal import NodeJournal
+from flux_modules.resource.layout import HostCopy, HostLayout, mask, ranks_text
 
 _KEY = "checkpoint.drained"
 _MODES = ("add", "update", "overwrite", "force-overwrite")
-_MAX_REASON = 4096
 
 
 class Drain(NamedTuple):
@@ -34,24 +33,24 @@ class Drain(NamedTuple):
 
 
 class Drains:
-    def __init__(self, module: Module, journal: Journal, on_change: Callable[[], None]) -> None:
+    def __init__(self, module: Module, journal: NodeJournal, on_change: Callable[[], None]) -> None:
         #: The bit set of the drained ranks.
         self.ranks = 0
         self._module = module
         self._journal = journal
         self._on_change = on_change
-        self._layout = Layout({}, "")
-        self._stored: dict[Place, Drain] = {}
-        #: For not matching the inventory. These are found afresh with each inventory.
+        self._layout = HostLayout({}, "")
+        self._stored: dict[HostCopy, Drain] = {}
+        #: The ranks that do not match their definition. These drains are not stored.
         self._mismatches: dict[int, Drain] = {}
         self._one_at_a_time = asyncio.Lock()
 
     async def restore(self) -> None:
         for entry in await read_stored(self._module, _KEY) or ():
-            places = ((host, entry["copy"]) for host in Hostlist(entry["hosts"]))
-            self._stored |= dict.fromkeys(places, Drain(entry["timestamp"], entry["reason"]))
+            copies = ((host, entry["copy"]) for host in Hostlist(entry["hosts"]))
+            self._stored |= dict.fromkeys(copies, Drain(entry["timestamp"], entry["reason"]))
 
-    def apply_to(self, layout: Layout) -> None:
+    def apply_to(self, layout: HostLayout) -> None:
         self._layout, self._mismatches = layout, {}
         self._recount()
 
@@ -70,11 +69,11 @@ class Drains:
         return {str(IDset(ranks)): drain._asdict() for drain, ranks in alike.items()}
 
     def _drain_of(self, rank: int) -> Drain | None:
-        return self._stored.get(self._layout.places[rank]) or self._mismatches.get(rank)
+        return self._stored.get(self._layout.host_copies[rank]) or self._mismatches.get(rank)
 
     def _recount(self) -> None:
         layout = self._layout
-        ranks = [rank for rank, place in layout.places.items() if place in self._stored]
+        ranks = [rank for rank, copy in layout.host_copies.items() if copy in self._stored]
         self.ranks = mask([*ranks, *self._mismatches]) & ~layout.excluded
         self._on_change()
 
@@ -86,7 +85,7 @@ class Drains:
 
     @request("resource.drain")
     async def _drain(self, request: Request) -> None:
-        mode, reason = request.get("mode", str, "add"), request.get("reason", str, "")[:_MAX_REASON]
+        mode, reason = request.get("mode", str, "add"), request.get("reason", str, "")[:MAX_REASON]
         if mode not in _MODES:
             raise invalid(f"a drain's mode is one of {', '.join(_MODES)}")
         async with self._one_at_a_time:
@@ -100,28 +99,28 @@ class Drains:
             for rank in ranks:
                 old = self._drain_of(rank)
                 if not old or mode == "force-overwrite":
-                    table[layout.places[rank]] = new
+                    table[layout.host_copies[rank]] = new
                 elif mode == "overwrite":
-                    table[layout.places[rank]] = Drain(old.timestamp, reason or old.reason)
+                    table[layout.host_copies[rank]] = Drain(old.timestamp, reason or old.reason)
             await self._store(table)
             self._post("drain", ranks, reason)
             self._recount()
 
     @request("resource.undrain")
     async def _undrain(self, request: Request) -> None:
-        reason = request.get("reason", str, "")[:_MAX_REASON]
+        reason = request.get("reason", str, "")[:MAX_REASON]
         async with self._one_at_a_time:
             ranks = self._layout.resolve(request.get("targets", str))
             if (others := mask(ranks) & ~self.ranks) and request.get("mode", str, "") != "force":
                 raise invalid(f"{ranks_text(others)} not drained")
-            gone = {self._layout.places[rank] for rank in ranks}
+            gone = {self._layout.host_copies[rank] for rank in ranks}
             await self._store({at: drain for at, drain in self._stored.items() if at not in gone})
             for rank in ranks:
                 self._mismatches.pop(rank, None)
             self._post("undrain", ranks, reason)
             self._recount()
 
-    async def _store(self, table: dict[Place, Drain]) -> None:
+    async def _store(self, table: dict[HostCopy, Drain]) -> None:
         hosts: dict[tuple[int, Drain], list[str]] = {}
         for (host, copy), drain in table.items():
             hosts.setdefault((copy, drain), []).append(host)

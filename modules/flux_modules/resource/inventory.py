@@ -12,10 +12,10 @@ from flux_common.protocol.membership import BrokerInfo
 
 
 def by_host_name(nodes: Shares, hosts: list[str]) -> Shares:
-    """Give nodes the ranks of the brokers on their hosts, if that is how they are meant.
+    """Give nodes the ranks of the brokers on their hosts, if one list of names contains the other.
 
-    It is when one list of names contains the other: a site's whole machine may be described, of
-    which the instance has a part. Other nodes are made up for a test, and keep their ranks.
+    A site may describe its whole machine, of which the instance has a part. If the names do not
+    match like that, the nodes are made up for a test, and keep their ranks.
     """
     named = {node.host: node for node in nodes}
     present = set(hosts)

@@ -17,7 +17,7 @@ _KEPT = 100_000
 _PER_ITEM = 1000
 
 
-class Journal:
+class NodeJournal:
     def __init__(self, now: Callable[[], float]) -> None:
         self._now = now
         self._events: deque[dict[str, Any]] = deque(maxlen=_KEPT)

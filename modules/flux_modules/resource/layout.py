@@ -8,8 +8,8 @@ from flux_common.formats.allocation import target_ranks
 from flux_common.formats.hostlist import Hostlist
 from flux_common.formats.idset import IDset
 
-#: A host, and which of the ranks on it.
-Place = tuple[str, int]
+#: A host name, and which of the brokers on that host is meant, from 0. It outlasts the ranks.
+HostCopy = tuple[str, int]
 
 
 def mask(ranks: Iterable[int]) -> int:
@@ -20,17 +20,17 @@ def ranks_text(ranks: int) -> str:
     return f"{'rank' if ranks.bit_count() == 1 else 'ranks'} {bitset.to_idset(ranks)}"
 
 
-class Layout:
+class HostLayout:
     def __init__(self, hosts: dict[int, str], exclude: str) -> None:
         self.hosts = hosts
         self.everything = mask(hosts)
         excluded, self.excluded_but_absent = target_ranks(exclude, hosts)
         self.excluded = mask(excluded)
-        self.places: dict[int, Place] = {}
+        self.host_copies: dict[int, HostCopy] = {}
         copies: dict[str, int] = {}
         for rank, host in sorted(hosts.items()):
             copies[host] = copies.get(host, -1) + 1
-            self.places[rank] = (host, copies[host])
+            self.host_copies[rank] = (host, copies[host])
 
     def resolve(self, targets: str) -> list[int]:
         """The ranks that an idset or a hostlist names, all of which must exist."""

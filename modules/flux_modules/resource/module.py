@@ -27,13 +27,11 @@ from flux_common.host.reading import MAX_R, read_document
 from flux_common.module import Module, Request, Subscription, event, request, stream
 from flux_common.protocol.kvs import Change
 from flux_common.protocol.membership import BrokerInfo, MembershipChange
-from flux_common.protocol.sched import (
-    Resources,
-)
+from flux_common.protocol.sched import Resources
 from flux_modules.resource.drains import Drains
 from flux_modules.resource.inventory import Inventory, by_host_name, discrepancy
-from flux_modules.resource.journal import Journal
-from flux_modules.resource.layout import Layout, mask, ranks_text
+from flux_modules.resource.journal import NodeJournal
+from flux_modules.resource.layout import HostLayout, mask, ranks_text
 
 # A lost node counts as gone only after this. If the whole allocation is ending, rank 0 will have
 # heard by then, and the jobs that need the node are kept for the next one.
@@ -48,10 +46,10 @@ class Resource(Module):
         self._broker_hosts = list(Hostlist(self.host.attrs["hostlist"]))
         self._reports: dict[int, BrokerInfo] = {}
         self._online = self._ever_online = self._leaving = self._gone = 0
-        # A launcher starts each broker once. With a host table, one can be started again.
+        # A parallel launcher starts each broker once. With a host table, one can start again.
         self._is_launched = self.host.attrs.get("broker.boot-method") in ("simple", "pmix")
         self._subscribers: dict[Request, None] = {}
-        self._journal = Journal(self.now)
+        self._journal = NodeJournal(self.now)
         self._drains = Drains(self, self._journal, partial(self.later, self._publish))
         await self._drains.restore()
         self.serve(self._journal)
@@ -61,7 +59,7 @@ class Resource(Module):
             "restart", ranks=everyone, online="", nodelist=self.host.attrs["hostlist"]
         )
         method, defined = await self._definition(config)
-        # The parent has verified a job's nodes already.
+        # A parent instance has verified a job's nodes already.
         is_asked = "verify" in self.host.config.get("resource", {})
         self._verifies = "noverify" not in args and (method == "configuration" or is_asked)
         self._define(method, defined)
@@ -108,13 +106,13 @@ class Resource(Module):
         hosts = dict(enumerate(self._broker_hosts))
         if defined is not None:
             hosts = {node.rank: node.host for node in defined}
-        self._layout = Layout(hosts, self._config.exclude)
+        self._layout = HostLayout(hosts, self._config.exclude)
         memory = dict(enumerate(json.loads(self.host.attrs.get("resource.memory", "[]"))))
         named = self._config.memory
         memory |= {rank: named[host] for rank, host in hosts.items() if host in named}
         self._inventory = Inventory(self.host.size, defined, memory)
         self._inventory.learn(self._reports)
-        #: The ranks that the scheduler has not heard of. None is all, in place of what it has.
+        #: The ranks whose changes the scheduler has yet to hear. None means tell it all anew.
         self._untold: dict[int, None] | None = None
         self._r_text = ""
         self._drains.apply_to(self._layout)

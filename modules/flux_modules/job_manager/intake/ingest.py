@@ -10,12 +10,13 @@ that one alone. ``hold`` may name an open ``kvs.jobs-hold``, to which the jobs a
 timestamp, name, context]``: the jobs' events, or only those named in ``events``, where
 ``failure`` stands for a ``finish`` with a status above zero. It ends when all the jobs have.
 Nothing can be missed, because the stream is there before the jobs are. Events wait here
-for a caller that has no credit, so one that is slow is never dropped for its backlog.
+while the caller has no credit, so a slow caller is never dropped for its backlog.
 """
 
 import errno
 import hashlib
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache, lru_cache, partial
 from typing import Any
@@ -30,7 +31,6 @@ from flux_common.protocol.job_records import Environment
 from flux_common.protocol.kvs import Change
 from flux_common.protocol.sched import CheckDemands
 from flux_modules.job_manager.intake.dependencies import Dependencies
-from flux_modules.job_manager.intake.ids import Ids
 from flux_modules.job_manager.intake.queues import Queues
 from flux_modules.job_manager.job import INACTIVE, Job, updated
 from flux_modules.job_manager.ledger import Batch, Event
@@ -39,6 +39,9 @@ from flux_modules.job_manager.lifecycle import Lifecycle
 MAX_JOBS_PER_REQUEST = 1024
 # About what a waiting request, and each job in it, take in memory besides their texts.
 _OVERHEAD_BYTES = 256
+# A job id (RFC 19) has 40 bits of milliseconds, 14 of generator, and 10 of sequence.
+_TIME_SHIFT = 24
+_SEQUENCES = 1 << 10
 _JOBSPEC = Change.JOBSPEC.value
 _FLAGS = constants.FLUX_JOB_DEBUG | constants.FLUX_JOB_WAITABLE | constants.FLUX_JOB_NOVALIDATE
 
@@ -59,8 +62,27 @@ def check_urgency(urgency: int) -> None:
         raise invalid("urgency range is [0:31]")
 
 
+class _IdGenerator:
+    """Gives out ids. Its time goes on from the last stored id, so they rise across restarts."""
+
+    def __init__(self, clock: Callable[[], float], last: int) -> None:
+        self._clock = clock
+        self._milliseconds = (last >> _TIME_SHIFT) + 1
+        self._epoch = clock() - self._milliseconds / 1000
+        self._sequence = 0
+
+    def next(self) -> int:
+        now = int((self._clock() - self._epoch) * 1000)
+        if now > self._milliseconds or self._sequence == _SEQUENCES:
+            self._milliseconds, self._sequence = max(now, self._milliseconds + 1), 0
+        self._sequence += 1
+        return self._milliseconds << _TIME_SHIFT | self._sequence - 1
+
+
 @dataclass(slots=True)
 class _Candidate:
+    """A submitted job that has not been accepted yet."""
+
     spec: Spec
     environment: Environment | None
     overrides: dict[str, str | None]
@@ -79,6 +101,8 @@ class _Candidate:
 
 @dataclass(slots=True, eq=False)
 class _Follower:
+    """The stream of one ``submit-follow``."""
+
     request: Request
     names: frozenset[str] | None
     unfinished: int = 0
@@ -108,13 +132,13 @@ class _Submission:
 
 class Ingest:
     def __init__(
-        self, module: Module, jobs: Lifecycle, ids: Ids, queues: Queues, dependencies: Dependencies
+        self, module: Module, jobs: Lifecycle, queues: Queues, depends: Dependencies, last_id: int
     ) -> None:
         self._queues = queues
-        self._dependencies = dependencies
+        self._dependencies = depends
         self._module = module
         self._jobs = jobs
-        self._ids = ids
+        self._ids = _IdGenerator(module.host.loop.time, last_id)
         self._userid = int(module.host.attrs["security.owner"])
         self._waiting: deque[_Submission] = deque()
         self._waiting_bytes = 0
@@ -183,7 +207,7 @@ class Ingest:
         self._module.call("sched.check", CheckDemands([*demands]), checked, lambda _: checked([]))
 
     def _suits_queue(self, candidate: _Candidate, demands: dict[Demand, None]) -> bool:
-        """If it does, its demand is added to ``demands``."""
+        """Whether its queue takes it. If so, its demand is added to ``demands``."""
         try:
             candidate.defaults = self._queues.defaults(candidate.spec)
             self._queues.check(spec := candidate.whole_spec)

@@ -23,16 +23,13 @@ from flux_common.formats.jobspec.spec import Demand, Spec
 from flux_common.formats.units import fsd
 from flux_common.module import LATER, Module, Request, event, request, stream
 from flux_common.module.stored import read_stored
-from flux_common.protocol.kvs import Change
-from flux_common.protocol.sched import (
-    QueueStates,
-)
+from flux_common.protocol.kvs import MAX_REASON, Change
+from flux_common.protocol.sched import QueueStates
 from flux_modules.job_manager.job import RUN, Job
 from flux_modules.job_manager.ledger import Batch
 from flux_modules.job_manager.lifecycle import Lifecycle
 
 _KEY = "checkpoint.queues"
-_MAX_REASON = 4096
 
 #: By queue, for ``submission`` and ``scheduling``: None when it is on, else why it is off.
 Switches = dict[str, dict[str, str | None]]
@@ -50,7 +47,7 @@ class Queues:
         self._draining: dict[Request, None] = {}
         self._idling: dict[Request, None] = {}
         #: The last job that was found busy, which saves a scan for as long as it stays so.
-        self._witness: Job | None = None
+        self._busy_job: Job | None = None
         jobs.ledger.listeners.append(self._on_commit)
 
     async def restore(self) -> None:
@@ -98,7 +95,7 @@ class Queues:
         return self._switches.get(name, {}).get(switch, at_first)
 
     def _is_started(self, name: str) -> bool:
-        # Jobs from before queues had names still run. Those of a queue that is gone wait for it.
+        # Jobs submitted before any queue was configured still run. Those of a removed queue wait.
         exists = name in self._config.by_name or name == ANONYMOUS
         return exists and self._why_off(name, "scheduling") is None
 
@@ -130,7 +127,7 @@ class Queues:
             raise OSError(errno.EPROTO, "a queue's switches are submission and scheduling")
         for name in names:
             self._find(name)
-        state = None if request.get("on", bool) else request.get("reason", str, "")[:_MAX_REASON]
+        state = None if request.get("on", bool) else request.get("reason", str, "")[:MAX_REASON]
 
         def switched(switches: Switches) -> Switches:
             return switches | {name: switches.get(name, {}) | {switch: state} for name in names}
@@ -188,9 +185,9 @@ class Queues:
             self._release(self._draining, None)
         if not self._idling:
             return
-        if not (self._witness and self._witness.id in active and self._is_busy(self._witness)):
-            self._witness = next(filter(self._is_busy, reversed(active.values())), None)
-        if not self._witness:
+        if not (self._busy_job and self._busy_job.id in active and self._is_busy(self._busy_job)):
+            self._busy_job = next(filter(self._is_busy, reversed(active.values())), None)
+        if not self._busy_job:
             self._release(self._idling, {"pending": len(active)})
 
     def _release(self, waiters: dict[Request, None], payload: Any) -> None:

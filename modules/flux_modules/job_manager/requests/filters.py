@@ -1,7 +1,7 @@
 """The constraints of job listings (RFC 43), as predicates on summaries.
 
-A filter also says what it can of its matches in terms that the index understands, so that most
-jobs that fail it are never read.
+A filter also has conditions that the KVS's index can check by itself, so that most of the jobs
+that would fail it are never read.
 """
 
 import operator
@@ -16,6 +16,7 @@ from flux_common.errors import invalid
 from flux_common.formats.fields import refusal
 from flux_common.formats.hostlist import MAX_HOSTS, Hostlist
 from flux_common.formats.idset import IDset
+from flux_common.formats.jobspec.constraints import MAX_CONSTRAINT_DEPTH
 from flux_common.protocol.wire import dumps
 
 Summary = dict[str, Any]
@@ -26,8 +27,7 @@ ANY_RESULT = 0xF << RESULT_SHIFT
 _ANY_STATUS = constants.FLUX_JOB_STATE_ACTIVE | ANY_RESULT
 _TIMES = ("t_submit", "t_depend", "t_run", "t_cleanup", "t_inactive")
 _COMPARISONS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
-_MAX_DEPTH = 32
-_MAX_HOSTS = 1 << 16
+_MAX_HOSTS_PER_TERM = 1 << 16
 
 
 class Filter(NamedTuple):
@@ -46,7 +46,7 @@ class Filter(NamedTuple):
 @dataclass(slots=True)
 class _Parsing:
     owner: int
-    #: How many the terms so far have named.
+    #: How many hosts the terms so far have named.
     hosts: int = 0
 
 
@@ -60,8 +60,8 @@ def _all_terms(constraint: Any, parsing: _Parsing, depth: int) -> Filter:
         isinstance(v, list) for v in constraint.values()
     ):
         raise invalid("a constraint must map operators to lists")
-    if depth > _MAX_DEPTH:
-        raise invalid(f"a constraint may be nested at most {_MAX_DEPTH} deep")
+    if depth > MAX_CONSTRAINT_DEPTH:
+        raise invalid(f"a constraint may be nested at most {MAX_CONSTRAINT_DEPTH} deep")
     try:
         return _all_of([_operator(*term, parsing, depth) for term in constraint.items()])
     except (TypeError, ValueError, AttributeError) as error:
@@ -126,8 +126,8 @@ def _operator(name: str, values: list[Any], parsing: _Parsing, depth: int) -> Fi
     if name == "results":
         return Filter(_mask("RESULT", values) << RESULT_SHIFT & ANY_RESULT)
     if name == "hostlist":
-        if len(hostlist := Hostlist(values)) > _MAX_HOSTS:
-            raise ValueError(f"a hostlist may name at most {_MAX_HOSTS} hosts")
+        if len(hostlist := Hostlist(values)) > _MAX_HOSTS_PER_TERM:
+            raise ValueError(f"a hostlist may name at most {_MAX_HOSTS_PER_TERM} hosts")
         parsing.hosts += len(hostlist)
         if parsing.hosts > MAX_HOSTS:
             raise ValueError(f"its hostlists may name at most {MAX_HOSTS} hosts in all")

@@ -1,4 +1,4 @@
-"""The events of all jobs, as event stream.
+"""The events of all jobs, as one stream.
 
 ``job-manager.journal {full, since}`` gives ``{jobs: [{id, events, jobspec, R}]}``. ``events`` are
 ``[timestamp, name, context]``. ``jobspec`` (JSON text, less the environment) comes with a
@@ -48,7 +48,7 @@ class _JobEvent(NamedTuple):
 
 
 class _Tail:
-    """The committed events after ``cut`` that event reader has yet to get."""
+    """The committed events after ``cut`` that one reader has yet to get."""
 
     def __init__(self, cut: float) -> None:
         self.cut = cut

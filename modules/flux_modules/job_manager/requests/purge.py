@@ -7,6 +7,7 @@ the chosen jobs were left because they are being read, or because a job that dep
 yet to leave DEPEND. When the settings chose them, they are tried again every few seconds.
 """
 
+import asyncio
 import errno
 import math
 import syslog
@@ -29,8 +30,7 @@ class Purge:
     def __init__(self, module: Module, jobs: Lifecycle) -> None:
         self._module = module
         self._jobs = jobs
-        self._complaint = ""
-        module.after(_PERIOD_SECONDS, self._look)
+        module.spawn(self._obey_settings())
 
     @request("job-manager.purge")
     async def _purge(self, request: Request) -> dict[str, int]:
@@ -76,17 +76,15 @@ class Purge:
         waiting = (job for job in self._jobs.active.values() if job.stored_state <= DEPEND)
         return {dependency.parent for job in waiting for dependency in job.spec.dependencies}
 
-    def _look(self) -> None:
-        self._module.spawn(self._obey_settings())
-
     async def _obey_settings(self) -> None:
-        try:
-            limits = purge_limits(self._module.host.config)
-            if min(limits) < math.inf:
-                doomed, _ = await self._surplus(*limits)
-                await self._delete(doomed)
-        except OSError as error:
-            if describe(error) != self._complaint:
-                self._complaint = describe(error)
-                self._module.log(syslog.LOG_ERR, f"could not purge jobs: {self._complaint}")
-        self._module.after(_PERIOD_SECONDS, self._look)
+        complaint = ""
+        while True:
+            await asyncio.sleep(_PERIOD_SECONDS)
+            try:
+                limits = purge_limits(self._module.host.config)
+                if min(limits) < math.inf:
+                    await self._delete((await self._surplus(*limits)).ids)
+            except OSError as error:
+                if describe(error) != complaint:
+                    complaint = describe(error)
+                    self._module.log(syslog.LOG_ERR, f"could not purge jobs: {complaint}")

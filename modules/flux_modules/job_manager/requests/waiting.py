@@ -22,20 +22,18 @@ def _outcome(jobid: int, problem: str) -> dict[str, Any]:
 
 
 def _problem(job: Job) -> str:
-    status, text = job.status or 0, ""
+    status = job.status or 0
     if fatal := job.fatal_exception:
-        text = f"Fatal exception type={fatal['type']} {fatal['note']}"
-    elif os.WIFSIGNALED(status):
-        text = f"task(s) {signal.strsignal(min(os.WTERMSIG(status), signal.NSIG - 1))}"
-    elif status:
-        text = f"task(s) exited with exit code {os.WEXITSTATUS(status)}"
-    return text
+        return f"Fatal exception type={fatal['type']} {fatal['note']}"
+    if os.WIFSIGNALED(status):
+        return f"task(s) {signal.strsignal(min(os.WTERMSIG(status), signal.NSIG - 1))}"
+    return f"task(s) exited with exit code {os.WEXITSTATUS(status)}" if status else ""
 
 
-class Reaping:
+class WaitableJobs:
     def __init__(self, jobs: Lifecycle) -> None:
-        #: Active waitable jobs, and who waits for each by name.
-        self._running: dict[int, Request | None] = {
+        #: Active waitable jobs, and for each the request that waits for it by its id.
+        self._active: dict[int, Request | None] = {
             job.id: None for job in jobs.active.values() if job.flags & constants.FLUX_JOB_WAITABLE
         }
         self._claimed = 0
@@ -54,23 +52,23 @@ class Reaping:
             request.on_cancel = partial(self._waiting_for_any.pop, request)
         elif jobid in self._ended:
             return _outcome(jobid, self._ended.pop(jobid))
-        elif jobid not in self._running:
+        elif jobid not in self._active:
             raise OSError(errno.ECHILD, "invalid job id, or job may be inactive and not waitable")
-        elif self._running[jobid]:
+        elif self._active[jobid]:
             raise OSError(errno.EEXIST, "job id already has a waiter")
         else:
-            self._running[jobid] = request
+            self._active[jobid] = request
             self._claimed += 1
             request.on_cancel = partial(self._give_up, jobid)
         self._refuse_surplus()
         return LATER
 
     def _give_up(self, jobid: int) -> None:
-        self._running[jobid] = None
+        self._active[jobid] = None
         self._claimed -= 1
 
     def _refuse_surplus(self) -> None:
-        while len(self._waiting_for_any) > len(self._running) - self._claimed:
+        while len(self._waiting_for_any) > len(self._active) - self._claimed:
             surplus, _ = self._waiting_for_any.popitem()
             surplus.fail(OSError(errno.ECHILD, "there are no more waitable jobs"))
 
@@ -79,8 +77,8 @@ class Reaping:
             if not job.flags & constants.FLUX_JOB_WAITABLE:
                 continue
             if job.stored_state != INACTIVE:
-                self._running.setdefault(job.id, None)
-            elif waiter := self._running.pop(job.id, None):
+                self._active.setdefault(job.id, None)
+            elif waiter := self._active.pop(job.id, None):
                 self._claimed -= 1
                 waiter.reply(_outcome(job.id, _problem(job)))
             elif self._waiting_for_any:

@@ -7,33 +7,43 @@ One more is for ``flux job why``. Its sentences may be empty:
 """
 
 import errno
+import math
 from collections import OrderedDict
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
 
 from flux_common.errors import describe
-from flux_common.module import LATER, Module, Request, request
+from flux_common.module import LATER, Module, Request, request, stream
 from flux_common.protocol.job_records import Fate, GetFate, Purge, Purged, Query, Record
 from flux_common.protocol.messages import expect
-from flux_modules.kvs.jobs.holds import Holds
 from flux_modules.kvs.jobs.index import JobIndex
 from flux_modules.kvs.jobs.records import RecordWrite, output_key
 from flux_modules.kvs.keys.reader import Readers
 from flux_modules.kvs.storage.reserve import Need
-from flux_modules.kvs.storage.storage import Storage, Write, deletion
+from flux_modules.kvs.storage.storage import Operation, Storage, deletion
 
 _FATES_KEPT = 50_000
 
 
+@dataclass(slots=True)
+class _Hold:
+    ids: set[int]
+    #: Every job up to this id is held as well.
+    up_to: float
+
+
+def _ids(request: Request) -> list[int]:
+    return [jobid for jobid in request.get("ids", list, []) if isinstance(jobid, int)]
+
+
 class JobRequests:
-    def __init__(
-        self, module: Module, storage: Storage, index: JobIndex, holds: Holds, readers: Readers
-    ) -> None:
+    def __init__(self, module: Module, storage: Storage, index: JobIndex, readers: Readers) -> None:
         self._module = module
         self._storage = storage
         self._index = index
-        self._holds = holds
         self._readers = readers
+        self._holds: dict[object, _Hold] = {}
         self._output_gaps: dict[str, bool] = {}
         self._why_records_wait = ""
         #: Of the jobs that were purged lately, since a new job may still name one as its parent.
@@ -56,7 +66,7 @@ class JobRequests:
             if error.errno != errno.EPROTO and write.need() is Need.RECORDS:
                 self._why_records_wait = describe(error)
 
-        queued = Write(write.run, written, failed, write.need, write.size, small=write.small)
+        queued = Operation(write.run, written, failed, write.need, write.size, small=write.small)
         self._storage.write_ahead(queued)
         return LATER
 
@@ -83,6 +93,30 @@ class JobRequests:
             return fate
         raise OSError(errno.ENOENT, "unknown job id")
 
+    # Holding and purging
+
+    @stream("kvs.jobs-hold")
+    def _hold(self, request: Request) -> None:
+        name = request.get("name", str, None) or request
+        hold = _Hold(set(_ids(request)), math.inf if request.get("existing", bool, False) else -1)
+        self._holds[name] = hold
+        request.on_cancel = partial(self._holds.pop, name, None)
+        if hold.up_to == math.inf:
+            self._storage.read(partial(self._limit_to_existing, hold))
+
+    def _limit_to_existing(self, hold: _Hold) -> None:
+        hold.up_to = self._index.last_id()
+
+    @request("kvs.jobs-hold-more")
+    def _hold_more(self, request: Request) -> None:
+        if hold := self._holds.get(request.get("name", str)):
+            hold.ids.update(_ids(request))
+
+    @request("kvs.jobs-release")
+    def _release(self, request: Request) -> None:
+        if hold := self._holds.get(request.get("name", str)):
+            hold.ids.difference_update(_ids(request))
+
     @request("kvs.jobs-purge")
     def _purge(self, request: Request) -> Any:
         self._module.spawn(self._purge_unheld(request, expect(Purge, request.payload).ids))
@@ -96,7 +130,9 @@ class JobRequests:
             return
         while len(self._fates) > _FATES_KEPT:
             self._fates.popitem(last=False)
-        free = self._holds.unheld(set(ids) - self._readers.jobs_being_read())
+        free = sorted(set(ids) - self._readers.jobs_being_read())
+        for hold in self._holds.values():
+            free = [jobid for jobid in free if jobid > hold.up_to and jobid not in hold.ids]
 
         def written(result: tuple[int, int]) -> None:
             version, deleted = result

@@ -16,7 +16,7 @@ from flux_modules.kvs.keys import stored_keys
 from flux_modules.kvs.keys.reader import Readers
 from flux_modules.kvs.keys.store import KeyStore
 from flux_modules.kvs.storage.reserve import Need
-from flux_modules.kvs.storage.storage import Storage, Write, deletion
+from flux_modules.kvs.storage.storage import Operation, Storage, deletion
 
 # Other modules keep these. Queues must be stopped, and nodes drained, on a full disk too.
 _INSTANCE_KEYS = ("checkpoint.queues", "checkpoint.drained", "resource.R")
@@ -63,7 +63,7 @@ class KeyRequests:
         frees = bool(changes) and all(kind == Change.UNLINK for _, kind, _ in changes)
         size = sum([len(key) + len(data) + _CHANGE_BYTES for key, _, data in changes])
         write = partial(self._keys.commit, namespace, changes)
-        self._storage.write(Write(write, written, request.fail, need, size, frees))
+        self._storage.enqueue(Operation(write, written, request.fail, need, size, frees))
         return LATER
 
     async def _reply_when_synced(self, request: Request, version: int) -> None:
@@ -83,7 +83,7 @@ class KeyRequests:
     @request("kvs.namespace-create")
     def _create_namespace(self, request: Request) -> Any:
         create = partial(self._keys.create_namespace, request.get("name", str))
-        self._storage.write(Write(create, request.reply, request.fail))
+        self._storage.enqueue(Operation(create, request.reply, request.fail))
         return LATER
 
     @request("kvs.namespace-remove")
@@ -93,7 +93,7 @@ class KeyRequests:
             request.reply()
 
         remove = partial(self._keys.remove_namespace, request.get("name", str))
-        self._storage.write(deletion(remove, written, request.fail))
+        self._storage.enqueue(deletion(remove, written, request.fail))
         return LATER
 
     @request("kvs.namespace-list")

@@ -77,7 +77,7 @@ def _values(columns: int, rows: int) -> str:
 
 
 def own_fault(error: Exception) -> OSError:
-    """For what is wrong with a request or with our code, and would be on any disk."""
+    """The error for a bad request or a mistake in our code, which no other disk would cure."""
     return OSError(errno.EPROTO, f"the KVS could not handle the request: {error!r}")
 
 
@@ -98,6 +98,7 @@ class Database:
         self._directory = directory = os.path.abspath(directory)
         self._path = os.path.join(directory, FILE_NAME)
         self._log = f"{os.path.realpath(self._path)}-wal"
+        self.temporary = temporary
         self._over_quota = False
         self._opened = False
         if reopening:
@@ -109,17 +110,17 @@ class Database:
             if self._claim:
                 undo.callback(self._claim.release)
             try:
-                self._open(temporary, undo)
+                self._open(undo)
             except sqlite3.Error as error:
                 raise self.error(error) from None
             undo.pop_all()
         if self._claim:
             self._claim.remove_ended()
 
-    def _open(self, temporary: bool, undo: ExitStack) -> None:
+    def _open(self, undo: ExitStack) -> None:
         check_whole(self._path)
         if not os.path.exists(self._path):
-            self._create(temporary)
+            self._create()
         self._connection = sqlite3.connect(
             self._path,
             timeout=0,
@@ -129,7 +130,7 @@ class Database:
         )
         undo.callback(self._abandon if size_of(self._log) else self._connection.close)
         self.execute = self._connection.execute
-        self._prepare(temporary)
+        self._prepare()
         self._identities = {path: _identity(path) for path in (self._path, self._log)}
         self.reserve = Reserve(self._directory, size_of(self._path) + size_of(self._log))
         self._opened = True
@@ -139,7 +140,7 @@ class Database:
         if not self.reserve.refill():
             self.note_full()
 
-    def _create(self, temporary: bool) -> None:
+    def _create(self) -> None:
         """The file gets its name only once it has a header, so an empty one is always damaged."""
         draft = f"{self._path}.new"
         # SQLite would let everyone read the file, and it holds the jobs' environments.
@@ -147,20 +148,20 @@ class Database:
         with closing(sqlite3.connect(draft, isolation_level=None)) as connection:
             connection.executescript(
                 f"PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = OFF;"
-                f"PRAGMA synchronous = {'OFF' if temporary else 'NORMAL'};"
+                f"PRAGMA synchronous = {'OFF' if self.temporary else 'NORMAL'};"
                 f"PRAGMA page_size = {PAGE_BYTES}; PRAGMA auto_vacuum = INCREMENTAL;"
                 f"PRAGMA journal_mode = WAL;"
             )
         os.rename(draft, self._path)
 
-    def _prepare(self, temporary: bool) -> None:
+    def _prepare(self) -> None:
         # The exclusive lock keeps other instances out, and lets WAL do without shared memory,
         # which network file systems lack. It must come first.
         self.execute("PRAGMA locking_mode = EXCLUSIVE")
         found = self._check_format()
         # Either setting survives a killed process. Only a power cut tells them apart, and
         # nobody comes back for a temporary directory after one.
-        self.execute(f"PRAGMA synchronous = {'OFF' if temporary else 'NORMAL'}")
+        self.execute(f"PRAGMA synchronous = {'OFF' if self.temporary else 'NORMAL'}")
         self.execute("PRAGMA journal_mode = WAL")
         # Some builds overwrite what is deleted, which takes room in the log.
         self.execute("PRAGMA secure_delete = OFF")
@@ -186,7 +187,7 @@ class Database:
         return True
 
     def error(self, error: Exception) -> OSError:
-        """SQLite's complaint, for a user. Python 3.10 gives only its text."""
+        """Put SQLite's error into a user's words. Python 3.10 gives its text, but no code."""
         text = str(error)
         if isinstance(error, MemoryError):
             return plain(errno.ENOMEM)
@@ -322,7 +323,7 @@ class Database:
     # The end
 
     def _abandon(self) -> None:
-        """Let go without closing, which would write the log into the file and delete it.
+        """Keep the connection open for good, since closing it would merge and delete the log.
 
         Python before 3.12 cannot turn that off, and closes a connection that nobody refers to.
         """

@@ -44,8 +44,8 @@ class History(Protocol):
     def prune(self, keep_rows: int, keep_bytes: int) -> None: ...
 
 
-class Write(NamedTuple):
-    #: Runs on the storage thread, and again if its transaction fails.
+class Operation(NamedTuple):
+    #: Runs on the storage thread. A write runs again if its transaction fails.
     run: Callable[[], Any]
     on_result: Callable[[Any], None]
     on_error: Callable[[OSError], None]
@@ -56,31 +56,18 @@ class Write(NamedTuple):
     frees: bool = False
     #: Whether it is quick enough to run on the loop.
     small: bool = False
-
-
-class _Read(NamedTuple):
-    run: Callable[[], Any]
-    on_result: Callable[[Any], None]
-    on_error: Callable[[OSError], None]
-    size: int = 0
-
-
-_Operation = Write | _Read
+    writes: bool = True
 
 
 def deletion(
     run: Callable[[], T], on_result: Callable[[T], None], on_error: Callable[[OSError], None]
-) -> Write:
-    return Write(run, on_result, on_error, lambda: Need.DELETION, frees=True)
+) -> Operation:
+    return Operation(run, on_result, on_error, lambda: Need.DELETION, frees=True)
 
 
-def _ignore(_: object) -> None:
-    pass
-
-
-def _result_or_error(operation: _Operation) -> Any:
+def _result_or_error(run: Callable[[], Any]) -> Any:
     try:
-        return operation.run()
+        return run()
     except OSError as error:
         return error
 
@@ -100,12 +87,11 @@ class Storage:
         self.backlog = 0
         self._module = module
         self._worker = module.host.machine.start_worker("storage")
-        self._writes_ahead: list[Write] = []
-        self._reads_ahead: list[_Read] = []
-        self._line: deque[_Operation] = deque()
+        self._writes_ahead: list[Operation] = []
+        self._reads_ahead: list[Operation] = []
+        self._line: deque[Operation] = deque()
         self._busy = False
         self._opened = False
-        self._syncs = True
         self._logged_full = False
 
     async def open(self, directory: str, temporary: bool) -> None:
@@ -117,7 +103,6 @@ class Storage:
 
         await self.read(open_files)
         _directory_of[self._module.host] = directory
-        self._syncs = not temporary
 
     async def close(self) -> None:
         try:
@@ -126,30 +111,28 @@ class Storage:
         finally:
             self._worker.close()
 
-    def write_ahead(self, write: Write) -> None:
+    def write_ahead(self, write: Operation) -> None:
         self._writes_ahead.append(write)
         self._module.later(self._submit, Stage.OUTPUT)
-
-    def write(self, write: Write) -> None:
-        self._join_line(write)
 
     def read(self, run: Callable[[], T], ahead: bool = False) -> "asyncio.Future[T]":
         """A read that goes ``ahead`` may miss the writes that wait in line."""
         future: asyncio.Future[T] = self._module.host.loop.create_future()
-        read = _Read(
+        read = Operation(
             run,
             lambda result: None if future.done() else future.set_result(result),
             lambda error: None if future.done() else future.set_exception(error),
+            writes=False,
         )
         if ahead:
             self._reads_ahead.append(read)
             self._add_backlog(REQUEST_BYTES)
             self._module.later(self._submit, Stage.OUTPUT)
         else:
-            self._join_line(read)
+            self.enqueue(read)
         return future
 
-    def _join_line(self, operation: _Operation) -> None:
+    def enqueue(self, operation: Operation) -> None:
         self._line.append(operation)
         self._add_backlog(operation.size + REQUEST_BYTES)
         self._module.later(self._submit, Stage.OUTPUT)
@@ -167,15 +150,12 @@ class Storage:
         while self._line and taken < _BATCH_BYTES:
             operation = self._line.popleft()
             taken += operation.size + REQUEST_BYTES
-            if isinstance(operation, Write):
-                writes.append(operation)
-            else:
-                reads.append(operation)
+            (writes if operation.writes else reads).append(operation)
         self._busy = True
         self.transactions += bool(writes)
-        operations: list[_Operation] = [*writes, *reads]
+        operations = [*writes, *reads]
         finish = partial(self._finish, operations, taken + of_reads)
-        if len(writes) == 1 and writes[0].small and not (reads or self._syncs):
+        if len(writes) == 1 and writes[0].small and not reads and self.database.temporary:
             finish(self._run(writes, reads))
         else:
             self._worker.submit(
@@ -184,7 +164,7 @@ class Storage:
                 lambda error: finish([own_fault(error)] * len(operations)),
             )
 
-    def _finish(self, operations: list[_Operation], cost: int, results: list[Any]) -> None:
+    def _finish(self, operations: list[Operation], cost: int, results: list[Any]) -> None:
         self._busy = False
         if self._writes_ahead or self._reads_ahead or self._line:
             self._module.later(self._submit, Stage.OUTPUT)
@@ -211,20 +191,18 @@ class Storage:
 
     # On the storage thread
 
-    def _run(self, writes: list[Write], reads: list[_Read]) -> list[Any]:
+    def _run(self, writes: list[Operation], reads: list[Operation]) -> list[Any]:
         results = self._run_writes(writes) if writes else []
         for read in reads:
             try:
-                results.append(_result_or_error(read))
+                results.append(_result_or_error(read.run))
             except Exception as error:  # The writes before it are committed, and must be told so.
                 results.append(self.database.error(error) if self._opened else own_fault(error))
         return results
 
-    def _run_writes(self, writes: list[Write]) -> list[Any]:
+    def _run_writes(self, writes: list[Operation]) -> list[Any]:
         database = self.database
-        try:
-            database.check_in_place()
-        except OSError as error:
+        if error := _result_or_error(database.check_in_place):
             return [error] * len(writes)
         if database.full:
             database.look_for_room()
@@ -237,7 +215,7 @@ class Storage:
             self._give_space_back()
         return results
 
-    def _transact(self, writes: list[Write]) -> list[Any]:
+    def _transact(self, writes: list[Operation]) -> list[Any]:
         database, size = self.database, sum([write.size for write in writes])
         if database.full:
             self.database.short_of_space = True
@@ -249,7 +227,7 @@ class Storage:
                 return [
                     database.no_room()
                     if database.full and write.need() is Need.DATA
-                    else _result_or_error(write)
+                    else _result_or_error(write.run)
                     for write in writes
                 ]
         except Exception as error:
@@ -259,13 +237,10 @@ class Storage:
             self.database.short_of_space |= _lacks_room(problem)
             raise problem from None
 
-    def _try(self, write: Write) -> Any:
-        try:
-            return self._transact([write])[0]
-        except OSError as error:
-            return error
+    def _try(self, write: Operation) -> Any:
+        return _result_or_error(lambda: self._transact([write])[0])
 
-    def _write_alone(self, write: Write) -> Any:
+    def _write_alone(self, write: Operation) -> Any:
         """If it lacks room, empty the log, and then borrow what it may of the reserve."""
         database = self.database
         if not _lacks_room(result := self._try(write)):
@@ -283,6 +258,7 @@ class Storage:
 
     def _give_space_back(self) -> None:
         if self.database.short_of_space:
-            self._write_alone(deletion(partial(self.history.prune, 0, 0), _ignore, _ignore))
+            prune = partial(self.history.prune, 0, 0)
+            self._write_alone(deletion(prune, lambda _: None, lambda _: None))
             self.database.short_of_space = False
         self.database.shrink()
