@@ -30,7 +30,7 @@ _HEARTBEAT_SECONDS = 2.0
 # How long the children may take to leave. One that takes longer exits when it finds us gone.
 _GOODBYE_TIME = "15s"
 _STRAGGLER_SECONDS = 3.0
-# While the tree heals, a broker that is leaving asks rank 0 again this often.
+# While rank 0 cannot be reached, a broker that is leaving asks rank 0 again this often.
 _ASK_AGAIN_SECONDS = 0.5
 # A broker that is leaving waits this much more, which lets rank 0 end its initial program.
 _LEADER_SECONDS = 25.0
@@ -77,6 +77,7 @@ class Broker:
         #: Set once the broker is to shut down.
         self.exit_code: int | None = None
         self.ending = False
+        #: Set when this broker alone is to stop, while rank 0 ends the jobs on its node.
         self._leaving_code: int | None = None
         #: Called once the modules are loaded, and so a client's requests can be served.
         self.on_ready: Callable[[], None] = lambda: None
@@ -85,11 +86,11 @@ class Broker:
         self._enter(State.INIT)
 
         self.router = Router(self.rank)
-        self.overlay = self.router.paths = Overlay(self, self.router, position, transport, self)
-        self.loader = Loader(self, self.router, self._give_up)
+        self.overlay = self.router.paths = Overlay(self, self.router, position, transport)
         # The broker's own services are parts of one module, which is never unloaded.
         port = ModulePort(self.router, Module, "broker", self)
         self._builtin = port.module
+        self.loader = Loader(self._builtin, self.router, self._give_up)
         self._log = Log(self._builtin, show_log)
         service = InstanceService(self, self.overlay, position.topology)
         for part in (self, self._log, self.loader, service):
@@ -114,7 +115,7 @@ class Broker:
             self.loader.tell_modules(ENDING, {"signal": signal})
 
     def leave(self, exit_code: int) -> None:
-        """On another rank: stop, once rank 0 has ended the jobs here and given them their grace."""
+        """On another rank: stop as soon as rank 0 has ended the jobs on this node."""
         if self.state is not State.RUN:
             self.stop(exit_code)
         elif self._leaving_code is None:
@@ -140,7 +141,7 @@ class Broker:
         self.hang_up()
 
     async def run(self, program: Callable[[], Awaitable[int]]) -> int:
-        """Live until ``stop``. Rank 0 stops by itself when ``program`` has run."""
+        """Run until ``stop``. Rank 0 stops by itself when ``program`` has run."""
         try:
             try:
                 await self.loader.load_all()

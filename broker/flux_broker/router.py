@@ -37,10 +37,13 @@ RECEIPT = 1 << 8
 
 
 class Port:
+    """One party that the router moves messages to and from. This base class drops them."""
+
     #: Whether it leads to another broker.
     remote = False
 
     def __init__(self) -> None:
+        #: The open calls that this port has made, and those that it owes an answer, by tag.
         self.made: dict[int, Call] = {}
         self.served: dict[int, Call] = {}
         self.backlog = 0
@@ -50,7 +53,6 @@ class Port:
 
     def deliver(self, message: Message) -> None:
         """Queue a message, without calling the router. ``OSError`` if it cannot be encoded."""
-        raise NotImplementedError
 
     def wants(self, topic: str) -> bool:
         """Whether an event is for this port."""
@@ -60,7 +62,7 @@ class Port:
         """Send no more until another port has caught up, if this port can wait."""
 
     def note_remote_request(self, rank: int, topic: str) -> None:
-        """The request that this port has just made has left for another broker."""
+        """Hear that the request which this port has just made has left for another broker."""
 
     def hold(self, resume: Callable[[], None]) -> None:
         """Keep a writer waiting for this congested port, and call ``resume`` when it may go on."""
@@ -78,13 +80,6 @@ class Port:
         writers, self._writers = self._writers, []
         for resume in writers:
             resume()
-
-
-class _Receipts(Port):
-    """Stands for the service in the call of a receipt that has to wait."""
-
-    def deliver(self, message: Message) -> None:
-        """A receipt that is cancelled is answered all the same, and nobody hears it."""
 
 
 @dataclass(slots=True)
@@ -112,9 +107,10 @@ class Router:
     def __init__(self, rank: int) -> None:
         self.rank = rank
         self.services: dict[str, Port] = {}
-        #: For the topics whose service only passes the work on: the port that it ends up in.
+        #: For each topic whose service only passes the work on, the port whose backlog counts.
         self.outlets: dict[str, Port] = {}
-        self._receipts = _Receipts()
+        #: Stands for the service in the call of a receipt, and ignores a cancel.
+        self._receipts = Port()
         self._ports: dict[Port, None] = {}
         self._last_tag = 0
 

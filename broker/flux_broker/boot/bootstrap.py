@@ -147,7 +147,8 @@ def _listen(
     if address.is_loopback and not one_node:
         problem = f"other hosts cannot reach {me.host} at {address}"
         raise OSError(errno.EADDRNOTAVAIL, f"{problem}: see -Stbon.interface-hint")
-    endpoint = transport.bind(interfaces.endpoint(address), [broker.key for broker in below])
+    host = address if address.version == 4 else f"[{address}]"
+    endpoint = transport.bind(f"tcp://{host}:*", [broker.key for broker in below])
     return BrokerAddress(rank, endpoint, me.key)
 
 

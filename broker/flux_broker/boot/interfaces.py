@@ -32,11 +32,6 @@ def choose(hint: str) -> Address:
         raise OSError(errno.EADDRNOTAVAIL, f"{problem}, which has {known}") from None
 
 
-def endpoint(address: Address) -> str:
-    """With a port for the system to choose."""
-    return f"tcp://{address}:*" if address.version == 4 else f"tcp://[{address}]:*"
-
-
 def _interfaces() -> dict[str, list[Address]]:
     """The addresses of each interface that is up, those of the preferred version first."""
     preferred = 6 if "FLUX_IPADDR_V6" in os.environ else 4

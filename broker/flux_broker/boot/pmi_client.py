@@ -5,6 +5,7 @@ Slurm reads once for each request, so every request is one whole line in one wri
 
 import errno
 import socket
+from contextlib import suppress
 
 from flux_common.host.pmi_wire import MAX_PMI_LINE, format_line, parse_line
 
@@ -23,7 +24,7 @@ class PmiClient:
 
     @classmethod
     def at_port(cls, address: str, pmi_id: str) -> "PmiClient":
-        """Hydra's other way: it listens at ``address``, and tells us our rank and size there."""
+        """MPICH's mpiexec may listen at an ``address``, and tell us our rank and size there."""
         host, _, port = address.rpartition(":")
         client = cls(socket.create_connection((host, int(port)), timeout=30), 0, 0)
         told = client._ask("initack", pmiid=pmi_id)
@@ -54,10 +55,8 @@ class PmiClient:
         self._socket.close()
 
     def _ask(self, command: str, **fields: object) -> dict[str, str]:
-        try:
+        with suppress(ConnectionError):  # Reading the reply will report it.
             self._socket.sendall(format_line(command, **fields))
-        except ConnectionError:
-            pass  # Reading finds the same.
         return self._reply(command)
 
     def _reply(self, command: str) -> dict[str, str]:

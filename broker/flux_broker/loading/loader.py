@@ -68,18 +68,18 @@ class ModulePort(Port):
 class Loader:
     """``give_up`` ends the broker. It is called when a module cannot be started again."""
 
-    def __init__(self, host: Host, router: Router, give_up: Callable[[], None]) -> None:
+    def __init__(self, builtin: Module, router: Router, give_up: Callable[[], None]) -> None:
         self._give_up = give_up
         #: For each module, the time of its last fault and how many have come in a row.
         self._faults: dict[str, tuple[float, int]] = {}
-        self._restarts: set[asyncio.Task[None]] = set()
-        self._host = host
+        self._spawn = builtin.spawn
+        self._host = host = builtin.host
         self._router = router
         self._listings = [m for m in catalogue() if host.rank == 0 or m.ranks == "all"]
         self._loaded: dict[str, ModulePort] = {}
         self._user_modules: dict[str, UserModule] = {}
         self._one_at_a_time = asyncio.Lock()
-        self._finished = False
+        self._shutting_down = False
 
     def loaded(self) -> list[Module]:
         return [port.module for port in self._loaded.values()]
@@ -89,7 +89,7 @@ class Loader:
             await self.load(listing.name, [])
 
     async def unload_all(self) -> None:
-        self._finished = True
+        self._shutting_down = True
         # Users' modules go first, since they may need the others to finish their work.
         await asyncio.gather(*(module.stop() for module in list(self._user_modules.values())))
         async with self._one_at_a_time:
@@ -106,7 +106,7 @@ class Loader:
     async def _load(self, listing: Listing, args: list[str]) -> None:
         port = ModulePort(self._router, listing.resolve(), listing.name, self._host)
         module = port.module
-        module.restart = partial(self._restart_soon, port, args)
+        module.restart = lambda blamed: self._spawn(self._restart(port, args, blamed))
         try:
             await module.start(args)
             for service in module.services():
@@ -118,15 +118,10 @@ class Loader:
         self._loaded[listing.name] = port
         self._announce(listing.name)
 
-    def _restart_soon(self, port: ModulePort, args: list[str], blamed: bool) -> None:
-        task = self._host.loop.create_task(self._restart(port, args, blamed))
-        self._restarts.add(task)
-        task.add_done_callback(self._restarts.discard)
-
     async def _restart(self, port: ModulePort, args: list[str], blamed: bool) -> None:
         name = port.module.name
         async with self._one_at_a_time:
-            if self._finished or self._loaded.get(name) is not port:
+            if self._shutting_down or self._loaded.get(name) is not port:
                 return
             self._host.log("broker", syslog.LOG_ERR, f"starting {name} again after that error")
             await self._unload(name)
@@ -163,7 +158,7 @@ class Loader:
         self._announce(name)
 
     def _check_loadable(self, name: str) -> None:
-        if self._finished:
+        if self._shutting_down:
             raise OSError(errno.ESHUTDOWN, "the instance is shutting down")
         if name in self._loaded or name in self._user_modules:
             raise plain(errno.EEXIST)

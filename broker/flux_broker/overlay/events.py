@@ -14,7 +14,7 @@ from flux_common.protocol.wire import EVENT, Message
 _HISTORY_BYTES = 16 << 20
 _MARKED = 1
 _BYTES_PER_MARK = 256 << 10
-# What an event counts for beyond its bytes, since small ones take time too.
+# Each event counts as this many bytes more, since small ones take time too.
 _EVENT_COST = 256
 
 
@@ -59,8 +59,8 @@ class Events(Port):
         self._note_marks()
 
     def _note_marks(self) -> None:
-        # No more than it takes to hold clients back. Links must not wait for this backlog, since
-        # the news that relieves it comes through them.
+        # The backlog is capped, so that clients wait for it and links do not. The news that
+        # relieves it comes through the links.
         self.note_backlog(min(self._marked_bytes, CONGESTED + 1))
 
     def receive(self, event: Message) -> None:

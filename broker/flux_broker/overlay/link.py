@@ -10,7 +10,7 @@ The rest waits here. So a receiver makes its peer wait by acknowledging no more,
 handles what arrives. That holds up all who share the link, so it is for when the writers' own
 windows add up to too much. Messages never turn back in a tree, so such waits form no circle.
 
-All who feed a link to a parent can be made to wait. Rank 0's modules cannot, so a child that is
+Whatever sends to a parent can be made to wait. Rank 0's modules cannot, so a child that is
 ``MAX_BACKLOG`` behind is failed. One greedy caller must not cause that, so well before that point a
 link refuses large requests and responses, and only the calls that they belong to end, with ENOBUFS.
 
@@ -45,6 +45,7 @@ _LARGE_FRAME = 4096
 
 class PacketKind(IntEnum):
     DATA = 0
+    #: A sign of life, with no messages.
     PULSE = 1
     RESEND = 2
     #: The parent has given this life of the link up, and the child is to exit.

@@ -46,57 +46,55 @@ class Routes:
 
 
 class Membership:
+    """On rank 0: which ranks are up, detached and lost."""
+
     def __init__(self, grace_ticks: int, evict: Callable[[int], None]) -> None:
         self.up: dict[int, BrokerInfo] = {}
         self.listeners: list[Callable[[MembershipChange], None]] = []
         self._grace_ticks = grace_ticks
         self._evict = evict
         self._ticks = 0
-        #: Each detached broker, with the tick after which it counts as lost.
-        self._detached: dict[int, tuple[BrokerInfo, int]] = {}
-        self._lost: dict[int, BrokerInfo] = {}
-        self._why: dict[int, str] = {}
+        #: The latest that each rank has said of itself, whether it is up or not.
+        self._known: dict[int, BrokerInfo] = {}
+        #: Each detached rank, with the tick after which it counts as lost.
+        self._detached: dict[int, int] = {}
+        #: Each lost rank, with the reason.
+        self._lost: dict[int, str] = {}
 
     def snapshot(self) -> MembershipChange:
-        down = self._lost | {rank: info for rank, (info, _) in self._detached.items()}
-        return MembershipChange(dict(self._why), list(self._detached), dict(self.up), down)
+        down = {rank: self._known[rank] for rank in (*self._lost, *self._detached)}
+        return MembershipChange(dict(self._lost), list(self._detached), dict(self.up), down)
 
     def joined(self, brokers: dict[int, BrokerInfo]) -> None:
         up, restarted = {}, {}
         for rank, info in brokers.items():
-            if rank in self._lost and self._lost[rank].life == info.life:
+            same_process = self._known.get(rank, info).life == info.life
+            if rank in self._lost and same_process:
                 self._evict(rank)
                 continue
-            known = self._take(rank)
-            if known and known.life != info.life:
+            if rank not in self._lost and not same_process:
                 restarted[rank] = "it was started again"
-            self._lost.pop(rank, None)
-            self._why.pop(rank, None)
-            self.up[rank] = up[rank] = info
+            self._forget_state(rank)
+            self._known[rank] = self.up[rank] = up[rank] = info
         self._tell(up, [], restarted)
 
     def gone(self, lost: dict[int, str], detached: list[int]) -> None:
-        lost = {rank: why for rank, why in lost.items() if self._lose(rank)}
-        self._why |= lost
-        detached = [rank for rank in detached if rank in self.up]
-        for rank in detached:
-            self._detached[rank] = (self.up.pop(rank), self._ticks + self._grace_ticks)
+        lost = {r: why for r, why in lost.items() if r in self.up or r in self._detached}
+        for rank, why in lost.items():
+            self._forget_state(rank)
+            self._lost[rank] = why
+        detached = [rank for rank in detached if self.up.pop(rank, None)]
+        self._detached |= dict.fromkeys(detached, self._ticks + self._grace_ticks)
         self._tell({}, detached, lost)
 
     def tick(self) -> None:
         self._ticks += 1
-        overdue = [rank for rank, (_, last) in self._detached.items() if last < self._ticks]
+        overdue = [rank for rank, last in self._detached.items() if last < self._ticks]
         self.gone(dict.fromkeys(overdue, "it was not heard of after its parent was lost"), [])
 
-    def _lose(self, rank: int) -> bool:
-        if info := self._take(rank):
-            self._lost[rank] = info
-        return info is not None
-
-    def _take(self, rank: int) -> BrokerInfo | None:
-        if rank in self._detached:
-            return self._detached.pop(rank)[0]
-        return self.up.pop(rank, None)
+    def _forget_state(self, rank: int) -> None:
+        for ranks in (self.up, self._detached, self._lost):
+            ranks.pop(rank, None)
 
     def _tell(self, up: dict[int, BrokerInfo], detached: list[int], lost: dict[int, str]) -> None:
         if up or detached or lost:

@@ -58,8 +58,8 @@ class Transport(Protocol):
     def close(self) -> None: ...
 
 
-class Owner(Protocol):
-    """What the overlay tells the broker's life cycle."""
+class Owner(Host, Protocol):
+    """The broker, with what the overlay has to tell it."""
 
     def on_welcome(self, hostlist: str) -> None: ...
 
@@ -75,12 +75,7 @@ class Overlay:
     _me: protocol.BrokerInfo
 
     def __init__(
-        self,
-        host: Host,
-        router: Router,
-        position: TreePosition,
-        transport: Transport | None,
-        owner: Owner,
+        self, host: Owner, router: Router, position: TreePosition, transport: Transport | None
     ) -> None:
         timeout = parse_fsd(host.attrs["tbon.peer-timeout"])
         self.children: dict[int, Link] = {}
@@ -92,14 +87,13 @@ class Overlay:
         self._router = router
         self._position = position
         self._transport = transport
-        self._owner = owner
         self._tick_seconds = timeout / _TICKS_TO_TIMEOUT
         endpoint = (
             position.ancestors[0].endpoint if position.rank else host.attrs.get("tbon.endpoint", "")
         )
         local = endpoint.startswith("ipc:")
         self._reconnect_seconds = _LOCAL_RECONNECT_SECONDS if local else _RECONNECT_SECONDS
-        self._untried = list(position.ancestors)
+        self._untried_ancestors = list(position.ancestors)
         self._parent: Link | None = None
         self._routes = Routes(len(position.ancestors))
         #: For each link that was given up, what its child is told if it comes back.
@@ -180,7 +174,7 @@ class Overlay:
             return
         link = self.children.get(header.sender)
         if not link or link.life != header.life:
-            # An unknown link that acknowledges something was one of an earlier life of ours.
+            # An unknown link that acknowledges something was made to an earlier process of ours.
             if header.life in self._retired_lives or header.ack:
                 self._refuse(address, header.life)
                 return
@@ -222,8 +216,8 @@ class Overlay:
         self._transport.send_down(address, Header(kind, self._host.rank, life).pack())
 
     def _receive(self, link: Link, header: Header, packet: bytes) -> None:
-        # A dead peer's last packets may be read after its hangup. A child that is dead shows
-        # again at the next send, but a parent does not.
+        # A dead peer's last packets may be read after its hangup. The next send shows that a child
+        # is dead, but not that a parent is, so only an echo proves that a parent is alive.
         if link.reconnection_timer and (header.kind == PacketKind.ECHO or link is not self._parent):
             link.reconnection_timer.cancel()
             link.reconnection_timer = None
@@ -248,11 +242,9 @@ class Overlay:
         for link in self._links():
             link.silent_ticks += 1
             adopting = link is self._parent and not link.welcomed
-            if adopting and not self.joined:
-                link.pulse()  # broker.quorum-timeout limits a first join.
-            elif link.silent_ticks > (
-                _TICKS_TO_ADOPT if adopting and self._untried else _TICKS_TO_TIMEOUT
-            ):
+            limit = _TICKS_TO_ADOPT if adopting and self._untried_ancestors else _TICKS_TO_TIMEOUT
+            # A first join is limited by broker.quorum-timeout instead.
+            if link.silent_ticks > limit and (self.joined or not adopting):
                 self._lose(link, _SILENT)
             else:
                 link.pulse()
@@ -293,7 +285,7 @@ class Overlay:
         self._close_link(link, f"No route to host: lost {name}: {reason}")
         if link is not self._parent:
             self._forget_child(link, reason)
-        elif self._untried and not self.shutting_down:
+        elif self._untried_ancestors and not self.shutting_down:
             self._try_next_ancestor()
         else:
             # If only our own link is cut, the children can still reach rank 0 without us.
@@ -309,7 +301,7 @@ class Overlay:
 
     def _try_next_ancestor(self) -> None:
         assert self._transport
-        address = self._untried.pop(0)
+        address = self._untried_ancestors.pop(0)
         self._transport.connect(address)
         self._parent = self._new_link(address.rank, self._host.machine.token())
         self._router.outlets["log.append"] = self._parent
@@ -326,7 +318,7 @@ class Overlay:
         if self._parent:
             self._close_link(self._parent, f"No route to host: {reason}")
         self._parent = None
-        self._owner.on_expelled(reason)
+        self._host.on_expelled(reason)
 
     def _parent_says(self, link: Link, news: protocol.FromParent) -> None:
         match news:
@@ -336,14 +328,14 @@ class Overlay:
                     self._join(news)
             case protocol.Shutdown():
                 self.shut_down_children()
-                self._owner.stop(0)
+                self._host.stop(0)
             case _:
                 unreachable(news)
 
     def _join(self, welcome: protocol.Welcome) -> None:
         self.joined = True
         self.events.latest = welcome.last_event
-        self._owner.on_welcome(welcome.hostlist)
+        self._host.on_welcome(welcome.hostlist)
         for child, hello in list(self._early_hellos.items()):
             self._on_hello(child, hello)
         self._early_hellos.clear()
@@ -407,7 +399,7 @@ class Overlay:
         self._refuse(link.address, link.life)
         self._on_gone(link, {link.peer: reason}, list(self._routes.links))
         self._report_events_taken()
-        self._owner.on_child_left()
+        self._host.on_child_left()
 
     def _evict(self, rank: int) -> None:
         self._routes.links[rank].deliver(Message(REQUEST, "broker.evict", rank=rank))

@@ -41,7 +41,7 @@ def _failure(doing: str, error: zmq.ZMQError) -> OSError:
     return OSError(error.errno, f"{doing}: {zmq.strerror(error.errno or errno.EINVAL)}")
 
 
-class _Watched:
+class _WatchedSocket:
     """A socket on the loop. Its descriptor is edge-triggered, and a send may consume the edge."""
 
     def __init__(
@@ -101,10 +101,10 @@ class ZmqTransport:
         self._listening: zmq.Socket[bytes] | None = None
         self._socket_file: str | None = None
         self._zap: zmq.Socket[bytes] | None = None
-        self._gate: _Watched | None = None
+        self._key_checker: _WatchedSocket | None = None
         self._admitted: set[bytes] = set()
-        self._down: list[_Watched] = []
-        self._up: list[_Watched] = []
+        self._down: list[_WatchedSocket] = []
+        self._up: list[_WatchedSocket] = []
         self._monitors = 0
 
     def bind(self, endpoint: str, admit: Iterable[str] = ()) -> str:
@@ -138,7 +138,7 @@ class ZmqTransport:
     def start(self, receiver: Overlay) -> None:
         self._receiver = receiver
         if self._zap:
-            self._gate = _Watched(self._loop, self._zap, self._check_key)
+            self._key_checker = _WatchedSocket(self._loop, self._zap, self._check_key)
         if self._listening:
             self._down = self._watch(self._listening, self._read_child, receiver.child_hung_up)
 
@@ -181,8 +181,8 @@ class ZmqTransport:
     def close(self) -> None:
         self._close(self._up, _GOODBYE_MILLISECONDS)
         self._close(self._down, _GOODBYE_MILLISECONDS)
-        if self._gate:
-            self._gate.close(0)
+        if self._key_checker:
+            self._key_checker.close(0)
         # With a monitor, libzmq now and then never ends a context, whatever the linger (its
         # issues 1279 and 2330). The goodbye has had its time by then, so we need not wait.
         ending = threading.Thread(target=self._context.destroy, args=(0,), daemon=True)
@@ -205,16 +205,19 @@ class ZmqTransport:
         socket: zmq.Socket[bytes],
         read_one: Callable[[zmq.Socket[bytes]], None],
         on_hangup: Callable[[], None],
-    ) -> list[_Watched]:
+    ) -> list[_WatchedSocket]:
         def read_hangup(monitor: zmq.Socket[bytes]) -> None:
             monitor.recv_multipart(_NOWAIT)
             on_hangup()
 
         self._monitors += 1
         monitor = socket.get_monitor_socket(zmq.EVENT_DISCONNECTED, f"inproc://{self._monitors}")
-        return [_Watched(self._loop, socket, read_one), _Watched(self._loop, monitor, read_hangup)]
+        return [
+            _WatchedSocket(self._loop, socket, read_one),
+            _WatchedSocket(self._loop, monitor, read_hangup),
+        ]
 
-    def _close(self, pair: list[_Watched], linger: int) -> None:
+    def _close(self, pair: list[_WatchedSocket], linger: int) -> None:
         if pair:
             pair[0].socket.disable_monitor()
             pair.pop().close(0)

@@ -14,8 +14,6 @@ from flux_common.protocol.membership import MembershipChange, TreeState
 class InstanceService:
     def __init__(self, host: Host, overlay: Overlay, topology: Topology) -> None:
         self._host = host
-        self._attrs = host.attrs
-        self._config = host.config
         self._overlay = overlay
         self._topology = topology
         self._began = host.machine.now()
@@ -25,22 +23,22 @@ class InstanceService:
     @request("attr.get")
     def _get_attribute(self, request: Request) -> dict[str, str]:
         name = request.get("name", str)
-        if name not in self._attrs:
+        if name not in self._host.attrs:
             raise OSError(errno.ENOENT, f"{name}: No such file or directory")
-        return {"value": self._attrs[name]}
+        return {"value": self._host.attrs[name]}
 
     @request("attr.set")
     def _set_attribute(self, request: Request) -> None:
         name, value = request.get("name", str), request.get("value", str)
-        attributes.update(self._attrs, name, value, request.get("force", bool, False))
+        attributes.update(self._host.attrs, name, value, request.get("force", bool, False))
 
     @request("attr.list")
     def _list_attributes(self, _: Request) -> dict[str, str]:
-        return dict(self._attrs)
+        return dict(self._host.attrs)
 
     @request("config.get")
     def _get_config(self, _: Request) -> dict[str, Any]:
-        return self._config
+        return self._host.config
 
     @request("config.load")
     def _load_config(self, request: Request) -> dict[str, list[str]]:
@@ -49,10 +47,12 @@ class InstanceService:
         if not isinstance(request.payload, dict):
             raise OSError(errno.EPROTO, "the configuration must be a table")
         check_config(request.payload)
-        known = set(config_warnings(self._config))
+        known = set(config_warnings(self._host.config))
         self._replace_config(request.payload)
         self._overlay.events.publish("config.changed", request.payload)
-        return {"warnings": [text for text in config_warnings(self._config) if text not in known]}
+        return {
+            "warnings": [text for text in config_warnings(self._host.config) if text not in known]
+        }
 
     @event("config.changed")
     def _follow_config(self, config: Any) -> None:
@@ -61,8 +61,8 @@ class InstanceService:
 
     def _replace_config(self, config: dict[str, Any]) -> None:
         # In place, since the broker and its modules hold this very table.
-        self._config.clear()
-        self._config.update(config)
+        self._host.config.clear()
+        self._host.config.update(config)
 
     @request("event.publish")
     def _publish(self, request: Request) -> dict[str, int]:

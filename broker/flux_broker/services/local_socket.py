@@ -16,6 +16,7 @@ import struct
 import syslog
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 from flux_broker.router import CONGESTED, RECEIPT, Port, Router
@@ -33,14 +34,14 @@ from flux_common.protocol.wire import (
 
 _CREDENTIALS = struct.Struct("iII")
 _ACCEPT_RETRY = 0.1
-# What clients must leave for the broker's own files, links and processes.
+# The descriptors that clients must leave for the broker's own files, links and processes.
 _RESERVED_DESCRIPTORS = 64
-# What a message counts for beyond its bytes, since small ones take memory and time too.
+# Each message counts as this many bytes more, since small ones take memory and time too.
 _MESSAGE_COST = 128
-# What a client may send to congested ports before it waits, so that a modest one never does.
+# The bytes that a client may send to congested ports before it waits. Most clients never do.
 _ALLOWANCE = 64 << 10
-# What may lack a receipt. The total is larger, so that a few slow ranks do not hold up a client
-# that writes to many.
+# The bytes that may be without a receipt, for one destination and for all. The total is larger, so
+# that a few slow ranks do not hold up a client that writes to many.
 _DESTINATION_WINDOW = 512 << 10
 _TOTAL_WINDOW = 4 << 20
 _BYTES_PER_RECEIPT = _DESTINATION_WINDOW // 4
@@ -107,13 +108,13 @@ class Client(Port):
         self._host = host = listener.host
         self._prefixes: list[str] = []
         self._dropped = False
-        self._window = _RemoteWindow(self._router, self._pace)
+        self._window = _RemoteWindow(self._router, self._pause_or_resume)
         self._awaited: set[Port] = set()
         self._sent_to_congested = 0
         self._cost_of_message = 0
         self._waiting = False
         self._timing_reads = False
-        #: How much it had read when its writers' patience last ran out.
+        #: How much this client had read when its writers last gave up waiting for it.
         self._stalled_at = -1
         self.last_active = host.loop.time()
         self._socket = FrameSocket(
@@ -132,7 +133,7 @@ class Client(Port):
             self.note_backlog(self._socket.backlog)
         elif not self._dropped:
             sentence = f"this client fell more than {MAX_BACKLOG >> 20} MiB behind its broker"
-            self._say_bye(OSError(errno.ENOBUFS, sentence))
+            self._send_bye(OSError(errno.ENOBUFS, sentence))
             self._host.turn.later(Stage.WORK, self._detach)
 
     def wants(self, topic: str) -> bool:
@@ -145,19 +146,19 @@ class Client(Port):
         if congested not in self._awaited:
             self._awaited.add(congested)
             congested.hold(partial(self._resume, congested))
-        self._pace()
+        self._pause_or_resume()
 
     def note_remote_request(self, rank: int, topic: str) -> None:
         self._window.add((rank, topic), self._cost_of_message)
-        self._pace()
+        self._pause_or_resume()
 
     def _resume(self, relieved: Port) -> None:
         self._awaited.remove(relieved)
         if not self._awaited:
             self._sent_to_congested = 0
-        self._pace()
+        self._pause_or_resume()
 
-    def _pace(self) -> None:
+    def _pause_or_resume(self) -> None:
         waiting = self._window.full or self._sent_to_congested > _ALLOWANCE
         if waiting != self._waiting:
             self._waiting = waiting
@@ -188,14 +189,14 @@ class Client(Port):
             self._time_reads()
 
     def drop(self, error: OSError) -> None:
-        self._say_bye(error)
+        self._send_bye(error)
         self._detach()
 
     def close(self) -> None:
         self._socket.flush()
         self._socket.close()
 
-    def _say_bye(self, error: OSError) -> None:
+    def _send_bye(self, error: OSError) -> None:
         self._dropped = True
         self._host.log("broker", syslog.LOG_WARNING, f"dropped a client: {describe(error)}")
         bye = Message(CONTROL, "bye", describe(error), errnum=error.errno or errno.EPROTO)
@@ -203,7 +204,7 @@ class Client(Port):
 
     def _on_close(self, error: OSError | None) -> None:
         if error:
-            self._say_bye(error)
+            self._send_bye(error)
         self._detach()
 
     def _detach(self) -> None:
@@ -221,13 +222,13 @@ class Client(Port):
             return
         reply = Message(RESPONSE, "", None, message.tag)
         try:
-            self._configure(message)
+            self._handle_own_topic(message)
         except OSError as error:
             reply = error_response(message.tag, error.errno or errno.EINVAL, describe(error))
         if message.tag:
             self.deliver(reply)
 
-    def _configure(self, message: Message) -> None:
+    def _handle_own_topic(self, message: Message) -> None:
         match message.topic, message.payload:
             case "event.subscribe", {"topic": str(prefix)}:
                 self._prefixes.append(prefix)
@@ -270,10 +271,8 @@ class Listener:
         self._socket.close()
         for client in list(self.clients):
             client.close()
-        try:
+        with suppress(FileNotFoundError):
             os.unlink(self._path)
-        except FileNotFoundError:
-            pass
 
     def start_accepting(self) -> None:
         if self._socket.fileno() >= 0:
@@ -303,7 +302,7 @@ class Listener:
 
 
 def _raise_descriptor_limit() -> None:
-    # Only at need, so that the initial program inherits the user's own limit.
+    # This is done only when needed, so that the initial program inherits the user's own limit.
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 

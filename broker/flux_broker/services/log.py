@@ -16,10 +16,10 @@ _ENTRIES_PER_RESPONSE = 256
 
 
 class Log:
-    def __init__(self, module: Module, emit: Callable[[str], None]) -> None:
+    def __init__(self, module: Module, show_line: Callable[[str], None]) -> None:
         self._module = module
         self._attrs = module.host.attrs
-        self._emit = emit
+        self._show_line = show_line
         self._ring: deque[Entry] = deque(maxlen=int(self._attrs["log-ring-size"]))
         self._written = 0
         self._changed = module.host.loop.create_future()
@@ -41,7 +41,7 @@ class Log:
 
     def _show(self, entry: Entry) -> None:
         if entry.level <= int(self._attrs["log-stderr-level"]):
-            self._emit(format_entry(entry))
+            self._show_line(format_entry(entry))
 
     @request("log.append")
     def _append(self, request: Request) -> None:

@@ -12,7 +12,7 @@ from contextlib import suppress
 
 from flux_broker.system import signals
 from flux_broker.system.machine import call_from_thread
-from flux_common.errors import describe, invalid
+from flux_common.errors import describe
 from flux_common.formats.exit_status import exit_code
 from flux_common.host.leftovers import Tripwire
 
@@ -24,13 +24,6 @@ _WHEN_ORPHANED = [(3.0, "HUP"), (0.0, "CONT"), (_GRACE_SECONDS, "KILL")]
 _WAIT = "trap '' TSTP TERM HUP; exec >/dev/null 2>&1; read _"
 # The id is looked at every second, so it cannot have passed to another process meanwhile.
 _LINGER = 'n={seconds}; while kill -s 0 -- "$0" || exit; [ $((n -= 1)) -ge 0 ]; do sleep 1; done'
-
-
-def check(command: list[str]) -> None:
-    if not command and not os.isatty(0):
-        raise invalid(
-            "stdin is not a tty - can't run interactive shell: give a command, or srun --pty"
-        )
 
 
 def in_foreground() -> bool:
@@ -52,7 +45,7 @@ class InitialProgram:
         self,
         loop: asyncio.AbstractEventLoop,
         command: list[str],
-        runner: str,
+        command_name: str,
         own_group: bool = False,
         ends_with_us: bool = False,
     ) -> None:
@@ -60,8 +53,7 @@ class InitialProgram:
         #: Whether the instance is a job. Its parent then decides how long the program may take.
         self.is_nested = False
         self._loop = loop
-        self._runner = runner
-        self._interactive = not command
+        self._command_name = command_name
         self._command = command
         self._own_group = own_group
         self._ends_with_us = ends_with_us
@@ -81,7 +73,7 @@ class InitialProgram:
             return
         # An interactive shell ignores SIGTERM and SIGINT, and passes SIGHUP on to its jobs.
         ending = number in signals.ENDING
-        self._send(signal.SIGHUP if self._interactive and ending else number)
+        self._send(signal.SIGHUP if ending and not self._command else number)
         if ending and not self.is_nested:
             self._loop.call_later(_GRACE_SECONDS, self._send, signal.SIGKILL)
 
@@ -110,7 +102,7 @@ class InitialProgram:
         try:
             pid = self._start()
         except (OSError, ValueError) as error:
-            print(f"{self._runner}: {describe(error)}", file=sys.stderr)
+            print(f"{self._command_name}: {describe(error)}", file=sys.stderr)
             code = 126 if isinstance(error, PermissionError) else 127
             call_from_thread(self._loop, self._exit_code.set_result, code)
             return

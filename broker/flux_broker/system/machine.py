@@ -37,7 +37,7 @@ def call_from_thread(
         pass  # The loop is closed: the broker is exiting.
 
 
-class Thread:
+class WorkerThread:
     def __init__(self, loop: asyncio.AbstractEventLoop, name: str) -> None:
         self._loop = loop
         self._queue: queue.SimpleQueue[Any] = queue.SimpleQueue()
@@ -63,7 +63,7 @@ class Thread:
 
 
 class HelperProcess:
-    """A helper and its ``keeper``, which is our child and ends last.
+    """A helper process and its parent, the ``keeper``, which is our child and ends last.
 
     They have a session of their own, so all that they started can be found if the keeper is killed.
     """
@@ -98,7 +98,7 @@ class HelperProcess:
         if self._pid:
             os.kill(self._pid, number)
             with suppress(ProcessLookupError):
-                os.killpg(self._pid, signal.SIGCONT)  # A launcher is in its keeper's group.
+                os.killpg(self._pid, signal.SIGCONT)  # A helper may be in its keeper's group.
 
     def _supervise(self) -> None:
         try:
@@ -139,7 +139,7 @@ class HelperProcess:
                 (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
                 (os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0),
             ],
-            # A batch system sends this to every process, and may do so while Python starts.
+            # A batch system sends SIGTERM to every process, and may do so while Python starts.
             setsigmask={signal.SIGTERM},
         )
 
@@ -154,20 +154,16 @@ class HelperProcess:
 def _kill_session(session: int) -> None:
     import psutil  # Slow to import, and needed only after a crash.
 
-    # Descendants too, for those that have made sessions of their own.
+    # Descendants are killed too, since some may have made sessions of their own.
     doomed, children = [], collections.defaultdict(list)
     for pid in psutil.pids():
-        try:
+        with suppress(OSError, psutil.Error):
             children[psutil.Process(pid).ppid()].append(pid)
             doomed += [pid] if os.getsid(pid) == session else []
-        except (OSError, psutil.Error):
-            pass
     for pid in doomed:
         doomed += children.pop(pid, ())
-        try:
+        with suppress(OSError):
             os.kill(pid, signal.SIGKILL)
-        except OSError:
-            pass
 
 
 class RealMachine:
@@ -201,8 +197,8 @@ class RealMachine:
             "memory": hardware.memory(),
         }
 
-    def start_worker(self, name: str) -> Thread:
-        return Thread(self.loop, name)
+    def start_worker(self, name: str) -> WorkerThread:
+        return WorkerThread(self.loop, name)
 
     def start_helper(
         self, module: str, on_frame: Callable[[bytes], None], on_exit: Callable[[], None]

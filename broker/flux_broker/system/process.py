@@ -9,7 +9,7 @@ import sys
 import syslog
 import traceback
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TextIO
@@ -22,9 +22,11 @@ from flux_broker.overlay.overlay import Transport
 from flux_broker.overlay.topology import Topology, TreePosition
 from flux_broker.services.config_check import config_warnings
 from flux_broker.services.local_socket import Listener
-from flux_broker.system import initial_program, signals
-from flux_broker.system.machine import RealMachine, Thread, call_from_thread
+from flux_broker.system import signals
+from flux_broker.system.initial_program import InitialProgram
+from flux_broker.system.machine import RealMachine, WorkerThread, call_from_thread
 from flux_broker.system.rundir import make_room_for_socket, rundir
+from flux_common.errors import invalid
 from flux_common.formats.exit_status import SIGNAL_BASE
 from flux_common.formats.units import parse_fsd
 from flux_common.module import Turn
@@ -70,7 +72,7 @@ class _Process:
         self._attrs = attrs = setup.attrs
         self._cleanup = cleanup
         self._loop = loop = cleanup.enter_context(closing(asyncio.new_event_loop()))
-        self._program = initial_program.InitialProgram(
+        self._program = InitialProgram(
             loop, setup.command, "flux-start", "broker.rc2_pgrp" in attrs, ends_with_us=True
         )
         self._broker: Broker | None = None
@@ -132,11 +134,14 @@ class _Process:
     def _prepare(self, rank: int) -> None:
         """Do what may fail on one rank alone, while the other ranks can still be told of it."""
         make_room_for_socket(self._socket_path(rank))
-        for warning in config_warnings(self._setup.config) if rank == 0 else ():
+        if rank:
+            return
+        for warning in config_warnings(self._setup.config):
             _show([sys.stderr], f"flux-start: WARNING: {warning}")
-        if rank == 0 and self._setup.has_program:
-            initial_program.check(self._setup.command)
-        if rank == 0 and (path := self._attrs.get("log-filename")):
+        if self._setup.has_program and not (self._setup.command or os.isatty(0)):
+            problem = "stdin is not a tty - can't run interactive shell"
+            raise invalid(f"{problem}: give a command, or srun --pty")
+        if path := self._attrs.get("log-filename"):
             file = open(path, "a", encoding="utf-8", errors="backslashreplace")  # noqa: SIM115
             self._log_files.append(self._cleanup.enter_context(file))
 
@@ -171,7 +176,7 @@ class _Process:
         timer = self._loop.call_later(
             parse_fsd(limit), self._end_bootstrap, OSError(errno.ETIMEDOUT, problem)
         )
-        with closing(Thread(self._loop, "bootstrap")) as thread:
+        with closing(WorkerThread(self._loop, "bootstrap")) as thread:
             thread.submit(meet, self._end_bootstrap, self._end_bootstrap)
             outcome = self._loop.run_until_complete(self._bootstrapped)
         timer.cancel()
@@ -236,11 +241,9 @@ def _describe(position: TreePosition, attrs: dict[str, str]) -> None:
 
 def _show(files: list[TextIO], line: str) -> None:
     for file in files:
-        try:
+        with suppress(OSError):  # If the file cannot take the line, flux dmesg still has it.
             file.write(f"{line}\n")  # In one piece: other brokers may share the file.
             file.flush()
-        except OSError:
-            pass  # Nobody is reading the file, and flux dmesg still has the line.
 
 
 def _log_fault(broker: Broker, _: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:

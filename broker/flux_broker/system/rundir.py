@@ -16,28 +16,21 @@ _MAX_SOCKET_PATH = 107
 _MAX_PATH = _MAX_SOCKET_PATH - len("/local-1048575")
 
 
-def _is_public(directory: str) -> bool:
-    return os.path.isdir(directory) and bool(os.stat(directory).st_mode & stat.S_ISVTX)
-
-
-def _fits(parent: str) -> bool:
-    return len(os.fsencode(f"{parent}/flux-12345678")) <= _MAX_PATH
-
-
 @contextmanager
 def rundir(requested: str | None, cleanup: str | None) -> Iterator[tuple[str, bool]]:
     """Make the directory and remove it afterwards. One that was there before is left.
 
-    A ``cleanup`` of "1" or "0" overrides that. In a directory like /tmp, a new one is made.
+    A ``cleanup`` of "1" or "0" overrides that. In a sticky directory like /tmp, a new one is made.
     Gives the path, and whether it will be removed.
     """
     made = True
-    if not requested or _is_public(requested):
-        # A job's directory is removed even when the job is killed.
+    if not requested or (os.path.isdir(requested) and os.stat(requested).st_mode & stat.S_ISVTX):
+        # Inside a job, its own directory is best, as it is removed even when the job is killed.
         of_job = "FLUX_JOB_ID" in os.environ and os.environ.get("FLUX_JOB_TMPDIR")
         usual = of_job if of_job and os.path.isdir(of_job) else tempfile.gettempdir()
         parent = os.path.abspath(requested or usual)
-        path = tempfile.mkdtemp(prefix="flux-", dir=parent if _fits(parent) else "/tmp")
+        fits = len(os.fsencode(f"{parent}/flux-12345678")) <= _MAX_PATH
+        path = tempfile.mkdtemp(prefix="flux-", dir=parent if fits else "/tmp")
     else:
         path = os.path.abspath(requested)
         if len(os.fsencode(path)) > _MAX_PATH:

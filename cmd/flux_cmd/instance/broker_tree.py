@@ -28,7 +28,7 @@ class Tree:
         self._changed = [state.changed_at.get(rank, state.began) for rank in range(len(hosts))]
         self.status = [self._own_status(rank) for rank in range(len(hosts))]
         for rank in range(len(hosts)):
-            self._tell_ancestors(rank)
+            self._update_ancestors(rank)
 
     def age(self, rank: int) -> float:
         """The seconds since a broker in that subtree last came or went."""
@@ -63,7 +63,7 @@ class Tree:
             return "full"
         return "offline" if self.why.get(rank, LEFT_IN_ORDER) == LEFT_IN_ORDER else "lost"
 
-    def _tell_ancestors(self, rank: int) -> None:
+    def _update_ancestors(self, rank: int) -> None:
         own = self._own_status(rank)
         for above in self.lineage(rank)[1:]:
             self._changed[above] = max(self._changed[above], self._changed[rank])

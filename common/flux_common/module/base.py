@@ -77,7 +77,7 @@ class Module:
         #: Call this with the bytes of accepted work that wait here, so that senders are held back.
         self.note_backlog: Callable[[int], None] = lambda _: None
         #: Has the broker start the module again. It is told whether a job has taken the blame.
-        self.restart: Callable[[bool], None] = lambda _: None
+        self.restart: Callable[[bool], object] = lambda _: None
         self.faulted = False
         self._handlers[f"{name}.ping", False] = self._ping
         self._handlers[f"{name}.stats-get", False] = lambda _: self._all_stats()
@@ -163,9 +163,9 @@ class Module:
         """Start a timer, which does not outlive the module."""
         return self.host.loop.call_later(seconds, self._guarded, callback)
 
-    def spawn(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
+    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """Start a task, which does not outlive the module."""
-        return self._start_task(work, self.fault)
+        return self._start_task(work, self._check_for_fault)
 
     def fault(self, error: BaseException) -> None:
         """Deal with a fault that belongs to no job: log it, and start the module again."""
@@ -243,18 +243,17 @@ class Module:
             if isinstance(result, AsyncGeneratorType):
                 pending.on_cancel = self.spawn(self._pump(pending, result)).cancel
             elif isinstance(result, CoroutineType):
-                task = self._start_task(result, self.log_fault)
-                task.add_done_callback(partial(self._answer, pending))
+                self._start_task(result, partial(self._answer, pending))
             elif not streams and result is not LATER:
                 pending.reply(result)
         except Exception as error:
             self._refuse(pending, error)
 
-    def _answer(self, pending: Request, task: "asyncio.Task[Any]") -> None:
+    def _answer(self, pending: Request, task: asyncio.Task[Any]) -> None:
         if task.cancelled():
             pending.fail(OSError(errno.ECANCELED, "the request was canceled"))
         elif isinstance(error := task.exception(), Exception):
-            pending.fail(error if isinstance(error, OSError) else self._internal(error))
+            self._refuse(pending, error)
         else:
             pending.reply(task.result())
 
@@ -271,11 +270,8 @@ class Module:
     def _refuse(self, pending: Request, error: Exception) -> None:
         if not isinstance(error, OSError):
             self.log_fault(error)
-            error = self._internal(error)
+            error = OSError(errno.EPROTO, f"{self.name} could not handle the request: {error!a}")
         pending.fail(error)
-
-    def _internal(self, error: Exception) -> OSError:
-        return OSError(errno.EPROTO, f"{self.name} could not handle the request: {error!a}")
 
     def _on_response(self, message: Message) -> None:
         call = self._calls.get(message.tag)
@@ -317,18 +313,18 @@ class Module:
             self.fault(error)
 
     def _start_task(
-        self, work: Coroutine[Any, Any, Any], on_fault: Callable[[BaseException], object]
-    ) -> "asyncio.Task[Any]":
-        def done(task: "asyncio.Task[Any]") -> None:
-            del self._tasks[task]
-            error = None if task.cancelled() else task.exception()
-            if error and not isinstance(error, OSError):
-                on_fault(error)
-
+        self, work: Coroutine[Any, Any, Any], on_done: Callable[[asyncio.Task[Any]], None]
+    ) -> asyncio.Task[Any]:
         task = self.host.loop.create_task(work)
         self._tasks[task] = None
-        task.add_done_callback(done)
+        task.add_done_callback(self._tasks.pop)
+        task.add_done_callback(on_done)
         return task
+
+    def _check_for_fault(self, task: asyncio.Task[None]) -> None:
+        error = None if task.cancelled() else task.exception()
+        if error and not isinstance(error, OSError):
+            self.fault(error)
 
     def _ping(self, pending: Request) -> dict[str, Any]:
         echo = pending.payload if isinstance(pending.payload, dict) else {}
