@@ -5,6 +5,7 @@ a stream of short jobs, reports wait a little to share one. A node that is not b
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from flux_common.protocol.launcher import REPORTS, Exited, Failed, Finished, Report, Started
 from flux_common.protocol.wire import frame
@@ -20,21 +21,15 @@ _CAN_WAIT = {Started, Exited, Finished}
 _FINISHED_WAIT_SECONDS = 0.004
 
 
+@dataclass(eq=False)
 class Reporter:
-    """``on_idle`` is called when all has been sent, and no launch is left."""
-
-    def __init__(
-        self,
-        send: Callable[[bytes], None],
-        launches: dict[int, LocalLaunch],
-        on_idle: Callable[[], None],
-    ) -> None:
-        self.waiting: list[Report] = []
-        self._send = send
-        self._launches = launches
-        self._on_idle = on_idle
-        self._patient_until = 0.0
-        self._finish_due = 0.0
+    _send: Callable[[bytes], None]
+    _launches: dict[int, LocalLaunch]
+    #: Called when all has been sent, and no launch is left.
+    _on_idle: Callable[[], None]
+    waiting: list[Report] = field(default_factory=list)
+    _patient_until: float = 0.0
+    _finish_due: float = 0.0
 
     def send_due(self, now: float) -> float | None:
         """Send the waiting reports, or return how long they may still wait."""

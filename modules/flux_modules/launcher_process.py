@@ -1,4 +1,4 @@
-"""A module's handle on a launcher process."""
+"""A module's handle on a launcher, the helper process that starts tasks. See ``flux_launcher``."""
 
 import asyncio
 from collections.abc import Callable

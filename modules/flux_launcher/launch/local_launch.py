@@ -57,7 +57,7 @@ class Phase(IntEnum):
     ABANDONED = auto()
 
 
-# For each event, the phases in which it has an effect, and where it leads.
+# For each event, the phases in which it has an effect, and where it leads from each.
 _ON_STARTED = {
     Phase.STARTING: Phase.RUNNING,
     Phase.KILLED_STARTING: Phase.KILLED,

@@ -12,12 +12,11 @@ from flux_common.formats.jobspec.program import Destination
 from flux_launcher.environment import Environment
 from flux_launcher.launch.task_context import TaskContext
 from flux_launcher.seam import Exec, System
-from flux_launcher.streams.output import STREAMS, Pipe
+from flux_launcher.streams.output import Pipe
 from flux_launcher.streams.streams import Task
 
 _FALLBACK_DIRECTORY = "/tmp"
 _LIBRARY_SECONDS = 10.0
-_NO_FILES: list[int | None] = [None, None]
 
 
 class StartError(Exception):
@@ -63,12 +62,12 @@ class Starter:
     def run(self, on_task: Callable[[Task], None]) -> None:
         """Start the tasks one by one. Raises ``StartError``."""
         start, program = self._context.start, self._context.program
-        to_files = program.stdout.path or program.stderr.path
+        outputs = program.stdout, program.stderr
         for local_id, rank in enumerate(start.task_ranks):
-            files = (
-                [self._output(stream, local_id) for stream in STREAMS] if to_files else _NO_FILES
-            )
-            stdin = self._input(local_id) if program.stdin_path else None
+            files = [self._output_file(to, local_id) if to.path else None for to in outputs]
+            stdin = None
+            if program.stdin_path:
+                stdin = self._open(self._context.render(program.stdin_path, local_id), "input")
             try:
                 spawn = partial(self._spawn, Task(local_id, rank), stdin, files)
                 if not (task := self._system.limits.with_descriptors(spawn, self._may_wait)):
@@ -126,34 +125,29 @@ class Starter:
         except OSError as error:
             raise StartError(f"error {' '.join(self.step)}: {error.strerror}") from None
 
-    def _output(self, stream: str, local_id: int) -> int | None:
+    def _output_file(self, destination: Destination, local_id: int) -> int | None:
         start, program = self._context.start, self._context.program
-        destination = getattr(program, stream)
-        if not destination.path or (destination.shared and start.node) or self.given_up:
+        if (destination.shared and start.node) or self.given_up:
             return None
         path = self._context.render(destination.path, local_id)
         if path not in self.files:
-            try:
-                self.files[path] = self._open(path, "output")
-                if not (program.append or start.attempt):
-                    self._system.files.empty_file(self.files[path], lambda: not self.given_up)
-            except OSError as error:
-                raise StartError(f"error opening output file {path!r}: {error.strerror}") from None
+            self._open(path, "output", empty=not (program.append or start.attempt))
         return self.files[path]
 
-    def _input(self, local_id: int) -> int:
-        path = self._context.render(self._context.program.stdin_path, local_id)
-        try:
-            return self._open(path, "input")
-        except OSError as error:
-            raise StartError(f"error opening input file {path!r}: {error.strerror}") from None
-
-    def _open(self, path: str, purpose: str) -> int:
+    def _open(self, path: str, purpose: str, empty: bool = False) -> int:
         def open_it() -> int:
             self.step = (f"opening the {purpose} file", os.path.join(self._cwd, path))
             return self._system.files.open_file(self.step[1], writing=purpose == "output")
 
-        return self._system.limits.with_descriptors(open_it, self._may_wait)
+        try:
+            descriptor = self._system.limits.with_descriptors(open_it, self._may_wait)
+            if purpose == "output":
+                self.files[path] = descriptor
+            if empty:
+                self._system.files.empty_file(descriptor, lambda: not self.given_up)
+        except OSError as error:
+            raise StartError(f"error opening {purpose} file {path!r}: {error.strerror}") from None
+        return descriptor
 
     def _note_place(self, path: str) -> None:
         self.step = ("looking for the program at", path)

@@ -27,16 +27,14 @@ class _Feed:
     mid_line: bool = False
 
 
+@dataclass(eq=False)
 class Input:
-    def __init__(
-        self, start: Start, loop: GuardedLoop, os: Descriptors, report: Callable[[Report], None]
-    ) -> None:
-        self._serial = start.serial
-        self._loop = loop
-        self._os = os
-        self._report = report
-        self._feeds: dict[int, _Feed] = {}
-        self._unanswered = 0
+    _start: Start
+    _loop: GuardedLoop
+    _os: Descriptors
+    _report: Callable[[Report], None]
+    _feeds: dict[int, _Feed] = field(default_factory=dict)
+    _unanswered: int = 0
 
     def add(self, task_rank: int, descriptor: int) -> None:
         self._os.set_blocking(descriptor, False)
@@ -97,5 +95,5 @@ class Input:
 
     def _answer(self) -> None:
         while self._unanswered and not self.laggards():
-            self._report(InputTaken(self._serial))
+            self._report(InputTaken(self._start.serial))
             self._unanswered -= 1

@@ -17,8 +17,6 @@ from flux_common.protocol.launcher import CREDIT_STEP, OutputEvents, Relay, Repo
 from flux_launcher.guard import GuardedLoop
 from flux_launcher.seam import Clock, Descriptors
 
-STREAMS = ("stdout", "stderr")
-
 _READ_SIZE = 1 << 16
 _MAX_LINE = 1 << 16
 _MAX_DRAINED = 1 << 20
@@ -42,26 +40,20 @@ class Pipe:
     partial_line: bytes = b""
 
 
+@dataclass(eq=False)
 class Output:
-    def __init__(
-        self,
-        start: Start,
-        loop: GuardedLoop,
-        os: Descriptors,
-        report: Callable[[Report], None],
-        clock: Clock,
-        launches: Sized,
-        on_progress: Callable[[], None],
-        on_write_error: Callable[[int, OSError], None],
-    ) -> None:
-        self._start = start
-        self._loop = loop
-        self._os = os
-        self._report = report
-        self._clock = clock
-        self._launches = launches
-        self._on_progress = on_progress
-        self._on_write_error = on_write_error
+    _start: Start
+    _loop: GuardedLoop
+    _os: Descriptors
+    _report: Callable[[Report], None]
+    _clock: Clock
+    #: The node's launches. The more there are, the smaller is the window.
+    _launches: Sized
+    #: Called when ``done`` may have become true.
+    _on_progress: Callable[[], None]
+    _on_write_error: Callable[[int, OSError], None]
+
+    def __post_init__(self) -> None:
         self._pipes: dict[Pipe, None] = {}
         self._in_flight = 0
         self.paused = self.writing = False

@@ -1,6 +1,7 @@
 """Serves PMI-1 to a launch's tasks. Barriers across nodes go through rank 0."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 
 from flux_common.errors import describe
@@ -12,26 +13,18 @@ from flux_launcher.guard import GuardedLoop
 from flux_launcher.seam import Descriptors
 
 
+@dataclass(eq=False)
 class Pmi:
-    def __init__(
-        self,
-        start: protocol.Start,
-        loop: GuardedLoop,
-        os: Descriptors,
-        report: Callable[[protocol.Report], None],
-        job_name: str,
-        tells_maps: bool,
-        fail: Callable[[str, int], None],
-    ) -> None:
-        self._start = start
-        self._loop = loop
-        self._os = os
-        self._report = report
-        self._job_name = job_name
-        self._tells_maps = tells_maps
-        self._fail = fail
-        self._sockets: dict[int, int] = {}
-        self._task_exited = False
+    _start: protocol.Start
+    _loop: GuardedLoop
+    _os: Descriptors
+    _report: Callable[[protocol.Report], None]
+    _job_name: str
+    #: Whether tasks may ask which node each task is on.
+    _tells_maps: bool
+    _fail: Callable[[str, int], None]
+    _sockets: dict[int, int] = field(default_factory=dict)
+    _task_exited: bool = False
 
     def add(self, task_rank: int, connection: int) -> None:
         self._sockets[task_rank] = connection

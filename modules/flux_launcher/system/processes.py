@@ -22,7 +22,7 @@ from flux_launcher.environment import BaseEnvironment
 from flux_launcher.seam import Exec, Loop, OnExit
 from flux_launcher.system.files import find_program
 from flux_launcher.system.limits import ResourceLimits
-from flux_launcher.system.spawn import spawn
+from flux_launcher.system.spawn import Preparations, spawn
 from flux_launcher.system.tripwires import Tripwires
 
 _PF_FORKNOEXEC = 0x40
@@ -65,9 +65,12 @@ class ChildProcesses:
         if program.oom_adjustment is not None:
             score = Path("/proc/self/oom_score_adj")
             preparations = (partial(score.write_text, str(program.oom_adjustment)), *preparations)
+        self.tripwires.task_started(pid := self._spawn(what, preparations))
+        return pid
+
+    def _spawn(self, what: Exec, preparations: Preparations = ()) -> int:
         exits, pid = self._exits, spawn(what, preparations)
         self._exits_before_spawn[pid] = exits
-        self.tripwires.task_started(pid)
         return pid
 
     def claim(self, pid: int, on_exit: OnExit) -> None:
@@ -155,8 +158,7 @@ class ChildProcesses:
         with open(reader, errors="replace") as output:
             with open(writer, "wb"), open(os.devnull, "rb") as nothing:
                 what = Exec(path, command, environment, "/", [nothing.fileno(), writer, writer])
-                exits, pid = self._exits, spawn(what)
-            self._exits_before_spawn[pid] = exits
+                pid = self._spawn(what)
             self._loop.post(partial(self.claim, pid, lambda status, *_: statuses.put(status)))
             printed = output.read()
         if statuses.get():

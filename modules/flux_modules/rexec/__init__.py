@@ -1,1 +1,1 @@
-"""Runs commands on a rank for ``flux exec``, outside any job."""
+"""Runs commands on a rank for ``flux exec``, outside any job. It is all in ``module``."""

@@ -1,11 +1,11 @@
 """Runs commands on this rank, in a launcher of its own so that it outlasts job-exec.
 
-A launch is ``{command, cwd, environment, by_line, label}``. A command's outcome is ``{status}``,
+A command is ``{command, cwd, environment, by_line, label}``. Its outcome is ``{status}``,
 or ``{error, exit_code}`` if it could not run.
 
-    rexec.run         {token, input, ...launch}  a stream of {stream, data}, then the outcome. The
+    rexec.run         {token, input, ...command} a stream of {stream, data}, then the outcome. The
                                                  command is killed when the stream is given up.
-    rexec.background  {waitable, ...launch}      -> {pid} or the outcome. Its output is logged.
+    rexec.background  {waitable, ...command}     -> {pid} or the outcome. Its output is logged.
     rexec.attach      {token, name}              like run, for a background command's pid or label
 
 The caller chooses the token, and names the command by it while its stream is open:
@@ -29,25 +29,7 @@ from flux_common.formats.fields import os_text
 from flux_common.formats.jobspec.program import Destination, Program
 from flux_common.formats.jobspec.spec import check_environment
 from flux_common.module import LATER, Module, Request, request, stream
-from flux_common.protocol.launcher import (
-    CREDIT_STEP,
-    ORDERS,
-    REPORTS,
-    Credit,
-    Exited,
-    Failed,
-    Finished,
-    InputTaken,
-    Order,
-    OutputEvents,
-    Relay,
-    Report,
-    SendInput,
-    Signal,
-    Start,
-    Started,
-    Terminate,
-)
+from flux_common.protocol import launcher as protocol
 from flux_common.protocol.wire import dumps, loads
 from flux_modules.launcher_process import LauncherProcess
 
@@ -69,7 +51,9 @@ class _Command:
     starter: Request | None = None
     #: What the open stream has yet to send. The launcher's window bounds it.
     unsent: asyncio.Queue[dict[str, Any]] | None = None
+    #: Bytes of output that have been passed on, for which the launcher has had no credit yet.
     owed: int = 0
+    #: Requests with input, which are answered when the launcher has room for more.
     inputs: deque[Request] = field(default_factory=deque)
     #: Input that came before the command had started.
     early_input: list[tuple[bytes, bool]] = field(default_factory=list)
@@ -93,30 +77,28 @@ class Rexec(Module):
 
     # The launcher
 
-    def _order(self, order: Order) -> None:
+    def _order(self, order: protocol.Order) -> None:
         if self._launcher:
-            self._launcher.send(dumps([ORDERS.pack(order)]))
+            self._launcher.send(dumps([protocol.ORDERS.pack(order)]))
 
     def _launch(self, request: Request, background: bool) -> _Command:
-        program, environment = _parse_launch(request, self.host.attrs["local-uri"])
+        program, environment = _parse_command(request, self.host.attrs["local-uri"])
         label = request.get("label", str, None)
-        waitable, has_input = (
-            request.get("waitable", bool, False),
-            request.get("input", bool, False),
-        )
+        waitable = request.get("waitable", bool, False)
+        has_input = request.get("input", bool, False)
         if label and any(other.label == label for other in self._by_serial.values()):
             raise OSError(errno.EEXIST, f"the label {label} is in use")
         self._launcher = self._launcher or LauncherProcess(self, self._on_reports, self._on_death)
         self._last_serial = serial = self._last_serial + 1
         command = _Command(serial, program.command[0], label, background, waitable)
-        self._order(Start(serial, program.encode(), None, environment))
+        self._order(protocol.Start(serial, program.encode(), None, environment))
         self._by_serial[serial] = command
         if not has_input:
             command.early_input.append((b"", True))
         return command
 
     def _on_reports(self, reports: bytes) -> None:
-        for report in map(REPORTS.unpack, loads(reports)):
+        for report in map(protocol.REPORTS.unpack, loads(reports)):
             command = self._by_serial.get(report.serial)
             if command and not command.outcome:
                 try:
@@ -124,29 +106,30 @@ class Rexec(Module):
                 except Exception as error:
                     self._fail(command, f"rexec cannot go on with this: {describe(error)}", 1)
 
-    def _on_report(self, command: _Command, report: Report) -> None:
+    def _on_report(self, command: _Command, report: protocol.Report) -> None:
         match report:
-            case Started(pids=[pid]):
+            case protocol.Started(pids=[pid]):
                 command.pid = pid
                 while command.early_input:
-                    self._order(SendInput(command.serial, *command.early_input.pop(0), None))
+                    data, end = command.early_input.pop(0)
+                    self._order(protocol.SendInput(command.serial, data, end, None))
                 if command.starter:
                     command.starter.reply({"pid": pid})
-            case InputTaken() if command.inputs:
+            case protocol.InputTaken() if command.inputs:
                 command.inputs.popleft().reply()
-            case Relay(stream=which, data=data):
+            case protocol.Relay(stream=which, data=data):
                 self._on_output(command, which, data)
-            case OutputEvents(lines=lines, stream=""):
+            case protocol.OutputEvents(lines=lines, stream=""):
                 self._on_remarks(command, lines)
-            case Exited(wait_status=status):
+            case protocol.Exited(wait_status=status):
                 command.status = status
-            case Failed(note=note, exit_code=exit_code):
+            case protocol.Failed(note=note, exit_code=exit_code):
                 self._fail(command, note, exit_code)
-            case Finished(exit_code=exit_code):
+            case protocol.Finished(exit_code=exit_code):
                 self._end(command, {"status": command.status or exit_code << 8})
 
     def _fail(self, command: _Command, note: str, exit_code: int) -> None:
-        self._order(Terminate(command.serial, int(signal.SIGKILL)))
+        self._order(protocol.Terminate(command.serial, int(signal.SIGKILL)))
         if not command.outcome:
             self._end(command, {"error": note[:_MAX_NOTE], "exit_code": exit_code})
 
@@ -173,8 +156,8 @@ class Rexec(Module):
 
     def _give_credit(self, command: _Command, size: int) -> None:
         command.owed += size
-        if command.owed >= CREDIT_STEP:
-            self._order(Credit(command.serial, command.owed))
+        if command.owed >= protocol.CREDIT_STEP:
+            self._order(protocol.Credit(command.serial, command.owed))
             command.owed = 0
 
     def _end(self, command: _Command, outcome: dict[str, Any]) -> None:
@@ -224,13 +207,15 @@ class Rexec(Module):
             self._end(command, command.outcome)
 
         async def send() -> None:
-            while True:
-                request.reply(response := await unsent.get())
-                if "data" not in response:
-                    request.end()
-                    return
-                self._give_credit(command, len(response["data"]))
-                await request.wait_for_credit()
+            try:
+                while "data" in (response := await unsent.get()):
+                    request.reply(response)
+                    self._give_credit(command, len(response["data"]))
+                    await request.wait_for_credit()
+                request.reply(response)
+                request.end()
+            except Exception as error:
+                request.fail(OSError(errno.EIO, f"cannot pass output on: {describe(error)}"))
 
         def close(_: object) -> None:
             del self._by_token[token]
@@ -238,15 +223,9 @@ class Rexec(Module):
             while not unsent.empty():
                 self._give_credit(command, len(unsent.get_nowait().get("data", b"")))
             if not (command.background or command.outcome):
-                self._order(Terminate(command.serial, int(signal.SIGKILL)))
+                self._order(protocol.Terminate(command.serial, int(signal.SIGKILL)))
 
-        async def send_or_fail() -> None:
-            try:
-                await send()
-            except Exception as error:
-                request.fail(OSError(errno.EIO, f"cannot pass output on: {describe(error)}"))
-
-        sender = self.spawn(send_or_fail())
+        sender = self.spawn(send())
         sender.add_done_callback(close)
         request.on_cancel = sender.cancel
 
@@ -255,7 +234,7 @@ class Rexec(Module):
         command, end = self._command(request), request.get("end", bool, False)
         data = request.get("data", bytes, b"")
         if command.pid:
-            self._order(SendInput(command.serial, data, end, None))
+            self._order(protocol.SendInput(command.serial, data, end, None))
         else:
             command.early_input.append((data, end))
         command.inputs.append(request)
@@ -266,7 +245,8 @@ class Rexec(Module):
         if not 0 < (number := request.get("signum", int)) < signal.NSIG:
             raise invalid(f"{number} is not a signal")
         command = self._command(request)
-        self._order((Signal if command.pid else Terminate)(command.serial, number))
+        kind = protocol.Signal if command.pid else protocol.Terminate
+        self._order(kind(command.serial, number))
 
     def _command(self, request: Request) -> _Command:
         command = self._by_token.get(request.get("token", int))
@@ -275,7 +255,7 @@ class Rexec(Module):
         return command
 
 
-def _parse_launch(request: Request, uri: str) -> tuple[Program, dict[str, str | None]]:
+def _parse_command(request: Request, uri: str) -> tuple[Program, dict[str, str | None]]:
     words = [os_text(word, "each word of the command") for word in request.get("command", list)]
     if not words:
         raise invalid("the command is empty")
