@@ -76,7 +76,8 @@ class Broker:
         self._children_expected = len(position.topology.children(self.rank)) if launched else 0
         #: Set once the broker is to shut down.
         self.exit_code: int | None = None
-        self.ending = False
+        self.ending = self.handing_over = self.modules_loaded = False
+        self.served = attrs.get("broker.boot-method") in ("serve", "join")
         #: Set when this broker alone is to stop, while rank 0 ends the jobs on its node.
         self._leaving_code: int | None = None
         #: Called once the modules are loaded, and so a client's requests can be served.
@@ -147,6 +148,7 @@ class Broker:
                 await self.loader.load_all()
             finally:
                 self.overlay.start()  # Even after a failure, since the children must be told.
+            self.modules_loaded = True
             self.on_ready()
             self._enter(State.JOIN if self.rank else State.QUORUM)
             await self._wait_for_start()

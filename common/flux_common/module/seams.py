@@ -67,6 +67,12 @@ class Host(Protocol):
     machine: Machine
     #: On rank 0: whether there has been a sign that the instance is about to end.
     ending: bool
+    #: Whether the instance is one of ``flux serve``, whose nodes come and go, and outlive rank 0.
+    served: bool
+    #: On a served rank 0: whether it is exiting, but leaves nodes and jobs for its successor.
+    handing_over: bool
+    #: False until the broker has loaded its modules for the first time.
+    modules_loaded: bool
 
     def log(self, source: str, level: int, text: str) -> None:
         """Log a line at a syslog level."""

@@ -31,6 +31,8 @@ class OrderBatch(NamedTuple):
     session: int
     number: int
     acknowledged: int
+    #: The last batch of reports that no later leader will need. See ``adoption``.
+    stored: int
     #: A frame for the launcher.
     orders: bytes
 

@@ -19,6 +19,7 @@ from typing import NamedTuple
 
 from flux_common.formats.allocation import Shares
 from flux_common.formats.jobspec.spec import Spec
+from flux_common.protocol.job_records import Marks
 
 #: The longest that a batch system's SIGTERM is taken to need to reach every process.
 SIGTERM_SPREAD_SECONDS = 2.0
@@ -27,7 +28,7 @@ Appends = list[tuple[str, bytes]]
 
 
 class KnownRuns(NamedTuple):
-    """A job that may have been started, and is not among these, is lost and not started again."""
+    """A job that may have been started and is not among these is lost, or else adopted."""
 
     #: Each is a job's id and its attempt.
     runs: list[tuple[int, int]]
@@ -46,6 +47,8 @@ class StartRun(NamedTuple):
     shares: Shares
     #: When its time runs out, or zero.
     expiration: float
+    #: Whether an earlier leader may have started it. Its nodes then go on where they are.
+    adopted: bool = False
 
 
 class SignalRun(NamedTuple):
@@ -95,6 +98,12 @@ class Setback(NamedTuple):
     cause: Cause = Cause.OWN
 
 
+class RunRefused(NamedTuple):
+    """The run was not started, because one of its nodes has left since it was granted."""
+
+    note: str
+
+
 class RunFinished(NamedTuple):
     wait_status: int
     #: The CPU seconds and peak bytes of its tasks. A simulated job has none.
@@ -105,7 +114,7 @@ class RunFinished(NamedTuple):
     setback: Setback | None
 
 
-RunEvent = RunStarted | Setback | RunFinished
+RunEvent = RunStarted | Setback | RunRefused | RunFinished
 
 
 class RunReport(NamedTuple):
@@ -119,6 +128,8 @@ class RunReport(NamedTuple):
 
 class RunReports(NamedTuple):
     reports: list[RunReport]
+    #: These go into the same commit.
+    marks: Marks
 
 
 class SignalCause(IntEnum):

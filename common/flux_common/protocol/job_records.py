@@ -19,6 +19,9 @@ from typing import NamedTuple
 
 from flux_common.formats.jobspec.stored import Phase
 
+#: Named numbers with which job-exec notes how far it has got. None deletes one.
+Marks = dict[str, int | None]
+
 
 class KeyChange(NamedTuple):
     key: str
@@ -56,6 +59,7 @@ class Record(NamedTuple):
     changes: list[KeyChange]
     jobs: list[IndexRow]
     environments: list[Environment]
+    marks: Marks
 
 
 class GetSummary(NamedTuple):
@@ -122,6 +126,10 @@ class GetLastId(NamedTuple):
     """Gives the highest id that a job ever had, or 0."""
 
 
+class GetMarks(NamedTuple):
+    """Gives all the ``Marks``."""
+
+
 class GetHorizon(NamedTuple):
     """Gives the time when the last of all purged jobs ended, or 0."""
 
@@ -141,7 +149,7 @@ class GetSurplus(NamedTuple):
 
 
 _ForListings = GetSummary | GetPage | GetTallies | GetLatest
-Query = _ForListings | GetStoredJobs | GetLastId | GetHorizon | GetSurplus
+Query = _ForListings | GetStoredJobs | GetLastId | GetMarks | GetHorizon | GetSurplus
 
 
 class GetFate(NamedTuple):

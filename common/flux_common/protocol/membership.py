@@ -40,6 +40,15 @@ class BrokerInfo(NamedTuple):
     parent: int | None = None
     #: A bit for each level of the tree that this news has come through.
     path: int = 0
+    #: The brokers of one ``flux join`` form a *group*. This is its first rank.
+    group: int = 0
+    group_size: int = 1
+    #: The name that ``flux provision`` gave the group's allocation, if it asked for it.
+    allocation: str = ""
+    #: When its time runs out, by the clock of the broker that holds this record. Zero is never.
+    ends_at: float = 0.0
+    #: The group leaves once it has had no job for so many seconds. Zero is never.
+    idle_timeout: float = 0.0
 
 
 class Hello(NamedTuple):

@@ -51,9 +51,9 @@ class Agent:
         batch = decoded(OrderBatch, request.payload)
         if batch.session != self._session or not self._launcher:
             return
-        self._sequence.release(batch.acknowledged)
+        self._acknowledged(batch)
         if self._sequence.accept(batch.number, len(batch.orders)):
-            self._launcher.send(batch.orders)
+            self._pass_on(batch.orders)
             if self._sequence.ack_due:
                 self._send(0, b"")
 
@@ -66,7 +66,14 @@ class Agent:
     def _on_broadcast(self, payload: Any) -> None:
         broadcast = decoded(Broadcast, payload)
         if self._launcher and self._session in broadcast.sessions:
-            self._launcher.send(broadcast.orders)
+            self._pass_on(broadcast.orders)
+
+    def _acknowledged(self, batch: OrderBatch) -> None:
+        self._sequence.release(batch.acknowledged)
+
+    def _pass_on(self, orders: bytes) -> None:
+        assert self._launcher
+        self._launcher.send(orders)
 
     def _dismiss(self) -> None:
         if self._launcher:

@@ -14,13 +14,17 @@ from typing import Any
 
 from flux_common.errors import describe
 from flux_common.module import Module
+from flux_common.protocol.adoption import (
+    AGENT_ORDERS,
+    AGENT_REPORTS,
+    AgentOrder,
+    AgentReport,
+)
 from flux_common.protocol.channel import Attach, OrderBatch, ReportBatch
 from flux_common.protocol.launcher import (
-    ORDERS,
-    REPORTS,
     KeepEnvironment,
-    Order,
-    Report,
+    Relay,
+    Write,
 )
 from flux_common.protocol.sequence import Sequence
 from flux_common.protocol.wire import dumps, loads
@@ -39,7 +43,7 @@ class Channel:
         self,
         module: Module,
         rank: int,
-        on_reports: Callable[[int, Iterable[Report]], None],
+        on_reports: Callable[[int, Iterable[AgentReport]], None],
         on_failure: Callable[[int, str], None],
     ) -> None:
         self._module = module
@@ -73,9 +77,21 @@ class Channel:
         self._module.cancel(self._tag)
         self._tag = 0
 
-    def order(self, order: Order) -> None:
-        self._orders.append(dumps(ORDERS.pack(order)))
-        self._module.later(self._flush)
+    def order(self, order: AgentOrder, urgent: bool = True) -> None:
+        """One that is not urgent goes with the next that is."""
+        self._orders.append(dumps(AGENT_ORDERS.pack(order)))
+        if urgent:
+            self._module.later(self._flush)
+
+    def relay(self, report: Relay, target: "Channel") -> None:
+        """Pass output that has just come from this node on to the node that has its file."""
+        target.order(Write(report.serial, self._rank, report.stream, report.data))
+
+    def relayed(self, serial: int, position: float) -> None:
+        """The other node has taken a launch's relayed output up to there, or never will."""
+
+    def forget(self, serial: int) -> None:
+        """The end of a run has been stored."""
 
     def environment_slot(self, text: str) -> int:
         """Where the launcher has this environment, which is sent first if it lacks it."""
@@ -106,11 +122,16 @@ class Channel:
     def _send(self, number: int, orders: bytes) -> None:
         if not (self._tag and self._answered) or (number and self._repeat):
             return
-        payload = OrderBatch(self.session, number, self._sequence.acknowledge(), orders)
+        payload = OrderBatch(
+            self.session, number, self._sequence.acknowledge(), self._stored(), orders
+        )
         if len(orders) < _LARGE_BATCH:
             self._module.send("job-exec.orders", payload, self._rank)
         else:
             self._module.call("job-exec.orders", payload, lambda _: None, self._refused, self._rank)
+
+    def _stored(self) -> int:
+        return 0
 
     def _refused(self, error: OSError) -> None:
         # Any other error ends the stream too, and is dealt with there.
@@ -132,7 +153,10 @@ class Channel:
         if self._sequence.accept(batch.number, len(batch.reports)):
             if self._sequence.ack_due:
                 self._module.later(self._flush)
-            self._on_reports(self._rank, map(REPORTS.unpack, loads(batch.reports)))
+            self._take(batch.number, map(AGENT_REPORTS.unpack, loads(batch.reports)))
+
+    def _take(self, number: int, reports: Iterable[AgentReport]) -> None:
+        self._on_reports(self._rank, reports)
 
     def _on_end(self, error: OSError) -> None:
         self._tag = 0
@@ -157,3 +181,4 @@ class RemoteLaunch:
     pids: list[int] | None = None
     #: Whether its launcher got SIGTERM, which then most likely came to its tasks too.
     signalled: bool = False
+    barriers_passed: int = 0

@@ -3,6 +3,8 @@
 from typing import Any
 
 from flux_common.module import Module
+from flux_common.protocol.job_records import GetMarks
+from flux_modules.job_exec.adoption.agent import KeepingAgent
 from flux_modules.job_exec.agent import Agent
 from flux_modules.job_exec.coordinator import Coordinator
 from flux_modules.job_exec.service import RunningJobService
@@ -12,11 +14,13 @@ class JobExec(Module):
     _coordinator: Coordinator | None = None
 
     async def start(self, args: list[str]) -> None:
-        self._agent = Agent(self)
+        self._agent = KeepingAgent(self) if self.host.served else Agent(self)
         await super().start(args)
         self.serve(self._agent)
         if self.host.rank == 0:
-            self._coordinator = Coordinator(self)
+            marks = await self.rpc("kvs.jobs-query", GetMarks()) if self.host.served else {}
+            self._coordinator = Coordinator(self, marks)
+            self.serve(self._coordinator.departures)
             self.serve(RunningJobService(self._coordinator.runs))
             self.serve(self._coordinator)
 

@@ -10,6 +10,7 @@ from flux_common.protocol.execution import (
     RunReport,
     RunReports,
 )
+from flux_common.protocol.job_records import Marks
 
 # What is not urgent, like the first lines of the exec eventlog, waits this long to share a commit.
 _PATIENCE_SECONDS = 0.1
@@ -22,7 +23,6 @@ class UnsentReport:
     exec_lines: list[str] = field(default_factory=list)
     output: list[bytes] = field(default_factory=list)
     events: list[RunEvent] = field(default_factory=list)
-    on_stored: list[Callable[[], None]] = field(default_factory=list)
 
     def appends(self) -> Appends:
         appends = []
@@ -37,26 +37,55 @@ class UnsentReport:
 RunKey = tuple[int, int]
 
 
+def serial_of(key: RunKey) -> int:
+    """The number that names a run's launches. Every leader gives a run the same one."""
+    jobid, attempt = key
+    return attempt << 64 | jobid
+
+
+@dataclass(slots=True)
+class _Batch:
+    """All of this goes into one commit."""
+
+    reports: dict[RunKey, UnsentReport] = field(default_factory=dict)
+    marks: Marks = field(default_factory=dict)
+    on_stored: list[Callable[[], None]] = field(default_factory=list)
+
+
 class Recorder:
-    def __init__(self, module: Module) -> None:
+    """``marks`` are those that the KVS had when this module was loaded."""
+
+    def __init__(self, module: Module, marks: dict[str, int]) -> None:
+        self.marks = marks
         self._module = module
-        self._waiting: dict[RunKey, UnsentReport] = {}
-        self._sent: dict[RunKey, UnsentReport] = {}
+        self._waiting = _Batch()
+        self._sent: _Batch | None = None
         self._in_flight = False
         self._urgent = False
         self._timer_set = False
 
     def record(self, run: RunKey, urgent: bool = True) -> UnsentReport:
         """The report to add this run's news to."""
-        record = self._waiting.get(run)
+        record = self._waiting.reports.get(run)
         if record is None:
-            record = self._waiting[run] = UnsentReport()
+            record = self._waiting.reports[run] = UnsentReport()
         if urgent:
             self.flush_soon()
         elif not self._timer_set:
             self._timer_set = True
             self._module.after(_PATIENCE_SECONDS, self._lose_patience)
         return record
+
+    def mark(self, name: str, value: int | None) -> None:
+        """Store a mark together with the news so far, or delete it with None."""
+        self._waiting.marks[name] = value
+        if value is None:
+            self.marks.pop(name, None)
+
+    def when_stored(self, callback: Callable[[], None]) -> None:
+        """Call this once the news so far is committed."""
+        self._waiting.on_stored.append(callback)
+        self.flush_soon()
 
     def flush_soon(self) -> None:
         self._urgent = True
@@ -70,19 +99,20 @@ class Recorder:
         if self._in_flight or not self._urgent:
             return
         if not self._sent:
-            self._sent, self._waiting, self._urgent = self._waiting, {}, False
-        if self._sent:
-            self._in_flight = True
-            reports = [RunReport(*key, r.appends(), r.events) for key, r in self._sent.items()]
-            self._module.call(
-                "job-manager.report", RunReports(reports), self._stored, self._refused
-            )
+            self._sent, self._waiting, self._urgent = self._waiting, _Batch(), False
+        batch = self._sent
+        if not (batch.reports or batch.marks):
+            self._stored(None)
+            return
+        self._in_flight = True
+        reports = [RunReport(*key, r.appends(), r.events) for key, r in batch.reports.items()]
+        message = RunReports(reports, batch.marks)
+        self._module.call("job-manager.report", message, self._stored, self._refused)
 
     def _stored(self, _: None) -> None:
-        sent, self._sent, self._in_flight = self._sent, {}, False
-        for record in sent.values():
-            for callback in record.on_stored:
-                callback()
+        sent, self._sent, self._in_flight = self._sent, None, False
+        for callback in sent.on_stored if sent else ():
+            callback()
         if self._urgent:
             self._module.later(self._flush)
 

@@ -8,11 +8,12 @@ import signal
 from typing import Any
 
 from flux_common.formats.eventlog import finish_context
-from flux_common.module import LATER, Request, request, stream
+from flux_common.module import LATER, Host, Request, request, stream
 from flux_common.protocol.execution import (
     Cause,
     KnownRuns,
     RunFinished,
+    RunRefused,
     RunReports,
     RunStarted,
     Setback,
@@ -34,7 +35,8 @@ _STOPPED = Setback("exec", "the job was running when the instance stopped", Caus
 class ExecConversation:
     """``last_end`` is when an instance on this state was last told to end, or zero."""
 
-    def __init__(self, jobs: Lifecycle, last_end: float) -> None:
+    def __init__(self, host: Host, jobs: Lifecycle, last_end: float) -> None:
+        self._host = host
         self._jobs = jobs
         self._last_end = last_end
 
@@ -47,7 +49,11 @@ class ExecConversation:
         jobs.to_exec.connect(request)
         request.on_cancel = self._disconnect
         for job in jobs.active.values():
-            if (job.id, job.attempt) not in known:
+            if (job.id, job.attempt) in known or job.execution == Execution.NONE:
+                pass
+            elif self._host.served and not job.faulty:
+                jobs.order_start(job, adopted=True)
+            else:
                 # SIGKILL may have come while the job still had its grace.
                 was_told = job.times.get("t_run", 0.0) <= self._last_end
                 self._lose(job, _STOPPED._replace(cause=Cause.END) if was_told else _STOPPED)
@@ -55,7 +61,7 @@ class ExecConversation:
 
     def _disconnect(self) -> None:
         self._jobs.to_exec.connect(None)
-        for job in self._jobs.active.values():
+        for job in () if self._host.handing_over else self._jobs.active.values():
             self._lose(job, _UNLOADED)
 
     def _lose(self, job: Job, setback: Setback) -> None:
@@ -74,7 +80,9 @@ class ExecConversation:
     @request("job-manager.report")
     def _report(self, request: Request) -> Any:
         jobs = self._jobs
-        for jobid, attempt, appends, events in expect(RunReports, request.payload).reports:
+        reports, marks = expect(RunReports, request.payload)
+        jobs.ledger.mark(marks)
+        for jobid, attempt, appends, events in reports:
             job = jobs.active.get(jobid)
             if not job or job.attempt != attempt or job.execution == Execution.NONE:
                 continue
@@ -90,6 +98,9 @@ class ExecConversation:
                             self._finished(job, event)
                         case Setback():
                             self._troubled(job, event)
+                        case RunRefused():
+                            job.execution = Execution.NONE
+                            self._refused(job, event.note)
                         case _:
                             unreachable(event)
                 except Exception as error:
@@ -97,6 +108,12 @@ class ExecConversation:
                     jobs.advance(job)
         jobs.ledger.when_committed(request.reply)
         return LATER
+
+    def _refused(self, job: Job, note: str) -> None:
+        if job.state == RUN:
+            self._jobs.put_back(job, note)
+        else:
+            self._jobs.advance(job)
 
     def _troubled(self, job: Job, setback: Setback) -> None:
         if self._next_attempt(job, setback) is None:

@@ -18,7 +18,7 @@ from typing import NamedTuple
 from flux_common.errors import describe
 from flux_common.formats import eventlog
 from flux_common.module import Module, Stage
-from flux_common.protocol.job_records import Environment, IndexRow, KeyChange, Record
+from flux_common.protocol.job_records import Environment, IndexRow, KeyChange, Marks, Record
 from flux_common.protocol.kvs import Change
 from flux_common.protocol.wire import dumps
 from flux_modules.job_manager.job import NEW, Context, Job
@@ -66,6 +66,7 @@ class Ledger:
         self._broken = False
         self._module = module
         self._batch: Batch = {}
+        self._marks: Marks = {}
         self._waiters: list[_Waiter] = []
         self._busy = False
         self._failing = False
@@ -91,6 +92,10 @@ class Ledger:
 
     def write(self, job: Job, key: str, kind: int, data: bytes) -> None:
         (self._batch.get(job) or self._new_entry(job)).rows.append((key, kind, data))
+
+    def mark(self, marks: Marks) -> None:
+        """These go with the next commit. Whoever sets them waits for it with ``when_committed``."""
+        self._marks |= marks
 
     def when_committed(
         self, on_commit: Callable[[], None], on_failure: Callable[[OSError], None] | None = None
@@ -124,8 +129,8 @@ class Ledger:
             return
         batch, waiters, self._batch, self._waiters = self._batch, self._waiters, {}, []
         self._busy = True
-        if not batch:
-            self._committed(batch, waiters)
+        if not (batch or self._marks):
+            self._committed(batch, waiters, {})
             return
         record, faults = _Record(), []
         for job, entry in batch.items():
@@ -141,8 +146,8 @@ class Ledger:
             return
         self._module.call(
             "kvs.record",
-            record.payload(),
-            lambda _: self._committed(batch, waiters),
+            record.payload(marks := dict(self._marks)),
+            lambda _: self._committed(batch, waiters, marks),
             lambda error: self._failed(batch, waiters, error),
         )
         for job, fault in faults:
@@ -154,7 +159,10 @@ class Ledger:
         self._module.fault(error)
         self._resume()
 
-    def _committed(self, batch: Batch, waiters: list[_Waiter]) -> None:
+    def _committed(self, batch: Batch, waiters: list[_Waiter], marks: Marks) -> None:
+        for name, value in marks.items():
+            if self._marks[name] == value:
+                del self._marks[name]
         self._failing = False
         self.commits += bool(batch)
         self._resume()
@@ -229,5 +237,5 @@ class _Record:
                 self._environments.add(job.environment)
         self._rows += rows
 
-    def payload(self) -> Record:
-        return Record(self._rows, self._jobs, sorted(self._environments))
+    def payload(self, marks: Marks) -> Record:
+        return Record(self._rows, self._jobs, sorted(self._environments), marks)

@@ -42,7 +42,6 @@ from flux_modules.job_manager.ledger import Batch, Ledger
 M = TypeVar("M")
 
 _RELEASE_ALL = eventlog.Encoded({"ranks": "all", "final": True})
-_NOT_STARTED = {"interrupted": True, "started": False, "note": "the instance is ending"}
 
 
 @cache
@@ -150,6 +149,10 @@ class Lifecycle:
         self.to_scheduler.put(Free(job.id))
         self.requeue(job, "retry", context)
 
+    def put_back(self, job: Job, note: str) -> None:
+        """The same for a job that was never started, which any job may be."""
+        self.run_again(job, {"interrupted": True, "started": False, "note": note})
+
     def _settle(self, job: Job) -> None:
         job.unsettled -= 1
         self.advance(job)
@@ -190,21 +193,15 @@ class Lifecycle:
         if job.stored_state != RUN or job.execution != Execution.NONE:
             return
         if not self._may_start(job):
-            self.run_again(job, _NOT_STARTED)
+            self.put_back(job, "the instance is ending")
         elif self.to_exec.connected:
-            environment = job.environment.text if job.environment else None
-            self.to_exec.put(
-                StartRun(
-                    job.id,
-                    job.attempt,
-                    job.spec,
-                    environment,
-                    job.overrides,
-                    job.shares,
-                    job.expiration,
-                )
-            )
-            job.execution = Execution.ORDERED
+            self.order_start(job)
+
+    def order_start(self, job: Job, adopted: bool = False) -> None:
+        environment = job.environment.text if job.environment else None
+        what = job.spec, environment, job.overrides
+        self.to_exec.put(StartRun(job.id, job.attempt, *what, job.shares, job.expiration, adopted))
+        job.execution = Execution.ORDERED
 
     def _clean_up(self, job: Job) -> None:
         if job.execution == Execution.ORDERED and self.to_exec.connected:

@@ -41,7 +41,7 @@ class JobManager(Module):
             raise
         queues = Queues(self, jobs)
         await queues.restore()
-        executing = ExecConversation(jobs, await last_end(self))
+        executing = ExecConversation(self.host, jobs, await last_end(self))
         await recover(self, jobs)
         for job in jobs.active.values():
             jobs.advance(job)

@@ -12,7 +12,7 @@ from flux_common.protocol.launcher import (
     pmi_size,
 )
 from flux_common.protocol.wire import dumps
-from flux_modules.job_exec.channel import Channel
+from flux_modules.job_exec.channel import Channel, RemoteLaunch
 
 # When the nodes' copies of the values would together be larger, one copy goes to all as an event.
 _MAX_COPIED = 4 << 20
@@ -24,16 +24,16 @@ class Barrier:
     """One PMI barrier, with the values that the tasks have put before it."""
 
     def __init__(self) -> None:
-        self.arrivals = 0
+        self.arrived: list[RemoteLaunch] = []
         self._values: dict[str, str] = {}
         self._size = 0
 
-    def enter(self, values: dict[str, str]) -> bool:
+    def enter(self, launch: RemoteLaunch, values: dict[str, str]) -> bool:
         """A node has arrived. Returns False if the values are then over their limit."""
         self._size += pmi_size(values)
         if self._size > MAX_PMI_EXCHANGE:
             return False
-        self.arrivals += 1
+        self.arrived.append(launch)
         self._values |= values
         return True
 

@@ -52,7 +52,8 @@ class InputQueue:
         self._advance()
 
     def took(self, node: int) -> None:
-        next(nodes for _, nodes in self._under_way if node in nodes).remove(node)
+        # In an adopted run, the answer may be to a piece that an earlier leader sent.
+        next((nodes for _, nodes in self._under_way if node in nodes), set()).discard(node)
         self._advance()
 
     def finished(self, node: int) -> None:

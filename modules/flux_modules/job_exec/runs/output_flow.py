@@ -10,10 +10,11 @@ from flux_common.protocol.launcher import (
     CREDIT_STEP,
     Credit,
     Mute,
-    Write,
+    OutputEvents,
+    Relay,
 )
 from flux_modules.job_exec.channel import RemoteLaunch
-from flux_modules.job_exec.recorder import UnsentReport
+from flux_modules.job_exec.recorder import Recorder, RunKey, serial_of
 from flux_modules.job_exec.runs import logs
 
 
@@ -21,31 +22,41 @@ class OutputFlow:
     """``launches`` are the run's launches that have not finished, by broker rank."""
 
     def __init__(
-        self, serial: int, launches: Mapping[int, RemoteLaunch], leader: int, limit: int
+        self,
+        recorder: Recorder,
+        key: RunKey,
+        launches: Mapping[int, RemoteLaunch],
+        leader: int,
+        limit: int,
     ) -> None:
-        self._serial = serial
+        self._recorder = recorder
+        self._key = key
+        self._serial = serial_of(key)
         self._launches = launches
         self._leader = leader
         self._limit = limit
         self._sizes: dict[str, int] = {}
         self._owed: dict[int, int] = {}
 
-    def store(self, record: UnsentReport, rank: int, lines: bytes, stream: str, size: int) -> None:
-        record.on_stored.append(partial(self.credit, rank, len(lines)))
+    def store(self, rank: int, events: OutputEvents) -> None:
+        """Events with no lines are ones that an earlier leader has stored. They only count."""
+        _, lines, stream, size = events
         before, limit = self._sizes.get(stream, 0), self._limit
         self._sizes[stream] = before + size
-        if before + size <= limit:
-            record.output.append(lines)
-        elif before <= limit:
-            record.output.append(logs.truncated(lines, limit - before, limit))
+        if lines and before <= limit:
+            fits = before + size <= limit
+            kept = lines if fits else logs.truncated(lines, limit - before, limit)
+            self._recorder.record(self._key).output.append(kept)
+        if before <= limit < before + size:
             for launch in self._launches.values():
                 launch.channel.order(Mute(self._serial, stream))
+        self._recorder.when_stored(partial(self.credit, rank, len(lines)))
 
-    def relay(self, rank: int, stream: str, data: bytes) -> None:
+    def relay(self, source: RemoteLaunch, report: Relay) -> None:
         if leader := self._launches.get(self._leader):
-            leader.channel.order(Write(self._serial, rank, stream, data))
+            source.channel.relay(report, leader.channel)
         else:
-            self.credit(rank, len(data))
+            self.credit(source.rank, len(report.data))
 
     def credit(self, rank: int, size: int) -> None:
         if launch := self._launches.get(rank):

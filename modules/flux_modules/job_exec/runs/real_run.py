@@ -1,6 +1,7 @@
 """A run with processes: its launches, one on each node, drawn together into one job."""
 
 import errno
+import math
 import os
 import signal
 import syslog
@@ -13,6 +14,15 @@ from flux_common.formats.config.settings import kill_timeouts
 from flux_common.formats.exit_status import SIGNAL_BASE
 from flux_common.formats.idset import IDset
 from flux_common.module import Request
+from flux_common.protocol.adoption import (
+    AgentOrder,
+    AgentReport,
+    LauncherLost,
+    LeftBarrier,
+    SetTimeLimit,
+    TimedOut,
+    WriteTaken,
+)
 from flux_common.protocol.execution import (
     SIGTERM_SPREAD_SECONDS,
     Cause,
@@ -34,14 +44,12 @@ from flux_common.protocol.launcher import (
     InputTaken,
     Inspect,
     Inspected,
-    LaunchOrder,
     LeaveBarrier,
     OthersDone,
     OutputEvents,
     Ping,
     ReadHostfile,
     Relay,
-    Report,
     SendInput,
     Signal,
     Signalled,
@@ -59,7 +67,7 @@ from flux_modules.job_exec.runs.early_exits import EarlyExits
 from flux_modules.job_exec.runs.gathering import Barrier, PendingInspection
 from flux_modules.job_exec.runs.input_queue import InputQueue
 from flux_modules.job_exec.runs.output_flow import OutputFlow
-from flux_modules.job_exec.runs.run import TIMEOUT, Run, RunServices
+from flux_modules.job_exec.runs.run import TIMEOUT, Logged, Run, RunServices
 
 _KILLED = SIGNAL_BASE + signal.SIGKILL
 
@@ -83,18 +91,18 @@ class RealRun(Run):
     _aborted = False
     _input: InputQueue | None = None
     _barrier: Barrier | None = None
+    #: The last barrier that any node of an adopted run had passed.
+    _last_barrier: LeftBarrier | None = None
     _inspection: PendingInspection | None = None
 
-    def __init__(self, order: StartRun, services: RunServices, serial: int) -> None:
+    def __init__(self, order: StartRun, services: RunServices) -> None:
         super().__init__(order, services)
-        self.serial = serial
         #: The launches that have not finished, by broker rank.
         self.launches: dict[int, RemoteLaunch] = {}
         self._pid_requests: list[Request] = []
         self._doubt = Doubt(services.has_statedir, order.spec.exec_options.may_run_again)
 
     def begin(self) -> None:
-        super().begin()
         order, services, serial = self.order, self._services, self.serial
         exec_options, shares = order.spec.exec_options, order.shares
         counts = taskmap.task_counts(shares, exec_options.tasks_per)
@@ -107,10 +115,11 @@ class RealRun(Run):
         self._all_launches = list(self.launches.values())
         self._leader = shares[0].rank
         self._unstarted = len(self.launches)
-        if not order.attempt:
-            now, expires = services.module.now(), bool(order.expiration)
-            opening = logs.output_opening(now, order.spec, self.ntasks, expires)
-            self._recorder.record(self.key, urgent=False).output.append(opening)
+        expires = bool(order.expiration)
+        header = logs.output_opening(self._began, order.spec, self.ntasks, expires)
+        self._open_logs(b"" if order.attempt else header)
+        if expires:
+            self.expire_at(order.expiration)
         if exec_options.hostfile:
             path = os.path.join(order.spec.program.cwd, exec_options.hostfile)
             self.launches[self._leader].channel.order(ReadHostfile(serial, path))
@@ -129,7 +138,7 @@ class RealRun(Run):
     @cached_property
     def _output(self) -> OutputFlow:
         limit = self.order.spec.exec_options.output_limit
-        return OutputFlow(self.serial, self.launches, self._leader, limit)
+        return OutputFlow(self._recorder, self.key, self.launches, self._leader, limit)
 
     @cached_property
     def _early_exits(self) -> EarlyExits:
@@ -177,6 +186,14 @@ class RealRun(Run):
             return SignalCause.JOB_ENDING
         return SignalCause.PASSED_ON if passed == number else SignalCause.UNKNOWN
 
+    def expire_at(self, expiration: float) -> None:
+        if not self._services.module.host.served:
+            super().expire_at(expiration)
+        elif expiration != self._expiration:
+            self._expiration, left = expiration, expiration - self._services.module.now()
+            warning = self.order.spec.exec_options.warning
+            self.order_all(SetTimeLimit(self.serial, expiration, left, warning))
+
     def _expire(self) -> None:
         is_instances_limit = self._expiration == self._services.deadline()
         if is_instances_limit and self._is_kept:
@@ -223,7 +240,7 @@ class RealRun(Run):
             self.order_all(Terminate(self.serial, int(number)))
             self._after(self._services.kill_seconds, self._kill)
 
-    def order_all(self, order: LaunchOrder) -> None:
+    def order_all(self, order: AgentOrder) -> None:
         for launch in self.launches.values():
             launch.channel.order(order)
 
@@ -263,7 +280,7 @@ class RealRun(Run):
 
     # From the nodes
 
-    def on_report(self, rank: int, report: Report) -> None:
+    def on_report(self, rank: int, report: AgentReport) -> None:
         if not (launch := self.launches.get(rank)):
             return
         try:
@@ -272,10 +289,10 @@ class RealRun(Run):
                 return
         except Exception as error:
             self.abort(error)
-        if isinstance(report, Finished):
+        if isinstance(report, (Finished, LauncherLost)):
             self._drop_launches([rank])
 
-    def _dispatch(self, launch: RemoteLaunch, report: Report) -> None:
+    def _dispatch(self, launch: RemoteLaunch, report: AgentReport) -> None:
         match report:
             case Started():
                 self._on_started(launch, report.pids)
@@ -284,9 +301,9 @@ class RealRun(Run):
             case Finished():
                 self._on_finished(launch, report)
             case OutputEvents():
-                self._on_output(launch, report)
+                self._output.store(launch.rank, report)
             case Relay():
-                self._output.relay(launch.rank, report.stream, report.data)
+                self._output.relay(launch, report)
             case Written():
                 self._output.credit(report.source_rank, report.size)
             case InputTaken():
@@ -306,11 +323,35 @@ class RealRun(Run):
             case Signalled():
                 self._doubt.signalled = launch.signalled = True
             case CutShort():
-                self._doubt.cut_short = True
+                self._on_cut_short()
             case Failed():
                 self._blame(report.note, report.exit_code)
+            case WriteTaken():
+                source = self._launch_by_rank[report.source_rank]
+                source.channel.relayed(self.serial, report.position)
+            case TimedOut():
+                super()._expire()
+            case LauncherLost():
+                self.node_failed(launch.rank, "its launcher has died")
+            case LeftBarrier():
+                self._on_left_barrier(launch, report)
             case _:
                 unreachable(report)
+
+    @cached_property
+    def ranks(self) -> set[int]:
+        return {share.rank for share in self.order.shares}
+
+    @cached_property
+    def _launch_by_rank(self) -> dict[int, RemoteLaunch]:
+        return {launch.rank: launch for launch in self._all_launches}
+
+    def _on_cut_short(self) -> None:
+        self._doubt.cut_short = True
+        if not (self._doomed or self._doubt.interruption):
+            # An earlier leader gave the order, and did not live to store its reason.
+            note = "the job was being ended when its leader stopped"
+            self.interrupt(Setback("exec", note, Cause.END), signal.SIGTERM, 0.0)
 
     def node_failed(self, rank: int, reason: str) -> None:
         launch = self.launches[rank]
@@ -320,38 +361,49 @@ class RealRun(Run):
         self.on_report(rank, Finished(self.serial, _KILLED))
 
     def _on_hostfile(self, text: str) -> None:
-        if not (self._doomed or self._doubt.interruption):
+        is_launched = self._all_launches[0].task_ranks
+        if not (is_launched or self._doomed or self._doubt.interruption):
             hosts = [launch.host for launch in self._all_launches]
             self._launch_as("the hostfile", lambda: taskmap.from_hostfile(text, hosts, self.ntasks))
 
     def _on_started(self, launch: RemoteLaunch, pids: list[int]) -> None:
         launch.pids = pids
         self._unstarted -= 1
-        if not self._unstarted:
+        if self._unstarted:
+            return
+        if self._is_news(Logged.START):
             record, now = self._recorder.record(self.key), self._services.module.now()
             record.exec_lines.append(
                 logs.tasks_started(now, self._leader, len(self._all_launches), self._taskmap)
             )
             record.events.append(RunStarted())
-            if self._first_exit:
-                self._log_first_exit(self._first_exit)
-            self._answer_pid_requests()
-
-    def _on_output(self, launch: RemoteLaunch, events: OutputEvents) -> None:
-        record = self._recorder.record(self.key)
-        self._output.store(record, launch.rank, events.lines, events.stream, events.size)
+        if self._first_exit:
+            self._log_first_exit(self._first_exit)
+        self._answer_pid_requests()
 
     def _on_barrier(self, launch: RemoteLaunch, values: dict[str, str]) -> None:
+        if (last := self._last_barrier) and launch.barriers_passed < last.passed:
+            launch.barriers_passed = last.passed
+            launch.channel.order(LeaveBarrier(self.serial, last.values))
+            return
         if self._first_exit:
             launch.channel.order(LeaveBarrier(self.serial, None))
             return
         barrier = self._barrier = self._barrier or Barrier()
-        if not barrier.enter(values):
+        if not barrier.enter(launch, values):
             self._blame(PMI_TOO_MUCH, 1)
-        elif barrier.arrivals == len(self._all_launches):
+        elif len(barrier.arrived) == len(self._all_launches):
             channels = [launch.channel for launch in self.launches.values()]
             barrier.release(self._services.module, channels, self.serial)
             self._barrier = None
+
+    def _on_left_barrier(self, launch: RemoteLaunch, left: LeftBarrier) -> None:
+        """In an adopted run, the nodes that the last leader had not let go yet catch up."""
+        launch.barriers_passed = left.passed
+        if not self._last_barrier or left.passed > self._last_barrier.passed:
+            self._last_barrier, behind, self._barrier = left, self._barrier, None
+            for waiting in behind.arrived if behind else ():
+                self._on_barrier(waiting, {})
 
     def _on_exited(self, launch: RemoteLaunch, exited: Exited) -> None:
         if first := not self._first_exit:
@@ -365,6 +417,8 @@ class RealRun(Run):
 
     def _on_finished(self, launch: RemoteLaunch, finished: Finished) -> None:
         del self.launches[launch.rank]
+        for other in self._all_launches[1:] if launch.rank == self._leader else ():
+            other.channel.relayed(self.serial, math.inf)
         self._exit_code = max(self._exit_code, finished.exit_code)
         self._cputime += finished.cputime
         self._maxrss = max(self._maxrss, finished.maxrss)
@@ -451,8 +505,9 @@ class RealRun(Run):
     # Details
 
     def _log_first_exit(self, first: Exited) -> None:
-        line = eventlog.task_exit_line(self._services.module.now(), *first[1:])
-        self._recorder.record(self.key).exec_lines.append(line)
+        if self._is_news(Logged.FIRST_EXIT):
+            line = eventlog.task_exit_line(self._services.module.now(), *first[1:])
+            self._recorder.record(self.key).exec_lines.append(line)
 
     def _end_launches(self, code: int) -> None:
         for rank in list(self.launches):

@@ -12,14 +12,25 @@ from flux_common.module import Module
 from flux_common.protocol.execution import (
     RunEvent,
     RunFinished,
+    RunRefused,
     RunStarted,
     Setback,
     StartRun,
 )
 from flux_modules.job_exec.channel import Channel
-from flux_modules.job_exec.recorder import Recorder, UnsentReport
+from flux_modules.job_exec.recorder import Recorder, UnsentReport, serial_of
 
 TIMEOUT = Setback("timeout", "resource allocation expired")
+
+
+class Logged:
+    """What a run logs once. These are plain bits, since an enum's take much longer to add."""
+
+    OPENING, START, FIRST_EXIT = 1, 2, 4
+
+
+def run_mark(serial: int) -> str:
+    return f"run.{serial}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +55,7 @@ class Run:
     def __init__(self, order: StartRun, services: RunServices) -> None:
         self.order = order
         self.key = (order.jobid, order.attempt)
+        self.serial = serial_of(self.key)
         self.finished = False
         self._services = services
         self._recorder = services.recorder
@@ -51,14 +63,32 @@ class Run:
         self._limit_timers: list[asyncio.TimerHandle] = []
         #: Whether it is being ended already, so that no further reason for that is reported.
         self._doomed = False
+        self._expiration = 0.0
         self._setback: Setback | None = None
-        self._began = now = services.module.now()
-        lines = eventlog.line(now, "init"), eventlog.line(now, "starting")
-        self._recorder.record(self.key, urgent=False).exec_lines.extend(lines)
+        self._began = services.module.now()
+        #: A sum of ``Logged``. In a served instance it is also a mark, for a leader that adopts.
+        self._logged = 0
+        self._mark = run_mark(self.serial) if services.module.host.served else ""
+        if order.adopted:
+            self._logged = self._recorder.marks.get(self._mark, 0)
 
     def begin(self) -> None:
-        if self.order.expiration:
-            self.expire_at(self.order.expiration)
+        raise NotImplementedError
+
+    def _is_news(self, entry: int) -> bool:
+        """True only the first time that it is asked, by this leader or by any before it."""
+        if self._logged & entry:
+            return False
+        self._logged |= entry
+        if self._mark:
+            self._recorder.mark(self._mark, self._logged)
+        return True
+
+    def _open_logs(self, output: bytes = b"") -> None:
+        if self._is_news(Logged.OPENING):
+            record, now = self._recorder.record(self.key, urgent=False), self._began
+            record.exec_lines += eventlog.line(now, "init"), eventlog.line(now, "starting")
+            record.output.append(output)
 
     def guarded(self, step: Callable[..., None], *arguments: Any) -> None:
         """Take a step of this run. A fault in it ends this run, and no other."""
@@ -136,7 +166,23 @@ class Run:
         self.finished = True
         left_open = None if closing is record else closing.appends()
         record.events.append(RunFinished(status, usage, left_open, self._setback))
-        record.on_stored.append(partial(self._services.on_stored, self))
+        if self._mark:
+            self._recorder.mark(self._mark, None)
+        self._recorder.when_stored(partial(self._services.on_stored, self))
+
+
+class RefusedRun(Run):
+    """A job whose node has left since it was granted. It goes back to the queue."""
+
+    def begin(self) -> None:
+        self.finished = True
+        self._report(RunRefused("a node that it was granted has left"))
+        self._recorder.when_stored(partial(self._services.on_stored, self))
+
+    def signal(self, number: int) -> None:
+        pass
+
+    terminate = signal
 
 
 class SimulatedRun(Run):
@@ -145,10 +191,12 @@ class SimulatedRun(Run):
     _HARMLESS = (signal.SIGCHLD, signal.SIGCONT, signal.SIGURG, signal.SIGWINCH)
 
     def begin(self) -> None:
-        super().begin()
+        self._open_logs()
+        self.expire_at(self.order.expiration)
         assert self.order.spec.exec_options.simulation
         seconds, status = self.order.spec.exec_options.simulation
-        self._report(RunStarted())
+        if self._is_news(Logged.START):
+            self._report(RunStarted())
         if seconds != float("inf"):
             self._after(seconds, partial(self._finish, status))
 

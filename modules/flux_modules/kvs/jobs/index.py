@@ -41,6 +41,11 @@ class JobIndex:
             self._tree.record(record.changes)
             self._database.insert("INSERT OR IGNORE INTO environments", record.environments)
             self._database.insert("REPLACE INTO jobs", record.jobs)
+        for name, value in record.marks.items():
+            if value is None:
+                self._database.execute("DELETE FROM marks WHERE name = ?", (name,))
+            else:
+                self._database.execute("REPLACE INTO marks VALUES (?, ?)", (name, value))
         return self._tree.version
 
     def delete(self, ids: list[int]) -> tuple[int, int]:
@@ -115,6 +120,8 @@ class JobIndex:
                 return [jobid for (jobid,) in rows]
             case job_records.GetLastId():
                 return self.last_id()
+            case job_records.GetMarks():
+                return dict(execute("SELECT name, value FROM marks"))
             case job_records.GetHorizon():
                 return self._horizon()
             case job_records.GetSurplus(keep, ended_before):

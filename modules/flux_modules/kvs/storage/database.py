@@ -27,7 +27,7 @@ from flux_modules.kvs.storage.soundness import (
     size_of,
 )
 
-FORMAT = 1
+FORMAT = 2
 FILE_NAME = "kvs.sqlite"
 
 _APPLICATION = int.from_bytes(b"Flux", "big")
@@ -40,6 +40,10 @@ _OF_THE_FILE = ("I/O", "readonly", "unable to open", "permission", "locking", "l
 # The check reads every page. In a larger file, damage is reported by the request that meets it.
 _BYTES_WORTH_CHECKING = 256 << 20
 _PAGES_WORTH_FREEING = 64
+
+_MARKS = "CREATE TABLE marks (name TEXT PRIMARY KEY, value INTEGER NOT NULL) WITHOUT ROWID;"
+#: What takes a file of each older format to the next.
+_MIGRATIONS = {1: _MARKS}
 
 _SCHEMA = f"""
 BEGIN;
@@ -63,6 +67,8 @@ CREATE TABLE jobs (
     state INTEGER NOT NULL, result INTEGER NOT NULL, queue BLOB NOT NULL,
     environment TEXT, summary BLOB NOT NULL);
 CREATE INDEX listing ON jobs (phase, position);
+-- How far job-exec has got with running jobs, for a leader that adopts them.
+{_MARKS}
 PRAGMA application_id = {_APPLICATION};
 PRAGMA user_version = {FORMAT};
 COMMIT;
@@ -168,23 +174,27 @@ class Database:
         self.execute("PRAGMA temp_store = MEMORY")
         if not found:
             self._connection.executescript(_SCHEMA)
-        elif os.path.getsize(self._path) <= _BYTES_WORTH_CHECKING:
+            return
+        if os.path.getsize(self._path) <= _BYTES_WORTH_CHECKING:
             self._check_structure()
+        for old in range(found, FORMAT):
+            step = f"{_MIGRATIONS[old]} PRAGMA user_version = {old + 1};"
+            self._connection.executescript(f"BEGIN; {step} COMMIT;")
 
     def _check_structure(self) -> None:
         if (verdict := self.value("PRAGMA quick_check(1)")) != "ok":
             raise self.error(sqlite3.DatabaseError(f"malformed: {verdict.splitlines()[-1]}"))
 
-    def _check_format(self) -> bool:
-        """Whether the file holds a KVS already."""
+    def _check_format(self) -> int:
+        """Returns the file's format, or zero if it holds no KVS yet."""
         if not self.value("SELECT count(*) FROM sqlite_master"):
-            return False
+            return 0
         if self.value("PRAGMA application_id") != _APPLICATION:
             raise OSError(errno.EINVAL, f"{self._path} was not written by Flux")
-        if (found := self.value("PRAGMA user_version")) != FORMAT:
-            problem = f"has format {found}, from a newer release; this one reads format {FORMAT}"
+        if (found := self.value("PRAGMA user_version")) not in range(1, FORMAT + 1):
+            problem = f"has format {found}, from a newer release; this one reads up to {FORMAT}"
             raise OSError(errno.ENOTSUP, f"the state directory {self._directory} {problem}")
-        return True
+        return int(found)
 
     def error(self, error: Exception) -> OSError:
         """Put SQLite's error into a user's words. Python 3.10 gives its text, but no code."""
