@@ -62,7 +62,7 @@ def _explain(handle: Flux, jobid: JobID) -> str | None:
         return _dependencies(unmet, job.get("ndependencies", len(unmet))) + more
     if held:
         return f"is held. {release}"
-    answer = _queue_cause(handle, job.get("queue", "")) or _scheduler_cause(handle, jobid)
+    answer = _queue_cause(handle, jobid, job.get("queue", "")) or _scheduler_cause(handle, jobid)
     return answer and printable(answer)
 
 
@@ -111,8 +111,10 @@ def _dependencies(unmet: list[str], count: int) -> str:
     return f"waits on {'a dependency' if count == 1 else 'dependencies'}: {', '.join(parts)}."
 
 
-def _queue_cause(handle: Flux, name: str) -> str:
-    status = handle.rpc("job-manager.queue-status", None, 0).get()
+def _queue_cause(handle: Flux, jobid: JobID, name: str) -> str:
+    status = handle.rpc("job-manager.queue-status", {"id": int(jobid)}, 0).get()
+    if text := status.get("text"):
+        return str(text)
     if status.get("ending"):
         return "waits because the instance is ending."
     if name and name not in status["queues"]:
@@ -130,8 +132,26 @@ def _scheduler_cause(handle: Flux, jobid: JobID) -> str | None:
     found: dict[str, Any] | None = handle.rpc("sched.why", {"id": jobid}, 0).get()
     if found is None:
         return None
-    if found["cause"] == "nodes":
-        return _missing_nodes(handle, found)
+    if "text" in found:
+        cause = str(found["text"])
+    elif found["cause"] == "nodes":
+        cause = _missing_nodes(handle, found)
+    else:
+        cause = _place_in_line(found)
+    return f"{cause} {_provisioning(handle)}".rstrip() if found.get("served") else cause
+
+
+def _provisioning(handle: Flux) -> str:
+    """What is being done to get more nodes."""
+    try:
+        return str(handle.rpc("provision.why", {}, 0).get()["text"])
+    except OSError as error:
+        if error.errno != errno.ENOSYS:
+            raise
+        return ""
+
+
+def _place_in_line(found: dict[str, Any]) -> str:
     if found["cause"] == "resources":
         cause = f"waits for resources: it needs {found['need']}, and can get {found['have']} now."
     elif found["cause"] == "order":

@@ -7,7 +7,9 @@ The scheduler opens three streams:
     resource.acquire     each item is ``Resources``, from when a quorum of brokers has joined
 
 It sends ``Decisions`` to ``job-manager.alloc``, and answers ``CheckDemands`` at ``sched.check``.
-It keeps nothing that a new scheduler could not learn from the streams, so it can be replaced
+``sched.waiting`` takes no payload, and answers with a list of ``Waiting``.
+
+The scheduler keeps nothing that a new one could not learn from the streams, so it can be replaced
 while jobs run.
 """
 
@@ -88,3 +90,13 @@ class CheckDemands(NamedTuple):
     """The answer has, for each demand, the reason why it can never run, or None."""
 
     demands: list[Demand]
+
+
+class Waiting(NamedTuple):
+    """Jobs with equal demands that wait for resources in a started queue.
+
+    Jobs that are held, or that wait on a dependency, are not with the scheduler.
+    """
+
+    demand: Demand
+    jobs: int

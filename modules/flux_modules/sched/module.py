@@ -19,6 +19,7 @@ from flux_common.protocol.sched import (
     QueueStates,
     Resources,
     SetExpiration,
+    Waiting,
 )
 from flux_modules.sched.explain import why_never, why_waiting
 from flux_modules.sched.scheduler import Scheduler
@@ -125,9 +126,13 @@ class Sched(Module):
     def _check(self, request: Request) -> list[str | None]:
         return list(map(self._why_never, expect(CheckDemands, request.payload).demands))
 
+    @request("sched.waiting")
+    def _waiting(self, _: Request) -> list[Waiting]:
+        return [Waiting(demand, jobs) for demand, jobs in self._scheduler.waiting().items()]
+
     @request("sched.why")
     def _why(self, request: Request) -> dict[str, Any] | None:
         jobid = request.get("id", int)
         if jobid not in self._scheduler.pending:
             return None
-        return why_waiting(self._scheduler, jobid, self.now())
+        return why_waiting(self._scheduler, jobid, self.now()) | {"served": self.host.served}

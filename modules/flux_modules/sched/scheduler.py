@@ -19,6 +19,7 @@ The order of jobs is ``key_of`` in ``groups.py``, and the choice of nodes is ``P
 
 import math
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 
@@ -160,6 +161,15 @@ class Scheduler:
     def could_fit(self, demand: Demand, ranks: int) -> bool:
         """Whether it would fit on those ranks, if they were up and empty."""
         return total_units(self.pool.capacities, ranks, demand) >= units_of(demand)
+
+    def waiting(self) -> Counter[Demand]:
+        """How many jobs of the started queues have each demand."""
+        counts: Counter[Demand] = Counter()
+        for group in self._groups.values():
+            if group.demand.queue in self._lines:
+                alike = {group.demand: len(group.jobs)}
+                counts.update(group.jobs.values() if group.is_varied else alike)
+        return counts
 
     def allows_backfill(self, queue: str) -> bool:
         """Whether a job may start while an earlier one of the same queue waits."""
