@@ -58,7 +58,7 @@ class Bench:
         self.storage.enqueue(self.write(key, commit, len(data)))
 
     def record(self, name, jobs=(), data=b"1"):
-        record = Record([KeyChange(name, Change.PUT.value, data)], list(jobs), [])
+        record = Record([KeyChange(name, Change.PUT.value, data)], list(jobs), [], {})
         write = RecordWrite(self.storage.database, self.index, {}, record)
         self.storage.write_ahead(self.write(name, write.run))
 

@@ -2,6 +2,11 @@
 
 import json
 import shutil
+import signal
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -9,7 +14,7 @@ import pytest
 import flux.job
 from flux import kvs
 from flux.job.list import JobList
-from flux_modules.kvs.storage.database import FORMAT
+from flux_modules.kvs.storage.database import FILE_NAME, FORMAT, Database
 
 STORED = Path(__file__).parents[1] / "state"
 
@@ -85,3 +90,41 @@ def test_the_jobs_are_there_and_the_queue_continues(reopened):
         new = json.loads(reopened.flux("jobs", "--json", reopened.flux("submit", "--wait", "true")))
         assert new["id"] > jobs["held"].id
         assert new["nodelist"] != "n2"
+
+
+# Opens a state directory, and is killed as SQLite begins the statement that starts with that text.
+KILLED_AT = """
+import os, sqlite3, sys
+from flux_modules.kvs.storage.database import Database
+
+def connect(*args, real=sqlite3.connect, **options):
+    connection = real(*args, **options)
+    connection.set_trace_callback(
+        lambda text: text.strip().startswith(sys.argv[2]) and os.kill(os.getpid(), 9)
+    )
+    return connection
+
+sqlite3.connect = connect
+Database(sys.argv[1], temporary=False)
+os.kill(os.getpid(), 15)
+"""
+
+
+def contents(directory):
+    """The format, and the rows of each table."""
+    with closing(sqlite3.connect(directory / FILE_NAME)) as file:
+        tables = file.execute("SELECT name FROM sqlite_master WHERE type = 'table'").fetchall()
+        rows = {name: file.execute(f"SELECT * FROM {name}").fetchall() for (name,) in tables}
+        return file.execute("PRAGMA user_version").fetchone()[0], rows
+
+
+@pytest.mark.parametrize("step", ["CREATE TABLE", "PRAGMA user_version =", "COMMIT", "the end"])
+def test_a_migration_that_is_killed_loses_nothing(tmp_path, step):
+    state = tmp_path / "state"
+    shutil.copytree(STORED / "format-1", state)
+    _, rows = contents(state)
+    killed = subprocess.run([sys.executable, "-c", KILLED_AT, state, step], timeout=60)
+    assert -killed.returncode == (signal.SIGTERM if step == "the end" else signal.SIGKILL)
+
+    Database(str(state), temporary=False).close()
+    assert contents(state) == (FORMAT, rows | {"marks": []})

@@ -50,7 +50,7 @@ fi
 mkdir "$state"
 env -i PATH="$PATH" LC_ALL=C.UTF-8 unshare --map-root-user --uts sh -c 'hostname n0 && cd / && "$@"' - \
 	flux start -s3 --test-hosts='n[0-2]' -Sstatedir="$state" sh "$(realpath "$0")" "$state" fill || true
-rm "$state/filled" "$state/reserve"
+rm "$state/filled" "$state/reserve" "$state"/in-use.*
 # Closing it moves the write-ahead log into the file.
 python3 -c 'import sqlite3, sys; c = sqlite3.connect(sys.argv[1]); c.execute("VACUUM"); c.close()' \
 	"$state/kvs.sqlite"

@@ -6,6 +6,7 @@ from flux_launcher.launch.local_launch import LocalLaunch
 from flux_launcher.launch.task_context import TaskContext
 from flux_launcher.streams.output import Output
 from flux_launcher.streams.pmi import Pmi
+from flux_modules.job_exec.runs.output_flow import OutputFlow
 from flux_modules.job_exec.runs.real_run import RealRun
 from flux_modules.job_manager import recovery
 from flux_modules.job_manager.execution import ExecConversation
@@ -47,7 +48,8 @@ PLACES = [
     (Scheduler, "enqueue", lambda _, jobid, *__: jobid),
     (Pool, "take", lambda _, jobid, *__: jobid),
     *((RealRun, name, _run) for name in ("begin", "_launch", "terminate", "_conclude")),
-    *((RealRun, f"_on_{name}", _run) for name in ("started", "output", "exited", "finished")),
+    *((RealRun, f"_on_{name}", _run) for name in ("started", "exited", "finished")),
+    (OutputFlow, "store", lambda flow, *_: flow._key[0]),
     (TaskContext, "__init__", lambda _, node, start, base: start.jobid),
     *((LocalLaunch, name, _launch) for name in ("_open_streams", "_started", "_tidy")),
     (LocalLaunch, "_close_files", _launch),
