@@ -68,7 +68,11 @@ class MoveExpiration(NamedTuple):
     expiration: float
 
 
-RunOrder = StartRun | SignalRun | TerminateRun | MoveExpiration
+class AllAdopted(NamedTuple):
+    """No more adopted runs follow, so whatever else the nodes still run is to be killed."""
+
+
+RunOrder = StartRun | SignalRun | TerminateRun | MoveExpiration | AllAdopted
 
 
 # Reports

@@ -14,18 +14,9 @@ from typing import Any
 
 from flux_common.errors import describe
 from flux_common.module import Module
-from flux_common.protocol.adoption import (
-    AGENT_ORDERS,
-    AGENT_REPORTS,
-    AgentOrder,
-    AgentReport,
-)
+from flux_common.protocol.adoption import AGENT_ORDERS, AGENT_REPORTS, AgentOrder, AgentReport
 from flux_common.protocol.channel import Attach, OrderBatch, ReportBatch
-from flux_common.protocol.launcher import (
-    KeepEnvironment,
-    Relay,
-    Write,
-)
+from flux_common.protocol.launcher import KeepEnvironment, Relay, Write
 from flux_common.protocol.sequence import Sequence
 from flux_common.protocol.wire import dumps, loads
 
@@ -61,6 +52,11 @@ class Channel:
         #: The environments that the launcher has, the least recently used first.
         self._slots: dict[str, int] = {}
         self.attach()
+
+    @property
+    def in_touch(self) -> bool:
+        """Whether orders can reach the node now."""
+        return bool(self._tag and self._answered)
 
     def attach(self) -> None:
         self.close()
@@ -120,7 +116,7 @@ class Channel:
             self._send(number, orders)
 
     def _send(self, number: int, orders: bytes) -> None:
-        if not (self._tag and self._answered) or (number and self._repeat):
+        if not self.in_touch or (number and self._repeat):
             return
         payload = OrderBatch(
             self.session, number, self._sequence.acknowledge(), self._stored(), orders

@@ -9,11 +9,10 @@ from flux_common.formats.allocation import Shares
 from flux_common.formats.config.settings import kill_timeouts
 from flux_common.module import Module, Subscription, event
 from flux_common.module.base import ENDING, LOADED
-from flux_common.protocol.adoption import (
-    AgentReport,
-)
+from flux_common.protocol.adoption import AgentReport
 from flux_common.protocol.channel import AbandonSessions
 from flux_common.protocol.execution import (
+    AllAdopted,
     Cause,
     KnownRuns,
     MoveExpiration,
@@ -89,7 +88,7 @@ class Coordinator:
     def _on_ending(self, payload: dict[str, int]) -> None:
         number = payload["signal"]
         delay = OWN_SIGTERM_DELAY if number == signal.SIGTERM else 0.0
-        for run in list(self.runs.values()):
+        for run in self._runs_to_end():
             self._interrupt(run, number or signal.SIGTERM, delay)
 
     def _runs_on(self, rank: int) -> list[RealRun]:
@@ -116,6 +115,9 @@ class Coordinator:
         for order in orders:
             if isinstance(order, StartRun):
                 self._start(order)
+            elif isinstance(order, AllAdopted):
+                for rank in sorted((self._present or set()) - {0}):
+                    self._channel(rank)  # A new channel takes the node's launches over.
             elif run := self.runs.get(order.jobid):
                 match order:
                     case SignalRun():

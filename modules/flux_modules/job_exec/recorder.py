@@ -53,7 +53,7 @@ class _Batch:
 
 
 class Recorder:
-    """``marks`` are those that the KVS had when this module was loaded."""
+    """``marks`` begin as those in the KVS, and are kept up to date."""
 
     def __init__(self, module: Module, marks: dict[str, int]) -> None:
         self.marks = marks
@@ -78,9 +78,11 @@ class Recorder:
 
     def mark(self, name: str, value: int | None) -> None:
         """Store a mark together with the news so far, or delete it with None."""
-        self._waiting.marks[name] = value
-        if value is None:
-            self.marks.pop(name, None)
+        if value is not None:
+            self._waiting.marks[name] = self.marks[name] = value
+        elif self.marks.pop(name, None) is not None:
+            self._waiting.marks[name] = None
+            self.flush_soon()
 
     def when_stored(self, callback: Callable[[], None]) -> None:
         """Call this once the news so far is committed."""

@@ -52,15 +52,9 @@ class RunningJobService:
         return LATER
 
     @request("job-exec.streams")
-    def _streams(self, request: Request) -> dict[str, Any]:
-        run = self._run(request)
-        program = run.order.spec.program
-        return {
-            "attempt": run.order.attempt,
-            "ntasks": run.ntasks,
-            "interactive": program.interactive,
-            "stdin": run.started and not program.stdin_path,
-        }
+    def _streams(self, request: Request) -> Any:
+        self._run(request).tell_streams(request)
+        return LATER
 
     @request("job-exec.resize")
     def _resize(self, request: Request) -> None:

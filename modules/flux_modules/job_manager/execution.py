@@ -10,6 +10,7 @@ from typing import Any
 from flux_common.formats.eventlog import finish_context
 from flux_common.module import LATER, Host, Request, request, stream
 from flux_common.protocol.execution import (
+    AllAdopted,
     Cause,
     KnownRuns,
     RunFinished,
@@ -58,6 +59,8 @@ class ExecConversation:
                 was_told = job.times.get("t_run", 0.0) <= self._last_end
                 self._lose(job, _STOPPED._replace(cause=Cause.END) if was_told else _STOPPED)
             jobs.advance(job)
+        if self._host.served:
+            jobs.to_exec.put(AllAdopted())
 
     def _disconnect(self) -> None:
         self._jobs.to_exec.connect(None)

@@ -24,7 +24,7 @@ from flux_modules.job_exec.channel import Channel
 from flux_modules.job_exec.recorder import Recorder
 
 # The position of a Relay is its batch's number, with this many bits for its place in the batch.
-_PLACE_BITS = 8
+_PLACE_BITS = 32
 
 
 def output_mark(rank: int) -> str:

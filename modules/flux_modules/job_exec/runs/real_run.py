@@ -99,7 +99,7 @@ class RealRun(Run):
         super().__init__(order, services)
         #: The launches that have not finished, by broker rank.
         self.launches: dict[int, RemoteLaunch] = {}
-        self._pid_requests: list[Request] = []
+        self._awaiting_start: list[Callable[[], None]] = []
         self._doubt = Doubt(services.has_statedir, order.spec.exec_options.may_run_again)
 
     def begin(self) -> None:
@@ -130,10 +130,6 @@ class RealRun(Run):
             )
         else:
             self._launch(taskmap.assign(counts, exec_options.stride)[: len(self.launches)])
-
-    @property
-    def started(self) -> bool:
-        return not self._unstarted
 
     @cached_property
     def _output(self) -> OutputFlow:
@@ -234,6 +230,8 @@ class RealRun(Run):
         if not self.launches:
             self._conclude()
         elif not self._all_launches[0].task_ranks:
+            if self.order.adopted:  # An earlier leader may have got further.
+                self.order_all(Terminate(self.serial, int(signal.SIGKILL)))
             self._end_launches(SIGNAL_BASE + number)
         elif not self._terminating:
             self._terminating = True
@@ -253,11 +251,26 @@ class RealRun(Run):
         )
         self._input.add(request, data, end, ranks)
 
+    def tell_streams(self, request: Request) -> None:
+        if self.launches and self._unstarted and self._logged & Logged.START:
+            # The client has seen this adopted run start, and will not ask again.
+            self._awaiting_start.append(partial(self.tell_streams, request))
+            return
+        program = self.order.spec.program
+        request.reply(
+            {
+                "attempt": self.order.attempt,
+                "ntasks": self.ntasks,
+                "interactive": program.interactive,
+                "stdin": bool(self.launches) and not (self._unstarted or program.stdin_path),
+            }
+        )
+
     def tell_pids(self, request: Request) -> None:
         if not self.launches:
             request.fail(OSError(errno.ENOENT, "job is inactive"))
         elif self._unstarted:
-            self._pid_requests.append(request)
+            self._awaiting_start.append(partial(self.tell_pids, request))
         else:
             tasks = [
                 (rank, launch.host, pid)
@@ -379,7 +392,7 @@ class RealRun(Run):
             record.events.append(RunStarted())
         if self._first_exit:
             self._log_first_exit(self._first_exit)
-        self._answer_pid_requests()
+        self._end_waits_for_start()
 
     def _on_barrier(self, launch: RemoteLaunch, values: dict[str, str]) -> None:
         if (last := self._last_barrier) and launch.barriers_passed < last.passed:
@@ -427,7 +440,7 @@ class RealRun(Run):
         if self._inspection:
             self._inspection.answer(launch.rank, {"tasks": []})
         if not self.launches:
-            self._answer_pid_requests()
+            self._end_waits_for_start()
             self.expire_at(0)
             self._unless_interrupted(self._exit_code, self._conclude)
         elif len(self.launches) == 1 and self._leader in self.launches:
@@ -471,7 +484,7 @@ class RealRun(Run):
     def _end_after_fault(self) -> None:
         self._aborted = True
         self.order_all(Terminate(self.serial, int(signal.SIGKILL)))
-        self._after(kill_timeouts(self._services.module.host.config).give_up, self._give_up)
+        self._give_up_later()
         self._drop_launches([rank for rank, it in self.launches.items() if not it.task_ranks])
 
     def _drop_launches(self, ranks: list[int]) -> None:
@@ -479,18 +492,25 @@ class RealRun(Run):
             if self.launches.pop(rank, None) and self._input:
                 self._input.finished(rank)
         if not (self.launches or self.finished):
-            self._answer_pid_requests()
+            self._end_waits_for_start()
             self._finish(_KILLED << 8)
 
     # Tasks that will not die
 
     def _kill(self) -> None:
         self.order_all(Terminate(self.serial, int(signal.SIGKILL)))
+        self._give_up_later()
+
+    def _give_up_later(self) -> None:
         self._after(kill_timeouts(self._services.module.host.config).give_up, self._give_up)
 
     def _give_up(self) -> None:
         """The nodes are drained first, so that no other job gets the cores."""
         module, ranks = self._services.module, str(IDset(list(self.launches)))
+        if module.host.served and not all(it.channel.in_touch for it in self.launches.values()):
+            # Nothing is wrong with a node that has yet to find this leader. It comes, or is lost.
+            self._give_up_later()
+            return
         reason = f"unkillable processes of job {fluid.f58(self.order.jobid, True)}"
 
         def end(error: object) -> None:
@@ -513,6 +533,6 @@ class RealRun(Run):
         for rank in list(self.launches):
             self.on_report(rank, Finished(self.serial, code))
 
-    def _answer_pid_requests(self) -> None:
-        while self._pid_requests:
-            self.tell_pids(self._pid_requests.pop())
+    def _end_waits_for_start(self) -> None:
+        while self._awaiting_start:
+            self._awaiting_start.pop()()

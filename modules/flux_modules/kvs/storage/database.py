@@ -181,6 +181,10 @@ class Database:
             step = f"{_MIGRATIONS[old]} PRAGMA user_version = {old + 1};"
             self._connection.executescript(f"BEGIN; {step} COMMIT;")
 
+    def sync_every_commit(self) -> None:
+        """Nodes that outlive this host forget what it has stored, so a power cut may undo none."""
+        self.execute("PRAGMA synchronous = FULL")
+
     def _check_structure(self) -> None:
         if (verdict := self.value("PRAGMA quick_check(1)")) != "ok":
             raise self.error(sqlite3.DatabaseError(f"malformed: {verdict.splitlines()[-1]}"))

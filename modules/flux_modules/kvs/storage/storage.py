@@ -100,6 +100,8 @@ class Storage:
         def open_files() -> None:
             self.database = Database(directory, temporary, reopening)
             self._opened = True
+            if self._module.host.served:
+                self.database.sync_every_commit()
 
         await self.read(open_files)
         _directory_of[self._module.host] = directory
