@@ -1,6 +1,7 @@
 """List nodes, cores and GPUs, and take nodes out of service."""
 
 import json
+import sys
 from collections.abc import Collection
 from typing import Annotated
 
@@ -128,6 +129,8 @@ def _print_status(options: _StatusTable, table: TableFormat, states: list[str], 
     if options.queue or options.include is not None:
         found.filter(_selected(handle, options, found.rset))
     table.print(system_view.rows(found, states, table, skip, options.color), not options.no_header)
+    if absent := found.rstatus.get("drained_absent"):
+        print(f"Drained, and not joined now: {absent}", file=sys.stderr)
 
 
 def status(options: _StatusTable, states: _States = None, skip_empty: _SkipEmpty = False) -> None:

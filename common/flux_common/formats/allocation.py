@@ -160,9 +160,14 @@ def _shares_of(execution: dict[str, Any]) -> Shares:
     )
 
 
+def is_idset(targets: str) -> bool:
+    """Whether a text that may be an idset or a hostlist is meant as an idset."""
+    return not targets.strip("[]0123456789,-")
+
+
 def target_ranks(targets: str, hosts: Mapping[int, str]) -> tuple[list[int], list[str]]:
     """The ranks that an idset or a hostlist names, and what it names that is not there."""
-    if not targets.strip("[]0123456789,-"):
+    if is_idset(targets):
         named = bitset.members(bitset.from_idset(targets))
         return [r for r in named if r in hosts], [str(r) for r in named if r not in hosts]
     wanted = dict.fromkeys(Hostlist(targets))

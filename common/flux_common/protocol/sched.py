@@ -4,7 +4,8 @@ The scheduler opens three streams:
 
     job-manager.sched    each item is a list of ``JobUpdate``
     job-manager.queues   each item is ``QueueStates``
-    resource.acquire     each item is ``Resources``, from when a quorum of brokers has joined
+    resource.acquire     each item is ``Resources``, from when a quorum of brokers has joined;
+                         in a served instance, each item is ``NodeChanges``
 
 It sends ``Decisions`` to ``job-manager.alloc``, and answers ``CheckDemands`` at ``sched.check``.
 ``sched.waiting`` takes no payload, and answers with a list of ``Waiting``.
@@ -17,7 +18,14 @@ from typing import NamedTuple
 
 from flux_common.formats.allocation import Share, Shares
 from flux_common.formats.config.queues import QueueConfig
+from flux_common.formats.idset import IDset
 from flux_common.formats.jobspec.spec import Demand
+
+#: A node takes a job only if it has this many seconds more left than the job's time limit. They
+#: cover the job's start, and the report of its end.
+END_MARGIN = 2.0
+#: Stands for the allocation of every node that joined singly, since a job may combine those.
+SINGLE = -1
 
 
 class Hold(NamedTuple):
@@ -77,6 +85,40 @@ class Resources(NamedTuple):
     online: int
     drained: int
     gone: int
+
+
+class JoinedNode(NamedTuple):
+    """A node of a served instance."""
+
+    whole: Share
+    #: In bytes.
+    memory: int
+    #: The first rank of its ``flux join``, or ``SINGLE``. A job stays within one allocation.
+    allocation: int
+    #: When its time runs out, or infinity.
+    ends_at: float
+    online: bool
+    drained: bool
+
+
+class Prospects(NamedTuple):
+    """What is known of all the nodes that a served instance has or may yet have."""
+
+    #: Every property that the configuration gives to some host.
+    properties: frozenset[str]
+    #: The ranks that will never run a job again.
+    retired: IDset
+
+
+class NodeChanges(NamedTuple):
+    """Apply the fields in their order. Nodes that are excluded are left out."""
+
+    #: Whether to forget all nodes.
+    forget: bool
+    left: list[int]
+    #: The nodes that are new or have changed.
+    nodes: list[JoinedNode]
+    prospects: Prospects
 
 
 class Decisions(NamedTuple):

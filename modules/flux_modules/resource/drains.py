@@ -5,23 +5,25 @@
 
 A drain belongs to a host, not a rank, so it still applies in a later allocation, even after one
 that lacked that host. Brokers that share a host are told apart by their order on it.
+
+In a served instance, a drain by host name covers every broker that is on that host or joins from it
+later. A drain by rank covers that broker, and ends when it leaves.
 """
 
 import asyncio
 import errno
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from typing import Any, NamedTuple
 
 from flux_common.errors import invalid
-from flux_common.formats import bitset
 from flux_common.formats.hostlist import Hostlist
 from flux_common.formats.idset import IDset
 from flux_common.module import Module, Request, request
 from flux_common.module.stored import read_stored
 from flux_common.protocol.kvs import MAX_REASON, Change
 from flux_modules.resource.journal import NodeJournal
-from flux_modules.resource.layout import HostCopy, HostLayout, mask, ranks_text
+from flux_modules.resource.layout import HostCopy, HostLayout, ServedLayout, ranks_text
 
 _KEY = "checkpoint.drained"
 _MODES = ("add", "update", "overwrite", "force-overwrite")
@@ -32,14 +34,22 @@ class Drain(NamedTuple):
     reason: str
 
 
+def _targets_text(named: dict[HostCopy, list[int]]) -> str:
+    if all(named.values()):
+        return ranks_text(rank for ranks in named.values() for rank in ranks)
+    return Hostlist(host for host, _ in named).encode()
+
+
 class Drains:
-    def __init__(self, module: Module, journal: NodeJournal, on_change: Callable[[], None]) -> None:
-        #: The bit set of the drained ranks.
-        self.ranks = 0
+    def __init__(
+        self, module: Module, journal: NodeJournal, on_change: Callable[[Set[int]], None]
+    ) -> None:
+        """``on_change`` is given the ranks that have been drained or undrained."""
+        self.ranks: set[int] = set()
         self._module = module
         self._journal = journal
         self._on_change = on_change
-        self._layout = HostLayout({}, "")
+        self._layout: HostLayout | ServedLayout = HostLayout({}, "")
         self._stored: dict[HostCopy, Drain] = {}
         #: The ranks that do not match their definition. These drains are not stored.
         self._mismatches: dict[int, Drain] = {}
@@ -50,38 +60,50 @@ class Drains:
             copies = ((host, entry["copy"]) for host in Hostlist(entry["hosts"]))
             self._stored |= dict.fromkeys(copies, Drain(entry["timestamp"], entry["reason"]))
 
-    def apply_to(self, layout: HostLayout) -> None:
+    def apply_to(self, layout: HostLayout | ServedLayout) -> None:
         self._layout, self._mismatches = layout, {}
         self._recount()
 
+    def note_arrival(self, rank: int) -> None:
+        if rank not in self._layout.excluded and self._drain_of(rank):
+            self.ranks.add(rank)
+
+    def note_departure(self, rank: int) -> None:
+        self.ranks.discard(rank)
+        self._stored.pop(self._layout.copies_of(rank)[0], None)
+
     def add_mismatch(self, rank: int, reason: str) -> None:
         self._mismatches[rank] = Drain(self._module.now(), reason)
-        self.ranks |= 1 << rank & ~self._layout.excluded
-        self._post("drain", [rank], reason)
-        self._on_change()
+        self.note_arrival(rank)
+        self._post("drain", {rank}, reason)
+        self._on_change({rank})
 
     def details(self) -> dict[str, Any]:
         """Each time and reason, under the idset of the ranks that have it."""
         alike: dict[Drain, list[int]] = {}
-        for rank in bitset.members(self.ranks):
+        for rank in sorted(self.ranks):
             if drain := self._drain_of(rank):
                 alike.setdefault(drain, []).append(rank)
         return {str(IDset(ranks)): drain._asdict() for drain, ranks in alike.items()}
 
+    def whole_hosts(self) -> set[str]:
+        """In a served instance, the hosts that are drained by name."""
+        return {host for host, copy in self._stored if copy == 0}
+
     def _drain_of(self, rank: int) -> Drain | None:
-        return self._stored.get(self._layout.host_copies[rank]) or self._mismatches.get(rank)
+        for copy in self._layout.copies_of(rank):
+            if drain := self._stored.get(copy):
+                return drain
+        return self._mismatches.get(rank)
 
     def _recount(self) -> None:
-        layout = self._layout
-        ranks = [rank for rank, copy in layout.host_copies.items() if copy in self._stored]
-        self.ranks = mask([*ranks, *self._mismatches]) & ~layout.excluded
-        self._on_change()
+        layout, before = self._layout, self.ranks
+        self.ranks = set(filter(self._drain_of, layout.hosts)) - layout.excluded
+        self._on_change(before ^ self.ranks)
 
-    def _post(self, name: str, ranks: list[int], reason: str) -> None:
-        hosts = self._layout.hosts
-        nodelist = Hostlist(hosts[rank] for rank in ranks if rank in hosts).encode()
-        note = {"reason": reason} if reason else {}
-        self._journal.post(name, idset=str(IDset(ranks)), nodelist=nodelist, **note)
+    def _post(self, name: str, ranks: Set[int], reason: str) -> None:
+        if hosts := {rank: host for rank in ranks if (host := self._layout.hosts.get(rank))}:
+            self._journal.post(name, hosts, **({"reason": reason} if reason else {}))
 
     @request("resource.drain")
     async def _drain(self, request: Request) -> None:
@@ -90,18 +112,24 @@ class Drains:
             raise invalid(f"a drain's mode is one of {', '.join(_MODES)}")
         async with self._one_at_a_time:
             layout, new = self._layout, Drain(self._module.now(), reason)
-            ranks = layout.resolve(request.get("targets", str))
-            if excluded := mask(ranks) & layout.excluded:
+            named = layout.resolve(request.get("targets", str))
+            ranks = {rank for each in named.values() for rank in each}
+            if excluded := ranks & layout.excluded:
                 raise invalid(f"{ranks_text(excluded)} excluded")
-            if mode == "add" and (already := mask(ranks) & self.ranks):
-                raise OSError(errno.EEXIST, f"{ranks_text(already)} already drained")
+            # A new drain of a whole host is no repetition of one that ends with a broker on it.
+            served = self._module.host.served
+            olds = {
+                copy: self._stored.get(copy) if served and copy[1] == 0 else self._drain_of(each[0])
+                for copy, each in named.items()
+            }
+            if mode == "add" and (already := {c: named[c] for c, old in olds.items() if old}):
+                raise OSError(errno.EEXIST, f"{_targets_text(already)} already drained")
             table = dict(self._stored)
-            for rank in ranks:
-                old = self._drain_of(rank)
+            for copy, old in olds.items():
                 if not old or mode == "force-overwrite":
-                    table[layout.host_copies[rank]] = new
+                    table[copy] = new
                 elif mode == "overwrite":
-                    table[layout.host_copies[rank]] = Drain(old.timestamp, reason or old.reason)
+                    table[copy] = Drain(old.timestamp, reason or old.reason)
             await self._store(table)
             self._post("drain", ranks, reason)
             self._recount()
@@ -110,10 +138,17 @@ class Drains:
     async def _undrain(self, request: Request) -> None:
         reason = request.get("reason", str, "")[:MAX_REASON]
         async with self._one_at_a_time:
-            ranks = self._layout.resolve(request.get("targets", str))
-            if (others := mask(ranks) & ~self.ranks) and request.get("mode", str, "") != "force":
-                raise invalid(f"{ranks_text(others)} not drained")
-            gone = {self._layout.host_copies[rank] for rank in ranks}
+            named = self._layout.resolve(request.get("targets", str))
+            ranks = {rank for each in named.values() for rank in each}
+            others = {
+                copy: each
+                for copy, each in named.items()
+                if (copy not in self._stored and self.ranks.isdisjoint(each))
+                or not self._layout.excluded.isdisjoint(each)
+            }
+            if others and request.get("mode", str, "") != "force":
+                raise invalid(f"{_targets_text(others)} not drained")
+            gone = {*named, *(copy for rank in ranks for copy in self._layout.copies_of(rank))}
             await self._store({at: drain for at, drain in self._stored.items() if at not in gone})
             for rank in ranks:
                 self._mismatches.pop(rank, None)

@@ -28,7 +28,7 @@ def by_host_name(nodes: Shares, hosts: list[str]) -> Shares:
     )
 
 
-def _rounded(memory: int) -> int:
+def rounded(memory: int) -> int:
     """Like nodes differ by a few pages, and the scheduler is quickest when they are equal."""
     return memory - memory % (1 << max(memory.bit_length() - 8, 0))
 
@@ -55,7 +55,7 @@ class Inventory:
         changed = []
         for rank, report in reports.items():
             before = self.nodes.get(rank), self.memory(rank)
-            self._found_memory[rank] = _rounded(report.memory)
+            self._found_memory[rank] = rounded(report.memory)
             if not self.is_defined:
                 cores, gpus = (1 << report.cores) - 1, (1 << report.gpus) - 1
                 self.nodes[rank] = Share(rank, report.host, cores, gpus)

@@ -1,257 +1,28 @@
 """The inventory, and which of it is online, drained or excluded.
 
     resource.status    -> {R, allocated: R, online, offline, exclude, drain: {ranks: details}}
+                          and, in a served instance, {drained_absent: hosts}
     resource.reload    {R, force}
     resource.leaving   {rank}    its broker is about to leave, so it counts as offline already
 
 ``resource.acquire`` is the scheduler's stream, which ``flux_common.protocol.sched`` describes.
 
-The module takes the arguments ``noverify``, and ``monitor-force-up``, which counts every node as
-online whether or not it has a broker.
+The module takes the arguments ``noverify``, and ``monitor-force-up``, which counts every node of an
+instance of fixed size as online whether or not it has a broker.
 """
 
-import errno
-import json
-import syslog
-from functools import partial
 from typing import Any
 
-from flux_common.errors import describe, invalid
-from flux_common.formats import bitset
-from flux_common.formats.allocation import Share, Shares, encode_r, shares_of
-from flux_common.formats.config.resources import ResourceConfig, parse_resource_config
-from flux_common.formats.hostlist import Hostlist
-from flux_common.formats.idset import IDset
-from flux_common.formats.units import parse_fsd
-from flux_common.host.reading import MAX_R, read_document
-from flux_common.module import Module, Request, Subscription, event, request, stream
-from flux_common.protocol.kvs import Change
-from flux_common.protocol.membership import BrokerInfo, MembershipChange
-from flux_common.protocol.sched import Resources
-from flux_modules.resource.drains import Drains
-from flux_modules.resource.inventory import Inventory, by_host_name, discrepancy
-from flux_modules.resource.journal import NodeJournal
-from flux_modules.resource.layout import HostLayout, mask, ranks_text
-
-# A lost node counts as gone only after this. If the whole allocation is ending, rank 0 will have
-# heard by then, and the jobs that need the node are kept for the next one.
-_GONE_AFTER_SECONDS = 5.0
+from flux_common.module import Module
+from flux_modules.resource.fixed import FixedNodes
+from flux_modules.resource.joined import JoinedNodes
 
 
 class Resource(Module):
     async def start(self, args: list[str]) -> None:
         await super().start([a for a in args if a not in ("noverify", "monitor-force-up")])
-        self._force_up = "monitor-force-up" in args
-        self._config = config = parse_resource_config(self.host.config)
-        self._broker_hosts = list(Hostlist(self.host.attrs["hostlist"]))
-        self._reports: dict[int, BrokerInfo] = {}
-        self._online = self._ever_online = self._leaving = self._gone = 0
-        # A parallel launcher starts each broker once. With a host table, one can start again.
-        self._is_launched = self.host.attrs.get("broker.boot-method") in ("simple", "pmix")
-        self._subscribers: dict[Request, None] = {}
-        self._journal = NodeJournal(self.now)
-        self._drains = Drains(self, self._journal, partial(self.later, self._publish))
-        await self._drains.restore()
-        self.serve(self._journal)
-        self.serve(self._drains)
-        everyone = str(IDset(range(self.host.size)))
-        self._journal.post(
-            "restart", ranks=everyone, online="", nodelist=self.host.attrs["hostlist"]
-        )
-        method, defined = await self._definition(config)
-        # A parent instance has verified a job's nodes already.
-        is_asked = "verify" in self.host.config.get("resource", {})
-        self._verifies = "noverify" not in args and (method == "configuration" or is_asked)
-        self._define(method, defined)
-        if missing := self._layout.excluded_but_absent:
-            self.log(syslog.LOG_WARNING, f"resource.exclude: there is no {','.join(missing[:8])}")
-        Subscription(self, "overlay.members", self._on_membership)
-        if self._is_launched:
-            # Brokers that have not joined by then have given up.
-            limit = parse_fsd(self.host.attrs["broker.quorum-timeout"]) + _GONE_AFTER_SECONDS
-            self.after(limit, lambda: self._give_up((1 << self.host.size) - 1 & ~self._ever_online))
+        self._nodes = JoinedNodes(self) if self.host.served else FixedNodes(self)
+        await self._nodes.start(args)
 
     def stats(self) -> dict[str, Any]:
-        return {"nodes": len(self._inventory.nodes), "up": self._up().bit_count()}
-
-    # The inventory
-
-    async def _definition(self, config: ResourceConfig) -> tuple[str, Shares | None]:
-        if config.nodes:
-            return "configuration", by_host_name(config.nodes, self._broker_hosts)
-        if config.path:
-            return "configuration", by_host_name(await self._read(config.path), self._broker_hosts)
-        if (inherited := self.host.attrs.get("resource.inherited")) and not config.rediscover:
-            return "job-info", shares_of(json.loads(inherited))
-        return "dynamic-discovery", None
-
-    async def _read(self, path: str) -> Shares:
-        content = self.host.loop.create_future()
-        worker = self.host.machine.start_worker("resource")
-        worker.submit(
-            partial(read_document, path, MAX_R), content.set_result, content.set_exception
-        )
-        worker.close()
-        try:
-            text = await content
-        except (OSError, ValueError) as error:
-            raise invalid(f"resource.path: {describe(error)}") from None
-        try:
-            return shares_of(json.loads(text))
-        except (ValueError, RecursionError) as error:
-            raise invalid(f"resource.path: {path}: {error}") from None
-
-    def _define(self, method: str, defined: Shares | None) -> None:
-        self._method, self._is_recorded = method, False
-        hosts = dict(enumerate(self._broker_hosts))
-        if defined is not None:
-            hosts = {node.rank: node.host for node in defined}
-        self._layout = HostLayout(hosts, self._config.exclude)
-        memory = dict(enumerate(json.loads(self.host.attrs.get("resource.memory", "[]"))))
-        named = self._config.memory
-        memory |= {rank: named[host] for rank, host in hosts.items() if host in named}
-        self._inventory = Inventory(self.host.size, defined, memory)
-        self._inventory.learn(self._reports)
-        #: The ranks whose changes the scheduler has yet to hear. None means tell it all anew.
-        self._untold: dict[int, None] | None = None
-        self._r_text = ""
-        self._drains.apply_to(self._layout)
-
-    def _r(self) -> str:
-        if not self._r_text:
-            expiration = float(self.host.attrs.get("resource.expiration", 0))
-            nodes = tuple(sorted(self._inventory.nodes.values()))
-            self._r_text = encode_r(nodes, 0.0, expiration)
-        return self._r_text
-
-    def _store_r(self) -> None:
-        self.send("kvs.commit", {"changes": [("resource.R", Change.PUT.value, self._r().encode())]})
-
-    @event("instance.expiration")
-    def _on_expiration(self, _: Any) -> None:
-        self._r_text = ""
-        self._store_r()
-
-    @request("resource.reload")
-    def _reload(self, request: Request) -> None:
-        try:
-            defined = shares_of(request.get("R", dict))
-        except ValueError as error:
-            raise invalid(str(error)) from None
-        beyond = mask(node.rank for node in defined if node.rank >= self.host.size)
-        if beyond and not request.get("force", bool, False):
-            raise invalid(f"the instance has no {ranks_text(beyond)}")
-        self._verifies = False
-        self._define("reload", defined)
-
-    # Brokers
-
-    def _up(self) -> int:
-        return self._layout.everything if self._force_up else self._online & self._layout.everything
-
-    def _on_membership(self, change: MembershipChange) -> None:
-        lost = mask(change.lost)
-        self._leaving &= ~lost
-        away, joined = lost | mask(change.detached), mask(change.up) & ~self._leaving
-        before, self._online = self._online, self._online & ~away | joined
-        self._ever_online |= away | joined
-        self._gone &= ~joined
-        if lost and self._is_launched:
-            self.after(_GONE_AFTER_SECONDS, partial(self._give_up, lost))
-        for name, ranks in (("offline", before & ~self._online), ("online", joined & ~before)):
-            if ranks:
-                self._journal.post(name, idset=bitset.to_idset(ranks))
-        reports = change.down | change.up
-        if changed := self._inventory.learn(reports):
-            self._r_text = ""
-            if self._untold is not None:
-                self._untold |= dict.fromkeys(changed)
-        for rank, report in reports.items():
-            known = self._reports.get(rank)
-            if self._verifies and not (known and known.life == report.life):
-                self._verify(rank, report)
-            self._reports[rank] = report
-        self.later(self._publish)
-
-    @request("resource.leaving")
-    def _on_leaving(self, request: Request) -> None:
-        rank = request.get("rank", int)
-        if 0 < rank < self.host.size and self._online >> rank & 1:
-            self._leaving |= 1 << rank
-            self._on_membership(MembershipChange(lost={}, detached=[rank], up={}, down={}))
-
-    def _give_up(self, ranks: int) -> None:
-        if ranks and not self._force_up:
-            self._gone |= ranks & ~self._online
-            self.later(self._publish)
-
-    def _verify(self, rank: int, report: BrokerInfo) -> None:
-        node = self._inventory.nodes.get(rank)
-        if node and (reason := discrepancy(node, report, self._config.verify)):
-            self.log(syslog.LOG_ERR, f"draining: {reason}")
-            self._drains.add_mismatch(rank, reason)
-
-    # The scheduler
-
-    @stream("resource.acquire")
-    def _acquire(self, request: Request) -> None:
-        self._subscribers[request] = None
-        request.on_cancel = partial(self._subscribers.pop, request)
-        self._untold = None
-        self.later(self._publish)
-
-    def _publish(self) -> None:
-        inventory = self._inventory
-        quorum = 1 if self._force_up else int(self.host.attrs["broker.quorum"])
-        if self._ever_online.bit_count() < quorum:
-            return
-        if not self._is_recorded or (inventory.is_whole and not self._r_text):
-            self._store_r()
-        if not self._is_recorded:
-            self._is_recorded = True
-            self._journal.post("resource-define", method=self._method)
-        excluded = set(bitset.members(self._layout.excluded))
-        ranks = sorted(
-            (inventory.nodes if self._untold is None else self._untold).keys() - excluded
-        )
-        no_more_will_join = (self._ever_online | self._gone).bit_count() == self.host.size
-        update = Resources(
-            nodes=[(inventory.nodes[rank], inventory.memory(rank)) for rank in ranks],
-            forget=self._untold is None,
-            whole=inventory.is_whole or no_more_will_join,
-            online=self._up() & ~self._layout.excluded,
-            drained=self._drains.ranks,
-            gone=self._gone,
-        )
-        self._untold = {}
-        for subscriber in self._subscribers:
-            subscriber.reply(update)
-
-    # Status
-
-    @request("resource.status")
-    async def _status(self, _: Request) -> dict[str, Any]:
-        try:
-            allocated = await self.rpc("job-manager.allocated")
-        except OSError as error:
-            if error.errno != errno.ENOSYS:
-                raise
-            allocated = {}
-        nodes = self._inventory.nodes
-        used = tuple(
-            nodes[rank]._replace(cores=allocated[rank][0], gpus=allocated[rank][1])
-            for rank in sorted(allocated.keys() & nodes.keys())
-        )
-        r = json.loads(self._r())
-        if unknown := [rank for rank in self._layout.hosts if rank not in nodes]:
-            # A node that has never joined is listed, with nothing on it.
-            blanks = (Share(rank, self._layout.hosts[rank], 0, 0) for rank in unknown)
-            r = json.loads(encode_r(tuple(sorted([*nodes.values(), *blanks]))))
-        return {
-            "R": r,
-            "allocated": json.loads(encode_r(used)),
-            "online": bitset.to_idset(self._up()),
-            "offline": bitset.to_idset(self._layout.everything & ~self._up()),
-            "exclude": bitset.to_idset(self._layout.excluded),
-            "drain": self._drains.details(),
-        }
+        return self._nodes.stats()

@@ -1,14 +1,18 @@
 """Why a job can never run, or does not run yet, in a user's words."""
 
 import math
+from bisect import bisect_left
+from collections.abc import Iterable
 from typing import Any
 
 from flux_common.formats import bitset
 from flux_common.formats.hostlist import Hostlist
+from flux_common.formats.idset import IDset
 from flux_common.formats.jobspec.constraints import constraint_text
 from flux_common.formats.jobspec.spec import Demand
-from flux_common.formats.units import counted, size_text
-from flux_modules.sched.free_counts import NodeSets, total_units
+from flux_common.formats.units import counted, fsd, size_text
+from flux_common.protocol.sched import END_MARGIN
+from flux_modules.sched.free_counts import NodeSets, total_units, units_of
 from flux_modules.sched.groups import job_of
 from flux_modules.sched.pool import Pool
 from flux_modules.sched.reservation import reserve
@@ -19,19 +23,25 @@ _MAX_QUOTED = 200
 
 
 def why_never(scheduler: Scheduler, demand: Demand) -> str | None:
-    ranks = scheduler.ranks_for(demand)
-    if not scheduler.inventory_is_whole or scheduler.could_fit(demand, ranks & ~scheduler.gone):
+    if scheduler.could_ever_run(demand):
         return None
-    if scheduler.could_fit(demand, ranks):
-        lost = _hosts(scheduler.pool, ranks & scheduler.gone)
+    if scheduler.served:
+        wanted = constraint_text(scheduler.constraint_of(demand))[:_MAX_QUOTED]
+        return (
+            f"unsatisfiable request: no node that could join matches '{wanted}' (properties come "
+            "from resource.config, and the rank of a node that has left is not given again)"
+        )
+    seats = scheduler.seats_for(demand)
+    if scheduler.pool.could_fit(demand, seats):
+        lost = _hosts(scheduler.pool, seats & scheduler.gone)
         return f"unsatisfiable request: it cannot run without {lost}, which the instance has lost"
     scope = f"queue {demand.queue}" if demand.queue else "the instance"
     if demand.constraint:
-        if not ranks:
+        if not seats:
             wanted = constraint_text(demand.constraint)[:_MAX_QUOTED]
             return f"unsatisfiable request: no node in {scope} matches '{wanted}'"
         scope = f"the part of {scope} that meets its constraint"
-    need, have = _shortage(scheduler.pool.capacities, ranks, demand)
+    need, have = _shortage(scheduler.pool.capacities, seats, demand)
     return f"unsatisfiable request: it needs {need}, and {scope} has {have}"
 
 
@@ -39,15 +49,17 @@ def why_waiting(scheduler: Scheduler, jobid: int, now: float) -> dict[str, Any]:
     """For ``flux job why``: a ``cause``, and what else is known."""
     key, group = scheduler.pending[jobid]
     pool, demand = scheduler.pool, group.jobs[key]
+    if group.stranded and scheduler.served and not pool.could_fit(demand, group.seats):
+        return {"cause": "nodes", "text": _why_no_node_will_do(scheduler, demand, now)}
     if group.stranded:
-        drained, offline = group.ranks & pool.drained, group.ranks & ~pool.online & ~pool.drained
+        drained, offline = group.seats & pool.drained, group.seats & ~pool.online & ~pool.drained
         return {
             "cause": "nodes",
-            "drained": bitset.to_idset(drained),
+            "drained": str(IDset(pool.seated[seat].whole.rank for seat in bitset.members(drained))),
             "drained_hosts": _hosts(pool, drained),
             "offline_hosts": _hosts(pool, offline),
             "offline": offline.bit_count(),
-            "whole": scheduler.inventory_is_whole,
+            "whole": scheduler.inventory_is_whole or scheduler.served,
         }
     in_line = [
         other
@@ -59,28 +71,74 @@ def why_waiting(scheduler: Scheduler, jobid: int, now: float) -> dict[str, Any]:
         "of": len(in_line),
     }
     if answer["place"] == 1:
-        start = reserve(pool, demand, group.ranks, now).start
+        start = reserve(pool, demand, group.seats, now).start
         answer["start"] = max(start, now) if start < math.inf else None
     firsts = scheduler.groups_ahead(group, key)
     firsts.sort(key=lambda first: first.demand.queue != demand.queue)
-    if firsts and pool.match(demand, group.ranks):
+    if firsts and pool.match(demand, group.seats):
         own = firsts[0].demand.queue == demand.queue
         cause = "order" if own and not scheduler.allows_backfill(demand.queue) else "reserved"
         if cause == "reserved":
-            firsts = [first for first in firsts if first.ranks & group.ranks] or firsts
+            firsts = [first for first in firsts if first.seats & group.seats] or firsts
         return answer | {"cause": cause, "first": job_of(firsts[0].first()), "start": None}
-    need, have = _shortage(pool.free, group.ranks & pool.up, demand, "free ")
+    areas = (
+        area for area in pool.areas(demand, group.seats & pool.up) if pool.could_fit(demand, area)
+    )
+    need, have = _shortage(pool.free, _roomiest(pool.free, areas, demand), demand, "free ")
     return answer | {"cause": "resources", "need": need, "have": have}
 
 
-def _hosts(pool: Pool, ranks: int) -> str:
-    text = Hostlist(pool.nodes[rank].whole.host for rank in bitset.members(ranks)).encode()
-    return text if len(text) <= _MAX_QUOTED else counted(ranks.bit_count(), "node")
+def _why_no_node_will_do(scheduler: Scheduler, demand: Demand, now: float) -> str:
+    """For a job that could not run on the nodes of a served instance, even if all were up."""
+    pool, seats = scheduler.pool, scheduler.seats_for(demand)
+    if not pool.everything:
+        return "waits because no node has joined. Nodes are added with 'flux join'."
+    if not seats:
+        wanted = constraint_text(scheduler.constraint_of(demand))[:_MAX_QUOTED]
+        return f"waits because no node that has joined matches '{wanted}'."
+    if pool.could_fit(demand, seats):
+        left = max(_latest_end(pool, demand, seats) - now, 0)
+        subject = "no node has" if units_of(demand) == 1 else "too few nodes have"
+        return (
+            f"waits because {subject} time for it: it needs its time limit of "
+            f"{fsd(demand.duration)} and {fsd(END_MARGIN)} to spare, and could get at most "
+            f"{fsd(round(left) if left < 600 else round(left / 60) * 60)}."
+        )
+    if total_units(pool.capacities, seats, demand) >= units_of(demand):
+        widest = _roomiest(pool.capacities, pool.areas(demand, seats), demand)
+        need, have = _shortage(pool.capacities, widest, demand)
+        return (
+            f"waits because no allocation is wide enough: it needs {need}, and the widest has "
+            f"{have}. A job stays within the nodes of one 'flux join', or on nodes that joined "
+            "singly."
+        )
+    need, have = _shortage(pool.capacities, seats, demand)
+    return f"waits for more or larger nodes to join: it needs {need}, and can get {have}."
 
 
-def _shortage(nodes: NodeSets, ranks: int, demand: Demand, free: str = "") -> tuple[str, str]:
+def _latest_end(pool: Pool, demand: Demand, seats: int) -> float:
+    """Until when the demand could stay on some of those nodes."""
+    nodes = [pool.seated[seat] for seat in bitset.members(seats)]
+    nodes.sort(key=lambda node: -node.ends_at)
+
+    def suffice(last: int) -> bool:
+        return pool.could_fit(demand, sum(1 << node.seat for node in nodes[: last + 1]))
+
+    return nodes[bisect_left(range(len(nodes)), True, key=suffice)].ends_at
+
+
+def _roomiest(nodes: NodeSets, areas: Iterable[int], demand: Demand) -> int:
+    return max(areas, key=lambda area: total_units(nodes, area, demand))
+
+
+def _hosts(pool: Pool, seats: int) -> str:
+    text = Hostlist(pool.seated[seat].whole.host for seat in bitset.members(seats)).encode()
+    return text if len(text) <= _MAX_QUOTED else counted(seats.bit_count(), "node")
+
+
+def _shortage(nodes: NodeSets, seats: int, demand: Demand, free: str = "") -> tuple[str, str]:
     """What a demand needs of the resource that is short, and how much of it there is."""
-    present = {key: n for key, members in nodes.items() if (n := (members & ranks).bit_count())}
+    present = {key: n for key, members in nodes.items() if (n := (members & seats).bit_count())}
     if demand.nodes > sum(present.values()):
         return counted(demand.nodes, "node"), str(sum(present.values()))
     idle = sum(count for counts, count in present.items() if counts.idle)
@@ -104,7 +162,7 @@ def _shortage(nodes: NodeSets, ranks: int, demand: Demand, free: str = "") -> tu
         if wanted > total:
             return amount(part, wanted), show(total) if total else "none"
     shape = " and ".join(amount(part, each) for part, each in together.items() if each)
-    units = total_units(nodes, ranks, demand)
+    units = total_units(nodes, seats, demand)
     if demand.nodes:
         return f"{counted(demand.nodes, 'node')} with {shape}", str(units)
     return f"{counted(demand.slots, 'slot')} of {shape}", f"room for {units}"

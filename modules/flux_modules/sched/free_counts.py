@@ -1,12 +1,12 @@
 """How much is free on a node, and how much of a demand fits in that.
 
-Nodes with equal counts form one bit set of ranks. Matching looks at those sets and never at each
-node, so it costs much the same for sixteen thousand nodes as for four.
+Nodes with equal counts form one bit set. Matching looks at those sets and never at each node, so it
+costs much the same for sixteen thousand nodes as for four. A node's bit is its *seat*.
 
 A demand is counted in *units*: nodes if it asks for a number of nodes, and otherwise slots.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from flux_common.formats.jobspec.spec import Demand
 
@@ -20,9 +20,10 @@ class FreeCounts(NamedTuple):
     idle: bool
 
 
-#: The bit set of the ranks that have each count. No rank is in two sets, and no set is empty.
+#: The bit set of the seats that have each count. No seat is in two sets, and no set is empty.
 NodeSets = dict[FreeCounts, int]
 
+_Kind = TypeVar("_Kind")
 _NOTHING_FREE = FreeCounts(0, 0, 0, idle=False)
 
 
@@ -47,9 +48,9 @@ def units_of(demand: Demand) -> int:
     return demand.nodes or demand.slots
 
 
-def total_units(nodes: NodeSets, ranks: int, demand: Demand) -> int:
+def total_units(nodes: NodeSets, seats: int, demand: Demand) -> int:
     return sum(
-        units * (members & ranks).bit_count()
+        units * (members & seats).bit_count()
         for free, members in nodes.items()
         if (units := units_in(free, demand))
     )
@@ -67,31 +68,36 @@ def less(free: FreeCounts, slots: int, demand: Demand) -> FreeCounts:
     )
 
 
-def add(nodes: NodeSets, free: FreeCounts, ranks: int) -> None:
-    if ranks:
-        nodes[free] = nodes.get(free, 0) | ranks
+def add(sets: dict[_Kind, int], kind: _Kind, seats: int) -> None:
+    if seats:
+        sets[kind] = sets.get(kind, 0) | seats
 
 
-def move(nodes: NodeSets, ranks: int, old: FreeCounts, new: FreeCounts) -> None:
-    if rest := nodes[old] ^ ranks:
+def remove(sets: dict[_Kind, int], kind: _Kind, seats: int) -> None:
+    if rest := sets.pop(kind) & ~seats:
+        sets[kind] = rest
+
+
+def move(nodes: NodeSets, seats: int, old: FreeCounts, new: FreeCounts) -> None:
+    if rest := nodes[old] ^ seats:
         nodes[old] = rest
     else:
         del nodes[old]
-    nodes[new] = nodes.get(new, 0) | ranks
+    nodes[new] = nodes.get(new, 0) | seats
 
 
-def lowest_ranks(ranks: int, count: int) -> list[int]:
+def lowest_seats(seats: int, count: int) -> list[int]:
     """The ``count`` lowest members of a bit set that is not empty, or all of them."""
     if count == 1:
-        return [(ranks & -ranks).bit_length() - 1]
+        return [(seats & -seats).bit_length() - 1]
     found: list[int] = []
     if count <= 16:
-        while ranks and len(found) < count:
-            lowest = ranks & -ranks
+        while seats and len(found) < count:
+            lowest = seats & -seats
             found.append(lowest.bit_length() - 1)
-            ranks ^= lowest
+            seats ^= lowest
         return found
-    digits = f"{ranks:b}"
+    digits = f"{seats:b}"
     at = len(digits)
     while len(found) < count and (at := digits.rfind("1", 0, at)) >= 0:
         found.append(len(digits) - 1 - at)

@@ -5,6 +5,9 @@ time limit and memory. When one of them cannot start, neither can any later one 
 so a pass goes straight to the next that wants less. Ten thousand blocked jobs thus cost a few
 failed matches, and only one when they are equal.
 
+In a served instance a job's time limit and memory decide which of the changing nodes it can use,
+so there the jobs of a group are equal in those too.
+
 A removed entry stays in the heaps until it is next met, so a cancel takes constant time.
 """
 
@@ -13,13 +16,14 @@ import math
 from bisect import bisect_left, insort
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 from flux_common.formats.jobspec.spec import Demand
-from flux_modules.sched.free_counts import lowest_ranks
+from flux_modules.sched.free_counts import lowest_seats
 
 #: A job's place in line, lowest first: by priority, then by age.
 Key = int
+_Order = TypeVar("_Order", int, float)
 
 _ID_BITS = 64
 _ID_MASK = (1 << _ID_BITS) - 1
@@ -54,12 +58,14 @@ class _Block:
 
 
 class Group:
-    def __init__(self, name: Hashable, demand: Demand, ranks: int) -> None:
+    def __init__(self, name: Hashable, demand: Demand) -> None:
         self.name = name
         #: It holds for all the jobs, apart from its time limit and memory.
         self.demand = demand
-        #: The ranks that its queue and constraint allow.
-        self.ranks = ranks
+        #: The nodes that its queue and constraint allow, and that have time for it.
+        self.seats = 0
+        #: When the next node will be too near its end to take one of its jobs.
+        self.narrows_at = math.inf
         #: It would not fit on the nodes that are up even if they were idle.
         self.stranded = False
         self.jobs: dict[Key, Demand] = {}
@@ -135,17 +141,17 @@ class Group:
         return min(at, len(self._blocks) - 1)
 
 
-class GroupQueue:
+class GroupQueue(Generic[_Order]):
     """Groups in the order of the key that ``key_of`` gives. One whose key is None drops out.
 
     The queue notices by itself when a key rises. A group whose key falls must be added again.
     """
 
-    def __init__(self, key_of: Callable[[Group], Key | None]) -> None:
+    def __init__(self, key_of: Callable[[Group], _Order | None]) -> None:
         #: With the key that each had when it was last looked at.
-        self.groups: dict[Group, Key] = {}
-        self._key_of = key_of
-        self._heap: list[tuple[Key, int, Group]] = []
+        self.groups: dict[Group, _Order] = {}
+        self._key_of: Callable[[Group], _Order | None] = key_of
+        self._heap: list[tuple[_Order, int, Group]] = []
         self._entries = 0
 
     def add(self, group: Group) -> None:
@@ -175,7 +181,7 @@ class GroupQueue:
                 heapq.heapreplace(heap, (present, number, group))
         return None
 
-    def first_key(self) -> Key | None:
+    def first_key(self) -> _Order | None:
         group = self.first()
         return self.groups[group] if group else None
 
@@ -184,39 +190,39 @@ class BlockedGroups:
     """Groups that need not be tried again until something changes on a node that they could use."""
 
     def __init__(self) -> None:
-        #: A narrow group can use only a few nodes, and is found by their ranks. Others are wide.
+        #: A narrow group can use only a few nodes, and is found by their seats. Others are wide.
         self._wide: dict[Group, None] = {}
         self._narrow: dict[Group, list[int]] = {}
-        self._by_rank: dict[int, dict[Group, None]] = {}
+        self._by_seat: dict[int, dict[Group, None]] = {}
         self._watched = 0
 
     def __bool__(self) -> bool:
         return bool(self._wide or self._narrow)
 
     def add(self, group: Group) -> None:
-        count = group.ranks.bit_count()
+        count = group.seats.bit_count()
         if not (group.demand.constraint and 0 < count <= _FEW_NODES):
             self._wide[group] = None
         elif group not in self._narrow:
-            self._narrow[group] = ranks = lowest_ranks(group.ranks, count)
-            self._watched |= group.ranks
-            for rank in ranks:
-                self._by_rank.setdefault(rank, {})[group] = None
+            self._narrow[group] = seats = lowest_seats(group.seats, count)
+            self._watched |= group.seats
+            for seat in seats:
+                self._by_seat.setdefault(seat, {})[group] = None
 
     def discard(self, group: Group) -> None:
         self._wide.pop(group, None)
-        for rank in self._narrow.pop(group, ()):
-            del self._by_rank[rank][group]
-            if not self._by_rank[rank]:
-                del self._by_rank[rank]
-                self._watched ^= 1 << rank
+        for seat in self._narrow.pop(group, ()):
+            del self._by_seat[seat][group]
+            if not self._by_seat[seat]:
+                del self._by_seat[seat]
+                self._watched ^= 1 << seat
 
     def take(self, changed: int) -> list[Group]:
-        """Remove and return the groups that could use any of these ranks."""
-        groups = [group for group in self._wide if group.ranks & changed]
+        """Remove and return the groups that could use any of these seats."""
+        groups = [group for group in self._wide if group.seats & changed]
         if watched := changed & self._watched:
-            ranks = lowest_ranks(watched, watched.bit_count())
-            groups += {group: None for rank in ranks for group in self._by_rank[rank]}
+            seats = lowest_seats(watched, watched.bit_count())
+            groups += {group: None for seat in seats for group in self._by_seat[seat]}
         for group in groups:
             self.discard(group)
         return groups

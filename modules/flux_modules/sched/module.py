@@ -3,6 +3,8 @@
 It also answers ``sched.why {id}`` with what a pending job waits for, or None for any other job.
 """
 
+import asyncio
+import math
 from typing import Any
 
 from flux_common.formats.jobspec.spec import Demand
@@ -16,6 +18,7 @@ from flux_common.protocol.sched import (
     Free,
     Hold,
     JobUpdate,
+    NodeChanges,
     QueueStates,
     Resources,
     SetExpiration,
@@ -28,15 +31,20 @@ from flux_modules.sched.scheduler import Scheduler
 # So no mix of waiting jobs can take over the loop, and the first job of a queue still starts.
 _WASTE_BEFORE_REST = 100
 _REST_PER_TRY = 100e-6
+# An alarm that rang a moment early would only have to be set again.
+_ALARM_DELAY = 0.01
 
 
 class Sched(Module):
     async def start(self, args: list[str]) -> None:
         # Scripts pass this argument to sched-simple. It asks for what this scheduler always does.
         await super().start([arg for arg in args if arg != "mode=unlimited"])
-        self._scheduler = scheduler = Scheduler()
+        self._scheduler = scheduler = Scheduler(self.host.served)
         self._backfills = True
-        Subscription(self, "resource.acquire", self._on_resources, self._on_resources_gone)
+        self._alarm: asyncio.TimerHandle | None = None
+        self._alarm_at = math.inf
+        on_resources = self._on_node_changes if self.host.served else self._on_resources
+        Subscription(self, "resource.acquire", on_resources, self._on_resources_gone)
         Subscription(self, "job-manager.queues", self._on_queues)
         Subscription(self, "job-manager.sched", self._on_updates, scheduler.forget_jobs)
 
@@ -50,6 +58,10 @@ class Sched(Module):
             scheduler.define_nodes(update.nodes, update.forget, update.whole)
         scheduler.set_states(update.online, update.drained)
         scheduler.set_gone(update.gone)
+        self.later(self._schedule)
+
+    def _on_node_changes(self, changes: NodeChanges) -> None:
+        self._scheduler.change_nodes(changes)
         self.later(self._schedule)
 
     def _on_resources_gone(self) -> None:
@@ -117,6 +129,15 @@ class Sched(Module):
             self.after(decisions.waste * _REST_PER_TRY, self._resume_backfill)
         elif decisions.unfinished:
             self.after(0, self._schedule)
+        if scheduler.served and (due := scheduler.next_narrowing()) < self._alarm_at:
+            if self._alarm:
+                self._alarm.cancel()
+            self._alarm_at = due
+            self._alarm = self.after(due - self.now() + _ALARM_DELAY, self._on_alarm)
+
+    def _on_alarm(self) -> None:
+        self._alarm_at = math.inf
+        self._schedule()
 
     def _resume_backfill(self) -> None:
         self._backfills = True

@@ -1,19 +1,41 @@
-"""The nodes, what running jobs have of them, and where a demand fits."""
+"""The nodes, what running jobs have of them, and where a demand fits.
 
-from collections.abc import Iterable, Sequence
+Sets of nodes are bit sets, and a node's bit is its *seat*. In an instance of fixed size that is its
+rank. A served instance never gives a rank twice, so there a node takes the lowest seat that is
+vacant, and the sets stay as small as the most nodes that were present together.
+"""
+
+import math
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import accumulate
+from operator import or_
 from typing import NamedTuple
 
 from flux_common.formats import bitset
 from flux_common.formats.allocation import Share, Shares
+from flux_common.formats.idset import IDset
 from flux_common.formats.jobspec.constraints import Constraint, matching_ranks
 from flux_common.formats.jobspec.spec import Demand
-from flux_modules.sched.free_counts import FreeCounts, NodeSets, add, lowest_ranks, move, slots_in
+from flux_common.protocol.sched import END_MARGIN, SINGLE, JoinedNode
+from flux_modules.sched.free_counts import (
+    FreeCounts,
+    NodeSets,
+    add,
+    lowest_seats,
+    move,
+    remove,
+    slots_in,
+    total_units,
+    units_of,
+)
 
 
 @dataclass(slots=True, eq=False)
 class NodeAvailability:
+    seat: int
     #: All that the node has, as ids and as counts.
     whole: Share
     capacity: FreeCounts
@@ -21,6 +43,8 @@ class NodeAvailability:
     cores: int
     gpus: int
     free: FreeCounts
+    allocation: int = SINGLE
+    ends_at: float = math.inf
 
 
 class Grant(NamedTuple):
@@ -37,35 +61,40 @@ def memory_of(share: Share, demand: Demand) -> int:
 
 class Pool:
     def __init__(self) -> None:
-        self.nodes: dict[int, NodeAvailability] = {}
         self.grants: dict[int, Grant] = {}
+        #: Bit sets of seats. A node is up if it is online and not drained, and only then is used.
+        self.online = self.drained = self.up = 0
+        # A long list of hosts is slow to match, and a whole sweep may name the same one.
+        self.seats_meeting = lru_cache(maxsize=1024)(self._seats_meeting)
+        self._forget_nodes()
+
+    # The nodes
+
+    def _forget_nodes(self) -> None:
+        #: The nodes by rank, and by seat.
+        self.nodes: dict[int, NodeAvailability] = {}
+        self.seated: dict[int, NodeAvailability] = {}
+        self.everything = 0
         #: The nodes by what is free on them now, and by what they have in all.
         self.free: NodeSets = {}
         self.capacities: NodeSets = {}
-        #: Bit sets of ranks. A rank is up if it is online and not drained, and only then is used.
-        self.everything = self.online = self.drained = self.up = 0
+        self._allocations: dict[int, int] = {}
         self._with_property: dict[str, int] = {}
-        self._on_host: dict[str, list[int]] = {}
-        # A long list of hosts is slow to match, and a whole sweep may name the same one.
-        self.ranks_meeting = lru_cache(maxsize=1024)(self._ranks_meeting)
+        self._on_host: dict[str, set[int]] = {}
+        self._ending_at: dict[float, int] = {}
+        #: The end times in order, and for each the nodes that end before it. Made when needed.
+        self._ends: tuple[list[float], list[int]] | None = None
+        #: No job holds a part of a missing node whose rank is higher than this.
+        self._highest_missing = -1
+        self.seats_meeting.cache_clear()
 
     def define(self, nodes: Iterable[tuple[Share, int]], forget: bool) -> None:
         """Add nodes, each with its memory, or change them. Running jobs keep what they have."""
         known = {} if forget else {r: (n.whole, n.capacity.memory) for r, n in self.nodes.items()}
         known |= {share.rank: (share, memory) for share, memory in nodes}
-        self.nodes, self.capacities, self._with_property, self._on_host = {}, {}, {}, {}
-        self.everything = 0
-        self.ranks_meeting.cache_clear()
+        self._forget_nodes()
         for rank, (share, memory) in sorted(known.items()):
-            free = FreeCounts(share.cores.bit_count(), share.gpus.bit_count(), memory, True)
-            self.nodes[rank] = NodeAvailability(share, free, share.cores, share.gpus, free)
-            self._on_host.setdefault(share.host, []).append(rank)
-            bit = 1 << rank
-            self.everything |= bit
-            add(self.capacities, free, bit)
-            for name in share.properties:
-                self._with_property[name] = self._with_property.get(name, 0) | bit
-        self.free = dict(self.capacities)
+            self._seat(rank, share, memory, SINGLE)
         grants, self.grants = self.grants, {}
         for jobid, grant in grants.items():
             self.take(jobid, grant)
@@ -75,43 +104,150 @@ class Pool:
         self.online, self.drained = online, drained
         self.up = self.everything & online & ~drained
 
-    def _ranks_meeting(self, constraint: Constraint) -> int:
+    def change(self, left: Iterable[int], joined: Iterable[JoinedNode]) -> None:
+        """Remove, add and update nodes of a served instance. No other node is looked at."""
+        for rank in left:
+            if node := self.nodes.get(rank):
+                self._unseat(node)
+        added = set()
+        for whole, memory, allocation, ends_at, online, drained in joined:
+            node = self.nodes.get(whole.rank)
+            had = node and (node.whole, node.capacity.memory, node.allocation)
+            if not node or had != (whole, memory, allocation):
+                if node:
+                    self._unseat(node)
+                vacant = (~self.everything & self.everything + 1).bit_length() - 1
+                node = self._seat(vacant, whole, memory, allocation)
+                added.add(whole.rank)
+            self._set_end(node, ends_at)
+            bit = 1 << node.seat
+            self.online = self.online & ~bit | bit * online
+            self.drained = self.drained & ~bit | bit * drained
+        self.set_states(self.online & self.everything, self.drained & self.everything)
+        self.seats_meeting.cache_clear()
+        if added and min(added) <= self._highest_missing:
+            for grant in self.grants.values():
+                self._occupy(grant.demand, [share for share in grant.shares if share.rank in added])
+
+    def _seat(self, seat: int, whole: Share, memory: int, allocation: int) -> NodeAvailability:
+        free = FreeCounts(whole.cores.bit_count(), whole.gpus.bit_count(), memory, True)
+        node = NodeAvailability(seat, whole, free, whole.cores, whole.gpus, free, allocation)
+        self.nodes[whole.rank] = self.seated[seat] = node
+        self._on_host.setdefault(whole.host, set()).add(seat)
+        bit = 1 << seat
+        self.everything |= bit
+        add(self.capacities, free, bit)
+        add(self.free, free, bit)
+        add(self._allocations, allocation, bit)
+        for name in whole.properties:
+            add(self._with_property, name, bit)
+        return node
+
+    def _unseat(self, node: NodeAvailability) -> None:
+        whole, bit = node.whole, 1 << node.seat
+        self._set_end(node, math.inf)
+        del self.nodes[whole.rank], self.seated[node.seat]
+        self._highest_missing = max(self._highest_missing, whole.rank)
+        self._on_host[whole.host].remove(node.seat)
+        if not self._on_host[whole.host]:
+            del self._on_host[whole.host]
+        self.everything ^= bit
+        remove(self.capacities, node.capacity, bit)
+        remove(self.free, node.free, bit)
+        remove(self._allocations, node.allocation, bit)
+        for name in whole.properties:
+            remove(self._with_property, name, bit)
+
+    def _set_end(self, node: NodeAvailability, ends_at: float) -> None:
+        if ends_at != node.ends_at:
+            if node.ends_at < math.inf:
+                remove(self._ending_at, node.ends_at, 1 << node.seat)
+            if ends_at < math.inf:
+                add(self._ending_at, ends_at, 1 << node.seat)
+            node.ends_at, self._ends = ends_at, None
+
+    # Which nodes a demand can use
+
+    def _seats_meeting(self, constraint: Constraint) -> int:
         if not constraint:
             return self.everything
         return matching_ranks(
             constraint,
             self.everything,
             lambda name: self._with_property.get(name, 0),
-            lambda host: sum(1 << rank for rank in self._on_host.get(host, ())),
+            lambda host: sum(1 << seat for seat in self._on_host.get(host, ())),
+            self._seats_of,
         )
+
+    def _seats_of(self, idset: str) -> int:
+        ranks, nodes = IDset(idset), self.nodes
+        few = ranks if len(ranks) < len(nodes) else filter(ranks.test, nodes)
+        return sum(1 << nodes[rank].seat for rank in few if rank in nodes)
+
+    def with_time_for(self, demand: Demand, start: float) -> tuple[int, float]:
+        """The nodes that would outlast a job that starts then, and the start that leaves fewer."""
+        if not (demand.duration and self._ending_at):
+            return self.everything, math.inf
+        if self._ends is None:
+            times = sorted(self._ending_at)
+            self._ends = times, [*accumulate((self._ending_at[t] for t in times), or_, initial=0)]
+        (times, ended), needed = self._ends, demand.duration + END_MARGIN
+        at = bisect_right(times, start, key=lambda end: end - needed)
+        return self.everything & ~ended[at], times[at] - needed if at < len(times) else math.inf
+
+    def is_confined(self, demand: Demand) -> bool:
+        """Whether care must be taken that a job does not span allocations."""
+        return len(self._allocations) > 1 and units_of(demand) > 1
+
+    def areas(self, demand: Demand, seats: int) -> Iterator[int]:
+        """Divide nodes into the sets within which a job may spread."""
+        if not self.is_confined(demand):
+            return iter([seats])
+        return (area for members in self._allocations.values() if (area := members & seats))
+
+    def could_fit(self, demand: Demand, seats: int) -> bool:
+        """Whether it would fit on those nodes, if they were up and empty."""
+        units = units_of(demand)
+        if total_units(self.capacities, seats, demand) < units:
+            return False
+        return not self.is_confined(demand) or any(
+            total_units(self.capacities, area, demand) >= units
+            for area in self.areas(demand, seats)
+        )
+
+    # What jobs have
 
     def has_free_core(self) -> bool:
         up = self.up
-        for free, ranks in self.free.items():  # noqa: SIM110 (a generator is slower)
-            if free.cores and ranks & up:
+        for free, seats in self.free.items():  # noqa: SIM110 (a generator is slower)
+            if free.cores and seats & up:
                 return True
         return False
 
     def take(self, jobid: int, grant: Grant) -> None:
         self.grants[jobid] = grant
-        demand = grant.demand
-        for share in grant.shares:
+        self._occupy(grant.demand, grant.shares)
+
+    def _occupy(self, demand: Demand, shares: Iterable[Share]) -> None:
+        for share in shares:
             if node := self.nodes.get(share.rank):
                 node.cores = cores = node.cores & ~share.cores
                 node.gpus = gpus = node.gpus & ~share.gpus
                 memory = node.free.memory - (demand.memory and memory_of(share, demand))
                 free = FreeCounts(cores.bit_count(), gpus.bit_count(), memory, False)
-                move(self.free, 1 << share.rank, node.free, free)
+                move(self.free, 1 << node.seat, node.free, free)
                 node.free = free
+            else:
+                self._highest_missing = max(self._highest_missing, share.rank)
 
     def give_back(self, jobid: int) -> int:
-        """Returns the bit set of the ranks that have gained."""
+        """Returns the bit set of the seats that have gained."""
         if not (grant := self.grants.pop(jobid, None)):
             return 0
         gained, demand = 0, grant.demand
         for share in grant.shares:
             if node := self.nodes.get(share.rank):
-                whole, bit = node.whole, 1 << share.rank
+                whole, bit = node.whole, 1 << node.seat
                 node.cores = cores = node.cores | share.cores & whole.cores
                 node.gpus = gpus = node.gpus | share.gpus & whole.gpus
                 memory = node.free.memory + (demand.memory and memory_of(share, demand))
@@ -121,19 +257,19 @@ class Pool:
                 gained |= bit
         return gained
 
-    def match(self, demand: Demand, ranks: int, limits: Sequence[NodeSets] = ()) -> Shares | None:
-        """Find shares on ``ranks``, taking from no node more than any of ``limits`` has for it.
+    def match(self, demand: Demand, seats: int, limits: Sequence[NodeSets] = ()) -> Shares | None:
+        """Find shares on ``seats``, taking from no node more than any of ``limits`` has for it.
 
         The emptiest nodes go first, which spreads small jobs and keeps wide ones on few nodes.
         """
-        ranks &= self.up
+        seats &= self.up
         least = demand.slots if demand.nodes else 1
         #: The nodes that can take each number of slots.
         offers: dict[int, int] = {}
         for free, members in self.free.items():
             if (
                 free.cores
-                and (members := members & ranks)
+                and (members := members & seats)
                 and (n := slots_in(free, demand)) >= least
             ):
                 offers[n] = offers[n] | members if n in offers else members
@@ -144,27 +280,44 @@ class Pool:
         if (demand.nodes or demand.slots) == 1:
             best = offers[max(offers)]
             return (self._share_of((best & -best).bit_length() - 1, least, demand),)
+        if not self.is_confined(demand):
+            return self._spread(offers, least, demand)
+        # Allocations are tried in the order of their emptiest nodes.
+        while offers:
+            emptiest = self.seated[lowest_seats(offers[max(offers)], 1)[0]]
+            area = self._allocations[emptiest.allocation]
+            if shares := self._spread(_only(offers, area), least, demand):
+                return shares
+            offers = _only(offers, ~area)
+        return None
+
+    def _spread(self, offers: dict[int, int], least: int, demand: Demand) -> Shares | None:
         missing = least * demand.nodes or demand.slots
         if sum((least if demand.nodes else n) * m.bit_count() for n, m in offers.items()) < missing:
             return None
         shares = []
         for slots in sorted(offers, reverse=True):
             each = least if demand.nodes else slots
-            for rank in lowest_ranks(offers[slots], -(-missing // each)):
-                shares.append(self._share_of(rank, min(each, missing), demand))
+            for seat in lowest_seats(offers[slots], -(-missing // each)):
+                shares.append(self._share_of(seat, min(each, missing), demand))
                 missing -= each
             if missing <= 0:
                 break
         return tuple(sorted(shares))
 
-    def _share_of(self, rank: int, slots: int, demand: Demand) -> Share:
-        node = self.nodes[rank]
+    def _share_of(self, seat: int, slots: int, demand: Demand) -> Share:
+        node = self.seated[seat]
         cores, gpus = node.cores, node.gpus
         if not demand.exclusive:
             count = slots * demand.cores
             cores = cores & -cores if count == 1 else bitset.lowest(cores, count)
             gpus = bitset.lowest(gpus, slots * demand.gpus) if demand.gpus else 0
-        return Share(rank, node.whole.host, cores, gpus, slots, node.whole.properties)
+        whole = node.whole
+        return Share(whole.rank, whole.host, cores, gpus, slots, whole.properties)
+
+
+def _only(offers: dict[int, int], seats: int) -> dict[int, int]:
+    return {slots: both for slots, members in offers.items() if (both := members & seats)}
 
 
 def _within(offers: dict[int, int], limit: NodeSets, demand: Demand, least: int) -> dict[int, int]:
@@ -175,7 +328,7 @@ def _within(offers: dict[int, int], limit: NodeSets, demand: Demand, least: int)
             allowed[slots] = allowed.get(slots, 0) | members
     within: dict[int, int] = {}
     for most, members in allowed.items():
-        for slots, ranks in offers.items():
-            if both := ranks & members:
+        for slots, seats in offers.items():
+            if both := seats & members:
                 within[min(slots, most)] = within.get(min(slots, most), 0) | both
     return within

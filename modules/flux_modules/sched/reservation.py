@@ -7,12 +7,18 @@ other may take only what is ``spare``, which is what the first job will leave ov
 If the first job must wait for one with no time limit, nobody knows which nodes will come free, or
 when. Then every node that it could use is set aside, with one exception: where the end of any
 running job would give it more than it lacks, that much of the idle nodes is spare.
+
+In a served instance, nodes are set aside in one allocation only: the one where the job can start
+soonest, or else where it lacks least. They must still have time for the job when it starts. If no
+nodes will, none is set aside.
 """
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cache
 from operator import attrgetter
+from typing import NamedTuple
 
 from flux_common.formats import bitset
 from flux_common.formats.allocation import Shares
@@ -22,7 +28,7 @@ from flux_modules.sched.free_counts import (
     NodeSets,
     add,
     less,
-    lowest_ranks,
+    lowest_seats,
     move,
     total_units,
     units_in,
@@ -47,28 +53,28 @@ class Reservation:
         """Whether a job that ends then must keep to what is spare."""
         return end > self.start or self.start == math.inf
 
-    def use(self, demand: Demand, shares: Shares) -> None:
+    def use(self, pool: Pool, demand: Demand, shares: Shares) -> None:
         for share in shares:
-            bit = 1 << share.rank
-            free = next(free for free, ranks in self.spare.items() if ranks & bit)
+            bit = 1 << pool.nodes[share.rank].seat
+            free = next(free for free, seats in self.spare.items() if seats & bit)
             move(self.spare, bit, free, less(free, share.slots, demand))
 
     def changes_since(self, earlier: "Reservation") -> int:
-        """The ranks on which a job that was held back may now find more."""
+        """The seats on which a job that was held back may now find more."""
         if earlier.start != self.start:
             return -1
         changed = 0
-        for free, ranks in self.spare.items():
-            changed |= ranks & ~earlier.spare.get(free, 0)
+        for free, seats in self.spare.items():
+            changed |= seats & ~earlier.spare.get(free, 0)
         return changed
 
 
 class _Endings:
-    """What the ends of running jobs would bring to a demand, on the ranks that it can use."""
+    """What the ends of running jobs would bring to a demand, on the seats that it can use."""
 
-    def __init__(self, pool: Pool, demand: Demand, ranks: int) -> None:
+    def __init__(self, pool: Pool, demand: Demand, seats: int) -> None:
         self._pool = pool
-        self._usable = set(bitset.members(ranks))
+        self._usable = {pool.seated[seat].whole.rank for seat in bitset.members(seats)}
         self._units = cache(lambda free: units_in(free, demand))
         self.shares_seen = 0
 
@@ -88,10 +94,10 @@ class _Endings:
                 gain = (gain or 0) + self._units(after) - self._units(before)
         return gain
 
-    def least_gain(self, floor: int) -> int:
+    def least_gain(self, grants: Collection[Grant], floor: int) -> int:
         """The fewest units that the end of any one job would bring, but at least ``floor``."""
         gains = []
-        for grant in self._pool.grants.values():
+        for grant in grants:
             if (gain := self.release(grant, {})) is not None:
                 if gain <= floor:
                     return floor
@@ -99,25 +105,75 @@ class _Endings:
         return min(gains, default=floor)
 
 
-def reserve(pool: Pool, demand: Demand, ranks: int, now: float) -> Reservation:
-    """For a demand that would fit on those of ``ranks`` that are up, if they were empty."""
-    ranks &= pool.up
-    short = units_of(demand) - total_units(pool.free, ranks, demand)
+class _Outlook(NamedTuple):
+    """When a demand is sure to fit on some nodes."""
+
+    start: float
+    #: The units that it lacks now.
+    short: int
+    seats: int
+    #: By rank, the nodes that will have changed by the start.
+    future: dict[int, FreeCounts]
+    #: The jobs that may be running on the nodes.
+    grants: Collection[Grant]
+    endings: _Endings
+
+
+def _outlook(
+    pool: Pool, demand: Demand, seats: int, grants: Collection[Grant], now: float
+) -> _Outlook:
+    short = units_of(demand) - total_units(pool.free, seats, demand)
     start, still_short = now, short
     future: dict[int, FreeCounts] = {}
-    endings = _Endings(pool, demand, ranks)
-    limited = [grant for grant in pool.grants.values() if grant.end < math.inf]
+    endings = _Endings(pool, demand, seats)
+    limited = [grant for grant in grants if grant.end < math.inf]
     for grant in sorted(limited, key=attrgetter("end")):
         if still_short <= 0 and grant.end > start:
             break
         if (gain := endings.release(grant, future)) is not None:
             start, still_short = grant.end, still_short - gain
-    if still_short <= 0:
-        spare = _spare_at_start(pool, demand, ranks, future)
+    return _Outlook(start if still_short <= 0 else math.inf, short, seats, future, grants, endings)
+
+
+def _areas(pool: Pool, demand: Demand, seats: int) -> list[tuple[int, Collection[Grant]]]:
+    """Each set of nodes that the demand may spread over, with the jobs that may run there."""
+    if not pool.is_confined(demand):
+        return [(seats, pool.grants.values())]
+    running: dict[int, list[Grant]] = {}
+    for grant in pool.grants.values():
+        for share in grant.shares:
+            if node := pool.nodes.get(share.rank):
+                running.setdefault(node.allocation, []).append(grant)
+                break
+    return [
+        (area, running.get(pool.seated[area.bit_length() - 1].allocation, []))
+        for area in pool.areas(demand, seats)
+    ]
+
+
+def reserve(pool: Pool, demand: Demand, seats: int, now: float) -> Reservation:
+    """For a demand that would fit on those of ``seats`` that are up, if they were empty."""
+    outlooks, considered = [], []
+    for area, grants in _areas(pool, demand, seats & pool.up):
+        while total_units(pool.capacities, area, demand) >= units_of(demand):
+            outlook = _outlook(pool, demand, area, grants, now)
+            considered.append(outlook.endings)
+            # Without the nodes that are out of time by then, the start may be later still.
+            late = outlook.start < math.inf and area & ~pool.with_time_for(demand, outlook.start)[0]
+            if not late:
+                outlooks.append(outlook)
+                break
+            area ^= late
+    best = min(outlooks, key=attrgetter("start", "short"), default=None)
+    if best is None:
+        start, spare = math.inf, dict(pool.free)
+    elif best.start < math.inf:
+        start, spare = best.start, _spare_at_start(pool, demand, best.seats, best.future)
     else:
-        surplus = endings.least_gain(short) - short
-        start, spare = math.inf, _spare_whatever_ends(pool, demand, ranks, surplus)
-    effort = endings.shares_seen // _SHARES_PER_TRY + len(pool.grants) // _GRANTS_PER_TRY
+        surplus = best.endings.least_gain(best.grants, best.short) - best.short
+        start, spare = math.inf, _spare_whatever_ends(pool, demand, best.seats, surplus)
+    shares_seen = sum(endings.shares_seen for endings in considered)
+    effort = shares_seen // _SHARES_PER_TRY + len(pool.grants) // _GRANTS_PER_TRY
     return Reservation(start, spare, effort)
 
 
@@ -127,13 +183,13 @@ def _left_over(free: FreeCounts, units: int, demand: Demand) -> FreeCounts:
 
 
 def _spare_at_start(
-    pool: Pool, demand: Demand, ranks: int, future: dict[int, FreeCounts]
+    pool: Pool, demand: Demand, seats: int, future: dict[int, FreeCounts]
 ) -> NodeSets:
     """What is spare at a known start. ``future`` has the nodes that will have changed by then."""
     changes: dict[tuple[FreeCounts, FreeCounts], int] = {}
     moved = 0
     for rank, free in future.items():
-        change, bit = (pool.nodes[rank].free, free), 1 << rank
+        change, bit = (pool.nodes[rank].free, free), 1 << pool.nodes[rank].seat
         changes[change] = changes.get(change, 0) | bit
         moved |= bit
     changes |= {(free, free): members & ~moved for free, members in pool.free.items()}
@@ -141,7 +197,7 @@ def _spare_at_start(
     missing = units_of(demand)
     # The nodes that are fullest now are set aside first, which leaves the most for later jobs.
     for (_, free), members in sorted(changes.items()):
-        each, candidates = units_in(free, demand), members & ranks
+        each, candidates = units_in(free, demand), members & seats
         if each and missing and candidates:
             count = min(missing // each, candidates.bit_count())
             chosen = _lowest(candidates, count)
@@ -155,13 +211,13 @@ def _spare_at_start(
     return spare
 
 
-def _spare_whatever_ends(pool: Pool, demand: Demand, ranks: int, surplus: int) -> NodeSets:
+def _spare_whatever_ends(pool: Pool, demand: Demand, seats: int, surplus: int) -> NodeSets:
     """What is spare when the start is unknown: ``surplus`` units, taken from idle nodes."""
     spare: NodeSets = {}
     for free, members in sorted(pool.free.items()):
-        add(spare, free, members & ~ranks)
+        add(spare, free, members & ~seats)
         for capacity, alike in pool.capacities.items():
-            nodes = members & alike & ranks
+            nodes = members & alike & seats
             each = units_in(capacity, demand)
             if nodes and each and free == capacity and surplus > 0:
                 unneeded = _lowest(nodes, surplus // each)
@@ -179,7 +235,7 @@ def _spare_whatever_ends(pool: Pool, demand: Demand, ranks: int, surplus: int) -
     return spare
 
 
-def _lowest(ranks: int, count: int) -> int:
-    if count >= ranks.bit_count():
-        return ranks
-    return ranks & (2 << lowest_ranks(ranks, count)[-1]) - 1 if count else 0
+def _lowest(seats: int, count: int) -> int:
+    if count >= seats.bit_count():
+        return seats
+    return seats & (2 << lowest_seats(seats, count)[-1]) - 1 if count else 0

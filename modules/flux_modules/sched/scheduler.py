@@ -13,6 +13,9 @@ is first in line, and tries that job. One of three things happens:
 The pass goes on until no group is ready or no core is free. A group is *parked*, and holds up
 nobody, while its queue is stopped or it is *stranded*: too large for all the nodes that are up.
 
+In a served instance nodes come and go, and each has an end. A group can use only the nodes that
+have time for its jobs, so it *narrows* as time passes, and may become stranded by that alone.
+
 To add a scheduling policy, add it to ``QueuePolicy``; mypy then asks for it in ``allows_backfill``.
 The order of jobs is ``key_of`` in ``groups.py``, and the choice of nodes is ``Pool.match``.
 """
@@ -22,14 +25,17 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from flux_common.formats.allocation import Share, Shares
 from flux_common.formats.config.queues import QueueConfig, QueuePolicy
 from flux_common.formats.jobspec.constraints import Constraint
 from flux_common.formats.jobspec.spec import Demand
-from flux_modules.sched.free_counts import total_units, units_in, units_of
+from flux_common.protocol.sched import NodeChanges, Prospects
+from flux_modules.sched.free_counts import units_in, units_of
 from flux_modules.sched.groups import BlockedGroups, Failure, Group, GroupQueue, Key, job_of, key_of
 from flux_modules.sched.pool import Grant, Pool
+from flux_modules.sched.prospects import could_be_met
 from flux_modules.sched.reservation import Reservation, reserve
 
 _TRIES_PER_PASS = 1000
@@ -67,14 +73,17 @@ class _Head:
 
 
 class Scheduler:
-    def __init__(self) -> None:
+    def __init__(self, served: bool = False) -> None:
+        self.served = served
         self.pool = Pool()
         self.pending: dict[int, tuple[Key, Group]] = {}
         self.queues: Mapping[str, QueueConfig] = {}
         #: Until the inventory is whole, more nodes may come, so no job is denied.
         self.inventory_is_whole = False
-        #: The ranks that are lost, and can never return.
+        #: The nodes that are lost, and can never return.
         self.gone = 0
+        #: Only a served instance has these, and its inventory is never whole.
+        self.prospects: Prospects | None = None
         #: The job that is being worked on, so that a fault can be blamed on it.
         self.considering: int | None = None
         self._groups: dict[Hashable, Group] = {}
@@ -86,7 +95,7 @@ class Scheduler:
 
     def define_nodes(self, nodes: Iterable[tuple[Share, int]], forget: bool, whole: bool) -> None:
         self.pool.define(nodes, forget)
-        self.inventory_is_whole = whole
+        self.inventory_is_whole, self.prospects = whole, None
         # How jobs with memory are grouped depends on the nodes.
         regrouped = [group for group in self._groups.values() if group.demand.memory]
         for group in regrouped:
@@ -96,13 +105,20 @@ class Scheduler:
             for key, demand in group.jobs.items():
                 self._add(key, demand)
 
+    def change_nodes(self, changes: NodeChanges) -> None:
+        if changes.forget:
+            self.pool.define((), forget=True)
+        self.pool.change(changes.left, changes.nodes)
+        self.prospects = changes.prospects
+        self._reconsider_all()
+
     def define_queues(self, queues: Mapping[str, QueueConfig], started: list[str]) -> None:
         self.queues, self._started = queues, started
         self._reconsider_all()
 
-    def set_gone(self, ranks: int) -> None:
-        if ranks != self.gone:
-            self.gone = ranks
+    def set_gone(self, seats: int) -> None:
+        if seats != self.gone:
+            self.gone = seats
             self._reconsider_all()
 
     def set_states(self, online: int, drained: int) -> None:
@@ -112,7 +128,7 @@ class Scheduler:
             self._changed |= changed
             waiting = [self._parked, self._blocked, *(h.held_back for h in self._heads.values())]
             affected = [group for blocked in waiting for group in blocked.take(changed)]
-            for group in [*affected, *(g for g in self._ready.groups if g.ranks & changed)]:
+            for group in [*affected, *(g for g in self._ready.groups if g.seats & changed)]:
                 self._place(group)
 
     def enqueue(self, jobid: int, priority: int, demand: Demand) -> None:
@@ -155,12 +171,19 @@ class Scheduler:
             return demand.constraint
         return ("and", ("properties", *queue.requires), demand.constraint)
 
-    def ranks_for(self, demand: Demand) -> int:
-        return self.pool.ranks_meeting(self.constraint_of(demand))
+    def seats_for(self, demand: Demand) -> int:
+        return self.pool.seats_meeting(self.constraint_of(demand))
 
-    def could_fit(self, demand: Demand, ranks: int) -> bool:
-        """Whether it would fit on those ranks, if they were up and empty."""
-        return total_units(self.pool.capacities, ranks, demand) >= units_of(demand)
+    def could_ever_run(self, demand: Demand) -> bool:
+        if self.prospects:
+            return could_be_met(self.constraint_of(demand), self.prospects)
+        if not self.inventory_is_whole:
+            return True
+        return self.pool.could_fit(demand, self.seats_for(demand) & ~self.gone)
+
+    def next_narrowing(self) -> float:
+        """When a pass is due even if nothing happens, since a node runs out of time for a job."""
+        return self._narrowing.first_key() or math.inf
 
     def waiting(self) -> Counter[Demand]:
         """How many jobs of the started queues have each demand."""
@@ -187,7 +210,7 @@ class Scheduler:
             for queue, line in self._lines.items()
             if (first := line.first())
             and first.first() < key
-            and (queue == group.demand.queue or first.ranks & group.ranks)
+            and (queue == group.demand.queue or first.seats & group.seats)
         ]
 
     def decide(self, now: float, backfill: bool = True) -> Pass:
@@ -196,6 +219,8 @@ class Scheduler:
         Without ``backfill``, jobs behind one that waits in their queue are left to a later pass.
         """
         decisions = self._pass = Pass(now)
+        while self._narrowing.groups and self.next_narrowing() <= now:
+            self._narrow_first()
         for group in self._hopeless:
             for key, demand in sorted(group.jobs.items()):
                 decisions.denied.append((job_of(key), demand))
@@ -213,10 +238,15 @@ class Scheduler:
         fits = memory and tuple(
             min(units_in(counts, demand), units_of(demand)) for counts in self.pool.capacities
         )
-        name = (nodes, slots, cores, gpus, exclusive, queue, constraint, fits)
+        name = (
+            demand
+            if self.served
+            else (nodes, slots, cores, gpus, exclusive, queue, constraint, fits)
+        )
         if (group := self._groups.get(name)) is None:
-            group = self._groups[name] = Group(name, demand, self.ranks_for(demand))
+            group = self._groups[name] = Group(name, demand)
             group.add(key, demand)
+            self._find_seats(group)
             self._place(group)
         else:
             group.add(key, demand)
@@ -231,23 +261,43 @@ class Scheduler:
         self._heads: dict[str, _Head] = {}
         self._blocked = BlockedGroups()
         self._parked = BlockedGroups()
+        #: The groups that are not stranded yet, by when they will lose a node.
+        self._narrowing: GroupQueue[float] = GroupQueue(attrgetter("narrows_at"))
         #: The groups that can never run. The next pass denies their jobs.
         self._hopeless: list[Group] = []
-        #: The ranks where something has changed that the last pass did not see.
+        #: The seats where something has changed that the last pass did not see.
         self._changed = 0
         for group in self._groups.values():
-            group.ranks = self.ranks_for(group.demand)
+            self._find_seats(group)
             self._place(group)
 
+    def _find_seats(self, group: Group) -> None:
+        group.seats = self.seats_for(group.demand)
+        if self.served:
+            lasting, group.narrows_at = self.pool.with_time_for(group.demand, self._pass.now)
+            group.seats &= lasting
+
+    def _narrow_first(self) -> None:
+        group = self._narrowing.first()
+        assert group
+        self._withdraw(group)
+        head = self._heads.get(group.demand.queue)
+        if head and head.group is group:
+            del self._heads[group.demand.queue]
+            self._wake(head.held_back, -1)
+        self._find_seats(group)
+        self._place(group)
+
     def _place(self, group: Group) -> None:
-        demand = group.demand
-        group.stranded = not self.could_fit(demand, group.ranks & self.pool.up)
+        group.stranded = not self.pool.could_fit(group.demand, group.seats & self.pool.up)
         if not group.stranded:
             self._line_up(group)
+            if group.narrows_at < math.inf:
+                self._narrowing.add(group)
             return
         self._withdraw(group)
         self._parked.add(group)
-        if self.inventory_is_whole and not self.could_fit(demand, group.ranks & ~self.gone):
+        if not self.could_ever_run(group.demand):
             self._hopeless.append(group)
 
     def _line_up(self, group: Group) -> None:
@@ -264,6 +314,7 @@ class Scheduler:
         self._ready.discard(group)
         self._blocked.discard(group)
         self._parked.discard(group)
+        self._narrowing.discard(group)
         for head in self._heads.values():
             head.held_back.discard(group)
 
@@ -291,7 +342,7 @@ class Scheduler:
             if not (group := min(firsts, key=Group.first, default=None)):
                 break
             key = group.first()
-            if self.groups_ahead(group, key) and self.pool.match(group.jobs[key], group.ranks):
+            if self.groups_ahead(group, key) and self.pool.match(group.jobs[key], group.seats):
                 self._catch_up()  # It has another queue's reservation to respect.
             group.start_over()
             self._ready.discard(group)
@@ -326,7 +377,7 @@ class Scheduler:
 
     def _reservation(self, head: _Head) -> Reservation:
         if head.reservation is None:
-            head.reservation = reserve(self.pool, head.demand, head.group.ranks, self._pass.now)
+            head.reservation = reserve(self.pool, head.demand, head.group.seats, self._pass.now)
             self._pass.waste += head.reservation.effort
         return head.reservation
 
@@ -346,7 +397,7 @@ class Scheduler:
             demand = group.jobs[key]
             end = decisions.now + demand.duration if demand.duration else math.inf
             decisions.work += 1
-            shares = pool.match(demand, group.ranks)
+            shares = pool.match(demand, group.seats)
             if not shares:
                 self._blocked.add(group)
                 self._pass_over(group, key, [])
@@ -357,7 +408,7 @@ class Scheduler:
             decisions.granted.append((jobid, shares))
             self.dequeue(jobid)
             for head in self._heads.values():
-                head.stale |= head not in heads and bool(head.group.ranks & group.ranks)
+                head.stale |= head not in heads and bool(head.group.seats & group.seats)
             if not group.jobs or (following := group.candidate()) is None:
                 return
             if following > next_in_line or decisions.work >= _TRIES_PER_PASS:
@@ -374,7 +425,7 @@ class Scheduler:
         demand, limits = group.jobs[key], [reservation.spare for reservation in binding]
 
         def fails(memory: int) -> bool:
-            return not self.pool.match(demand._replace(memory=memory), group.ranks, limits)
+            return not self.pool.match(demand._replace(memory=memory), group.seats, limits)
 
         # The least memory with which it fails, or 0 if it would fail without any.
         memory = (
@@ -409,14 +460,14 @@ class Scheduler:
         binding = {
             head: reservation
             for head in heads
-            if head.group.ranks & group.ranks
+            if head.group.seats & group.seats
             and (reservation := self._reservation(head)).binds(end)
         }
         if not binding:
             return shares
-        if allowed := self.pool.match(demand, group.ranks, [r.spare for r in binding.values()]):
+        if allowed := self.pool.match(demand, group.seats, [r.spare for r in binding.values()]):
             for reservation in binding.values():
-                reservation.use(demand, allowed)
+                reservation.use(self.pool, demand, allowed)
             return allowed
         for head in binding:
             head.held_back.add(group)

@@ -83,8 +83,12 @@ def matching_ranks(
     everything: int,
     with_property: Callable[[str], int],
     of_host: Callable[[str], int],
+    of_idset: Callable[[str], int] | None = None,
 ) -> int:
-    """The bit set of the ranks that meet a constraint."""
+    """The bit set of the ranks that meet a constraint.
+
+    Where a node's bit is not its rank, ``of_idset`` gives the bits of the ranks in an idset.
+    """
 
     def having(name: str) -> int:
         return ~with_property(name[1:]) if name.startswith("^") else with_property(name)
@@ -95,6 +99,8 @@ def matching_ranks(
                 return reduce(and_, map(having, names), -1)
             case ("hostlist", *texts):
                 return reduce(or_, map(of_host, Hostlist(texts)), 0)
+            case ("ranks", *texts) if of_idset:
+                return reduce(or_, map(of_idset, texts), 0)
             case ("ranks", *texts):
                 size = everything.bit_length()
                 return reduce(or_, (bitset.from_idset(text, size) for text in texts), 0)
