@@ -10,17 +10,25 @@ from flux.job._id import JobID
 from flux.job.event import event_watch
 from flux_common.constants import FLUX_JOB_STATE_RUN
 from flux_common.errors import invalid
+from flux_common.host.contact import read_contact
 
 __all__ = ["FluxURIResolver", "JobURI"]
 
 
 class JobURI:
-    """A native URI, with its ``local`` and ``remote`` forms."""
+    """A native URI, with its ``local`` and ``remote`` forms.
+
+    For ``dir:DIR``, those forms name the socket of the leader that serves DIR now.
+    """
 
     def __init__(self, uri: str, remote_hostname: str | None = None) -> None:
-        self.uri = uri
-        self.netloc, self.path = _dialing.split(uri)
-        self.scheme = "ssh" if self.netloc else "local"
+        if directory := _dialing.served_directory(uri):
+            contact = read_contact(directory)
+            self.uri, self.scheme = f"dir:{directory}", "dir"
+            self.netloc, self.path = contact.host, _dialing.split(contact.local_uri)[1]
+        else:
+            self.netloc, self.path = _dialing.split(uri)
+            self.uri, self.scheme = uri, "ssh" if self.netloc else "local"
         self.local = f"local://{self.path}"
         host = self.netloc or remote_hostname or os.uname().nodename
         self.remote = f"ssh://{host}{os.path.abspath(self.path)}"
@@ -39,7 +47,7 @@ class FluxURIResolver:
         A PATH is job ids, ``.`` and ``..`` between slashes, and starts at the top if one leads.
         The first three may end in ``?local``, ``?remote`` or ``?wait``, joined by ``&``.
         """
-        if uri.startswith(("local://", "ssh://")):
+        if uri.startswith(("local://", "ssh://", "dir:")):
             return JobURI(uri)
         target, _, query = uri.partition("?")
         flags = set(parse_qs(query, keep_blank_values=True))
@@ -58,7 +66,7 @@ class FluxURIResolver:
             else:
                 found = JobURI(_broker_search.of_slurm_job(path, "here" in flags))
         else:
-            raise invalid(f"{scheme} is not a URI scheme: use jobid, pid, slurm, local or ssh")
+            raise invalid(f"{scheme} is not a URI scheme: use jobid, pid, slurm, dir, local or ssh")
         if flags & {"local", "remote"}:
             return JobURI(found.local if "local" in flags else found.remote)
         return found

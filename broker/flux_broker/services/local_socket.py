@@ -291,10 +291,14 @@ class Listener:
         credentials = connection.getsockopt(
             socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size
         )
+        self.admit(connection, is_owner=_CREDENTIALS.unpack(credentials)[1] == os.geteuid())
+
+    def admit(self, connection: socket.socket, is_owner: bool) -> None:
+        """Serve a client, or tell it why not. The door brings its clients in this way too."""
         client = Client(self, connection)
         self.clients[client] = None
         self.router.attach(client)
-        if _CREDENTIALS.unpack(credentials)[1] != os.geteuid():
+        if not is_owner:
             client.drop(OSError(errno.EPERM, "this instance belongs to another user"))
         elif not _has_room_for(connection.fileno()):
             sentence = f"the broker has too many connections ({len(self.clients) - 1}): close some"

@@ -1,13 +1,25 @@
-"""Reaches the broker that a native URI names: ``local:///PATH`` or ``ssh://HOST/PATH``.
+"""Reaches the broker of a native URI: ``local:///PATH``, ``ssh://HOST/PATH`` or ``dir:DIR``.
 
-A path is taken as it stands: nothing in it is an escape, a query or shell syntax.
+A path is taken as it stands: nothing in it is an escape, a query or shell syntax. Only DIR may
+begin with ``~``, since a shell leaves that alone in the middle of an argument.
 """
 
 import errno
 import os
 import socket
 
-from flux_common.errors import invalid
+from flux_common.errors import describe, invalid
+
+_FAILURE = "Unable to connect to Flux"
+
+
+def served_directory(uri: str) -> str | None:
+    """The absolute path in ``dir:DIR``, or None for a URI of another kind."""
+    if not uri.startswith("dir:"):
+        return None
+    if uri == "dir:":
+        raise invalid("dir: must be followed by the directory that 'flux serve' was given")
+    return os.path.abspath(os.path.expanduser(uri.removeprefix("dir:")))
 
 
 def split(uri: str) -> tuple[str, str]:
@@ -18,7 +30,7 @@ def split(uri: str) -> tuple[str, str]:
         return "", rest
     if scheme == "ssh" and authority and path:
         return authority, slash + path
-    examples = "local:///tmp/flux-x/local-0 or ssh://node1/tmp/flux-x/local-0"
+    examples = "local:///tmp/flux-x/local-0, ssh://node1/tmp/flux-x/local-0 or dir:DIR"
     raise invalid(f"{uri} is not a Flux URI, such as {examples}")
 
 
@@ -37,12 +49,18 @@ def enclosing() -> str:
     if uri := os.environ.get("FLUX_URI"):
         return uri
     sentence = "no Flux instance is running here (FLUX_URI is not set); try 'flux start'"
-    raise FileNotFoundError(errno.ENOENT, f"Unable to connect to Flux: {sentence}")
+    raise FileNotFoundError(errno.ENOENT, f"{_FAILURE}: {sentence}")
 
 
 def open_socket(url: str | bytes | None) -> socket.socket:
     """A connected, blocking socket. With no URI, to the instance that we run in."""
-    authority, path = split(os.fsdecode(url) if url else enclosing())
+    uri = os.fsdecode(url) if url else enclosing()
+    if directory := served_directory(uri):
+        try:
+            return _open_served(directory)
+        except OSError as error:
+            raise OSError(error.errno, f"{_FAILURE}: {describe(error)}") from None
+    authority, path = split(uri)
     if is_here(authority):
         return open_local(path)
     from flux.core import _ssh
@@ -59,6 +77,28 @@ def open_local(path: str) -> socket.socket:
         connection.close()
         missing = error.errno == errno.ENOENT
         problem = "was not found" if missing else f"failed: {error.strerror or error}"
-        sentence = f"Unable to connect to Flux: broker socket {path} {problem}"
+        sentence = f"{_FAILURE}: broker socket {path} {problem}"
         raise OSError(error.errno or errno.ENAMETOOLONG, sentence) from None
     return connection
+
+
+def _open_served(directory: str) -> socket.socket:
+    """The contact file is read for each connection, so this finds whichever leader runs now."""
+    from flux_common.host.contact import read_contact
+
+    contact = read_contact(directory)
+    if contact.host == os.uname().nodename:
+        try:
+            return open_local(split(contact.local_uri)[1])
+        except ConnectionRefusedError:
+            sentence = f"the leader of {directory} (process {contact.pid} on this host) has died"
+            advice = f"start another with 'flux serve {directory}'"
+            raise OSError(errno.ECONNREFUSED, f"{sentence}: {advice}") from None
+        except OSError:
+            pass  # A container or a batch job may have a /tmp of its own, so try the door.
+    from flux.core import _relay
+    from flux_common.host.helper_python import python_command
+
+    relay = python_command("from flux.core._door import main; main()")
+    # In a session of its own, the relay gets none of the signals of the client's terminal.
+    return _relay.start([*relay, directory], "its relay was killed", own_session=True)

@@ -34,13 +34,19 @@ def main(
     """Run a command or a shell whose flux commands go to another instance.
 
     TARGET is anything that flux uri takes. All connections to another host share one ssh session.
+    With dir:DIR there is no ssh, and the command goes on while one leader follows another.
 
     Example: flux proxy $(flux job last) flux jobs -a
     """
-    authority, path = _dialing.split(str(FluxURIResolver().resolve(target)))
+    uri = str(FluxURIResolver().resolve(target))
     words = command[1:] if command and command[0] == "--" else command or []
     for name in _JOB_VARIABLES:
         os.environ.pop(name, None)
+    if _dialing.served_directory(uri):
+        _dialing.open_socket(uri).close()
+        os.environ["FLUX_URI"] = uri
+        return asyncio.run(_supervise(words, nohup, _never_ends()))
+    authority, path = _dialing.split(uri)
     if _dialing.is_here(authority):
         os.environ["FLUX_URI"] = f"local://{os.path.abspath(path)}"
         return asyncio.run(_supervise(words, nohup, _watch(_dialing.open_local(path))))
@@ -53,6 +59,10 @@ def main(
         listener.listen(socket.SOMAXCONN)
         os.environ.update(FLUX_URI=f"local://{directory}/local", FLUX_PROXY_REMOTE=authority)
         return asyncio.run(_supervise(words, nohup, _forward(listener, relay)))
+
+
+async def _never_ends() -> None:
+    await asyncio.Event().wait()
 
 
 async def _watch(broker: socket.socket) -> None:

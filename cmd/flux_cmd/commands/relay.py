@@ -1,3 +1,4 @@
+import errno
 import os
 import socket
 import sys
@@ -8,7 +9,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from flux.core._dialing import open_local
-from flux.core._ssh import GREETING
+from flux.core._relay import greeting
 from flux_common.errors import describe
 
 _CHUNK = 1 << 18
@@ -27,10 +28,10 @@ def main(
     try:
         broker = open_local(path)
     except OSError as error:
-        reason = describe(error).removeprefix("Unable to connect to Flux: ").replace("\n", " ")
-        _write(GREETING + os.fsencode(f"{error.errno} {reason}\n"))
+        reason = describe(error).removeprefix("Unable to connect to Flux: ")
+        _write(greeting(error.errno or errno.EIO, reason))
         return 1
-    _write(GREETING + b"0\n")
+    _write(greeting())
     if many:
         _serve_many(path, broker)
     else:

@@ -2,6 +2,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+import flux
 from flux.uri import FluxURIResolver
 from flux_cmd.display.terminal import shown_name
 
@@ -14,13 +15,16 @@ def main(
 ) -> None:
     """Print the URI at which an instance is reached.
 
-    TARGET is a job id, a path of them such as ID/ID, .. or /, pid:PID, slurm:JOBID, or a URI.
+    TARGET is a job id, a path of them such as ID/ID, .. or /, pid:PID, slurm:JOBID, dir:DIR for
+    a directory of flux serve, or a URI.
 
     Example: flux uri --wait $(flux batch -n4 work.sh)
     """
     if local and remote:
         raise ValueError("--local and --remote exclude each other")
-    if "://" not in target:
+    if target.startswith("dir:"):
+        flux.Flux(target).close()  # A leader that was killed has left its contact file behind.
+    elif "://" not in target:
         for flag in ["wait"] * wait + ["local"] * local:
             target += f"{'&' if '?' in target else '?'}{flag}"
     uri = FluxURIResolver().resolve(target)
