@@ -4,6 +4,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 import flux
+from flux_cmd.instance.broker_tree import broker_ranks
 from flux_cmd.instance.remote import RemoteCommands
 from flux_common.formats.idset import IDset
 from flux_common.host.user_environment import user_environment
@@ -80,8 +81,11 @@ def _working_directory(directory: str | None) -> str:
 
 
 def _targets(handle: flux.Flux, jobid: str | None, wanted: str, excluded: str) -> list[int]:
-    ranks = range(int(handle.attr_get("size"))) if jobid is None else _ranks_of_job(handle, jobid)
-    every = IDset(f"0-{len(ranks) - 1}")
+    if jobid is None:
+        ranks = {rank: rank for rank in broker_ranks(handle)}
+    else:
+        ranks = dict(enumerate(_ranks_of_job(handle, jobid)))
+    every = IDset(ranks)
     chosen = every if wanted == "all" else IDset(wanted)
     if invalid := chosen - every:
         raise ValueError(f"One or more invalid --ranks specified: {invalid}")

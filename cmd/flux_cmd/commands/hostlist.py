@@ -11,6 +11,7 @@ import flux
 import flux.job
 from flux.job import JobID
 from flux_cmd.framework.cli import reworded
+from flux_cmd.instance.broker_tree import hosts_by_rank
 from flux_common.formats.hostlist import MAX_HOSTS, Hostlist, hosts_by_line
 from flux_common.formats.idset import IDset
 from flux_common.host.reading import read_document
@@ -105,7 +106,7 @@ def _read(source: str, fallback: bool) -> list[Hostlist]:
     if source == "local":
         source = os.environ.get("FLUX_JOB_ID", "instance")
     if source == "instance":
-        return [Hostlist(_handle().attr_get("hostlist"))]
+        return [Hostlist(hosts_by_rank(_handle()).values())]
     if source in ("avail", "available"):
         from flux.resource import resource_list
 

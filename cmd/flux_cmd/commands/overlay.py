@@ -8,7 +8,7 @@ from typer import Argument, Option
 import flux
 from flux_cmd.display.terminal import Color, paint, printable, wants_color
 from flux_cmd.framework.cli import reworded, warn
-from flux_cmd.instance.broker_tree import Tree
+from flux_cmd.instance.broker_tree import Tree, is_served
 from flux_common.constants import FLUX_RPC_STREAMING
 from flux_common.formats.hostlist import Hostlist
 from flux_common.formats.idset import IDset
@@ -23,7 +23,7 @@ _COLORS = {"offline": "33", "partial": "33", "degraded": "31", "lost": "1;31"}
 def _fetch(handle: flux.Flux, timeout: str = "0") -> Tree:
     with reworded(TimeoutError, f"rank 0 did not answer within {timeout}"):
         answer = handle.rpc("overlay.tree", None, 0).wait_for(parse_fsd(timeout) or -1).get()
-    return Tree(answer, list(Hostlist(handle.attr_get("hostlist"))))
+    return Tree(answer, None if is_served(handle) else Hostlist(handle.attr_get("hostlist")))
 
 
 def status(
@@ -64,6 +64,8 @@ def status(
             changes.get()
             changes.reset()
         tree = _fetch(handle, timeout)
+        if top not in tree.status:
+            raise ValueError(f"rank {top} has left the instance")
     if summary:
         print(tree.status[top])
         return
@@ -103,7 +105,7 @@ def errors(timeout: _Timeout = "30s") -> None:
     tree = _fetch(flux.Flux(), timeout)
     hosts: dict[str, list[str]] = {}
     for rank, reason in sorted(tree.why.items()):
-        if tree.status[rank] == "lost":
+        if tree.status.get(rank) == "lost":
             hosts.setdefault(reason, []).append(tree.hosts[rank])
     for reason, names in hosts.items():
         print(f"{Hostlist(names)}: {printable(reason)}")

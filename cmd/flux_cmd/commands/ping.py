@@ -8,8 +8,8 @@ import flux
 from flux.rpc import RPC
 from flux_cmd.display.terminal import printable
 from flux_cmd.framework.cli import about
+from flux_cmd.instance.broker_tree import hosts_by_rank
 from flux_common.constants import FLUX_NODEID_ANY, FLUX_NODEID_UPSTREAM
-from flux_common.formats.hostlist import Hostlist
 from flux_common.formats.units import parse_fsd, parse_size
 from flux_common.protocol.wire import MAX_MESSAGE
 
@@ -79,7 +79,8 @@ def main(
 
 def _address(handle: flux.Flux, target: str, rank: str | None) -> tuple[str, str, int]:
     """The destination as it was typed, the service, and the rank to send to."""
-    hosts = Hostlist(handle.attr_get("hostlist"))
+    # A host with several brokers stands for the first of them.
+    hosts = {host: number for number, host in reversed(hosts_by_rank(handle).items())}
     where, _, service = target.rpartition("!")
     if not where and not rank and (target.isdecimal() or target in (*_SPECIAL_RANKS, *hosts)):
         where, service = target, "broker"
@@ -90,4 +91,4 @@ def _address(handle: flux.Flux, target: str, rank: str | None) -> tuple[str, str
         return where, service, int(where)
     if where not in hosts:
         raise ValueError(f"{where} is not a rank or a host of this instance")
-    return where, service, list(hosts).index(where)
+    return where, service, hosts[where]

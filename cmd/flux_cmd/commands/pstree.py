@@ -14,6 +14,7 @@ from flux.job.info import JobInfo
 from flux.job.list import JobList
 from flux_cmd.display import terminal
 from flux_cmd.framework.values import split_commas
+from flux_cmd.instance.broker_tree import broker_ranks
 from flux_cmd.jobs.job_table import job_format
 from flux_cmd.jobs.nested import ask_instance, jobs_of
 from flux_common import constants
@@ -172,7 +173,7 @@ class _ThisInstance(JobInfo):
     """The root of the tree, made to look like a job."""
 
     def __init__(self, handle: flux.Flux) -> None:
-        size = int(handle.attr_get("size"))
+        size = len(broker_ranks(handle))
         listed = {"id": 0, "name": ".", "state": constants.FLUX_JOB_STATE_RUN}
         listed |= {"userid": int(handle.attr_get("security.owner")), "ntasks": size, "nnodes": size}
         super().__init__(listed | {"t_run": float(handle.attr_get("broker.starttime"))})

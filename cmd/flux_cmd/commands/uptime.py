@@ -4,6 +4,7 @@ from contextlib import suppress
 
 import flux
 from flux.resource import resource_status
+from flux_cmd.instance.broker_tree import broker_ranks
 from flux_common.formats.units import fsd
 
 
@@ -21,7 +22,7 @@ def main() -> None:
         f"{time.strftime('%H:%M:%S')} {life['state']} {fsd(life['duration'])}",
         f"owner {owner}",
         f"depth {handle.attr_get('instance-level')}",
-        f"size {handle.attr_get('size')}",
+        f"size {len(broker_ranks(handle))}",
     ]
     notices = []
     # The modules that know these are not there while the instance starts or ends.

@@ -47,7 +47,7 @@ def _title(view: View, width: int) -> Text:
     attrs, now = view.attrs, time.time()
     path = respelt_attribute("jobid-path", attrs["jobid-path"])
     left = printable(f"flux {path}" + (f"  queue {view.queue}" if view.queue else ""))
-    facts = [f"size {attrs['size']}", f"up {_span(now - float(attrs['broker.starttime']))}"]
+    facts = [f"size {view.size}", f"up {_span(now - float(attrs['broker.starttime']))}"]
     if attrs["instance-level"] != "0":
         facts.insert(1, f"depth {attrs['instance-level']}")
     if view.expiration:

@@ -7,6 +7,7 @@ from flux.job.info import JobInfo
 from flux.job.list import job_list
 from flux.job.stats import JobStats
 from flux.resource.list import resource_list
+from flux_cmd.instance.broker_tree import broker_ranks
 from flux_common import constants
 from flux_common.formats.fields import get_treedict
 
@@ -32,6 +33,8 @@ class View:
         #: The queue that is shown, or None for all queues.
         self.queue = queue
         self.cursor = 0
+        #: The number of brokers, which changes in a served instance.
+        self.size = 0
         self.usage: list[Usage] = []
         self.counts = JobStats(handle)
         self.queues: list[QueueLine] = []
@@ -41,6 +44,7 @@ class View:
     def refresh(self, rows: int) -> None:
         """Ask for everything anew. ``rows`` is how many jobs fit on the screen."""
         resources = resource_list(self.handle)
+        self.size = len(broker_ranks(self.handle))
         answers = [
             self.handle.rpc(topic, {})
             for topic in ("job-list.job-stats", "job-manager.queue-status", "config.get")
