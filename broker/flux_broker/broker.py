@@ -19,12 +19,14 @@ from flux_broker.router import Router
 from flux_broker.services.attributes import check_quorum
 from flux_broker.services.instance_service import InstanceService
 from flux_broker.services.log import Log
+from flux_common.errors import invalid
 from flux_common.formats.config.settings import kill_timeouts
 from flux_common.formats.hostlist import Hostlist
 from flux_common.formats.idset import IDset
 from flux_common.formats.units import parse_fsd
 from flux_common.module import Machine, Module, Request, Turn, request, stream
 from flux_common.module.base import ENDING
+from flux_common.protocol.membership import Welcome
 
 _HEARTBEAT_SECONDS = 2.0
 # How long the children may take to leave. One that takes longer exits when it finds us gone.
@@ -64,7 +66,7 @@ class Broker:
         self.turn = turn
         self.machine = machine
         self.rank = position.rank
-        self.size = position.topology.size
+        self.size = position.first_rank + position.topology.size
         self.attrs = attrs
         self.config = config
         self._position = position
@@ -72,8 +74,8 @@ class Broker:
         self._changed = asyncio.Event()
         # A parallel launcher has started every child, so at the end each is waited for. With a host
         # table, some may never have been started.
-        launched = attrs.get("broker.boot-method") in ("simple", "pmix")
-        self._children_expected = len(position.topology.children(self.rank)) if launched else 0
+        launched = attrs.get("broker.boot-method") in ("simple", "pmix", "join")
+        self._children_expected = len(position.topology.children(position.place)) * launched
         #: Set once the broker is to shut down.
         self.exit_code: int | None = None
         self.ending = self.handing_over = self.modules_loaded = False
@@ -87,7 +89,7 @@ class Broker:
         self._enter(State.INIT)
 
         self.router = Router(self.rank)
-        self.overlay = self.router.paths = Overlay(self, self.router, position, transport)
+        self.overlay = self.router.paths = self._make_overlay(transport)
         # The broker's own services are parts of one module, which is never unloaded.
         port = ModulePort(self.router, Module, "broker", self)
         self._builtin = port.module
@@ -100,6 +102,9 @@ class Broker:
             self.router.offer_service(name, port)
         self.overlay.membership.listeners.append(lambda _: self._changed.set())
 
+    def _make_overlay(self, transport: Transport | None) -> Overlay:
+        return Overlay(self, self.router, self._position, transport)
+
     def log(self, source: str, level: int, text: str) -> None:
         self._log.write(source, level, text)
 
@@ -111,7 +116,7 @@ class Broker:
 
     def begin_ending(self, signal: int = 0) -> None:
         """On rank 0, at the first sign of the end: no more jobs start, and running ones end."""
-        if not self.ending:
+        if not (self.ending or self.handing_over):
             self.ending = True
             self.loader.tell_modules(ENDING, {"signal": signal})
 
@@ -145,10 +150,10 @@ class Broker:
         """Run until ``stop``. Rank 0 stops by itself when ``program`` has run."""
         try:
             try:
-                await self.loader.load_all()
+                await self._load()
+                self.modules_loaded = True
             finally:
                 self.overlay.start()  # Even after a failure, since the children must be told.
-            self.modules_loaded = True
             self.on_ready()
             self._enter(State.JOIN if self.rank else State.QUORUM)
             await self._wait_for_start()
@@ -162,10 +167,16 @@ class Broker:
         assert self.exit_code is not None
         return self.exit_code
 
-    # What the overlay reports
+    async def _load(self) -> None:
+        await self.loader.load_all()
 
-    def on_welcome(self, hostlist: str) -> None:
-        self.attrs["hostlist"] = hostlist
+    # What the overlay asks and reports
+
+    def greeting(self, last_event: int) -> Welcome:
+        return Welcome(last_event, {"hostlist": self.attrs["hostlist"]}, None)
+
+    def on_welcome(self, welcome: Welcome) -> None:
+        self.attrs |= welcome.attrs
         self._changed.set()
 
     def on_expelled(self, reason: str) -> None:
@@ -190,10 +201,16 @@ class Broker:
     @stream("broker.shutdown")
     def _shutdown(self, request: Request) -> None:
         """Answers once. The stream stays open, so the caller sees it end when the broker exits."""
-        request.reply({})
-        if self.rank == 0:
+        if request.get("keep_running", bool, False):
+            self.hand_over()
+        elif self.rank == 0:
             self.begin_ending()
+        request.reply({})
         self.hang_up()
+
+    def hand_over(self) -> None:
+        """Get ready to exit, and to leave the nodes and their jobs to the next leader."""
+        raise invalid("only the jobs of an instance that 'flux serve' started can keep running")
 
     # Life
 
@@ -204,14 +221,15 @@ class Broker:
         position, attrs = self._position, self.attrs
         attrs.setdefault("broker.quorum", str(self.size))
         check_quorum(attrs, self.size)
+        depth = len(position.topology.levels_below(0)) + bool(position.first_rank)
         attrs |= {
             "rank": str(self.rank),
             "size": str(self.size),
             "hostlist": Hostlist(position.hosts).encode(),
             "broker.starttime": f"{self.machine.now():.2f}",
             "tbon.level": str(len(position.ancestors)),
-            "tbon.maxlevel": str(len(position.topology.levels_below(0))),
-            "tbon.descendants": str(len(position.topology.descendants(self.rank))),
+            "tbon.maxlevel": str(depth),
+            "tbon.descendants": str(len(position.topology.descendants(position.place))),
         }
         if position.ancestors:
             attrs["tbon.parent-endpoint"] = position.ancestors[0].endpoint
@@ -278,14 +296,18 @@ class Broker:
             self.begin_ending()
         await self.loader.unload_all()
         self._enter(State.SHUTDOWN)
-        if self.rank == 0:
+        await self._see_children_off()
+        self._builtin.close()
+        self.overlay.close()
+
+    def _all_children_are_here(self) -> bool:
+        return len(self.overlay.children) >= self._children_expected
+
+    async def _see_children_off(self) -> None:
+        if self.rank == 0 and not self.handing_over:
             self.overlay.shut_down_children()
         if self.overlay.shutting_down:
             # A child that has yet to connect would otherwise keep trying until its time ran out.
-            await self._until(
-                lambda: len(self.overlay.children) >= self._children_expected, _STRAGGLER_SECONDS
-            )
+            await self._until(self._all_children_are_here, _STRAGGLER_SECONDS)
             limit = parse_fsd(self.attrs.get("broker.shutdown-timeout", _GOODBYE_TIME))
             await self._until(lambda: not self.overlay.children, limit)
-        self._builtin.close()
-        self.overlay.close()

@@ -1,4 +1,4 @@
-"""Starts an instance, or one broker of it. ``start`` is the only way into this package.
+"""Starts an instance, or one broker of it. ``start`` is the way in for ``flux start``.
 
 It reads the configuration, settles the attributes, and checks all that can be checked beforehand.
 Then this process becomes a broker (``system.process``), or forks several (``system.supervisor``).
@@ -52,7 +52,7 @@ def start(arguments: BrokerArguments) -> int:
     Bad arguments raise ``ValueError`` or ``OSError``, with a sentence for the user.
     """
     try:
-        setup = _set_up(arguments)
+        setup = set_up(arguments)
         local = _plan(arguments.local, setup) if arguments.local else None
     except (OSError, ValueError):
         # A file may be missing on this node alone, and the other copies would wait for us.
@@ -76,7 +76,7 @@ def start(arguments: BrokerArguments) -> int:
     return run_broker(setup, exchange)
 
 
-def _set_up(arguments: BrokerArguments) -> BrokerSetup:
+def set_up(arguments: BrokerArguments) -> BrokerSetup:
     given = dict(map(_attribute, arguments.settings))
     if arguments.local and (rundir := arguments.local.existing_rundir) is not None:
         if rundir and not os.path.isdir(rundir):

@@ -21,7 +21,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from flux_broker.boot import certificate
 from flux_broker.boot.host_table import HostTable
@@ -46,6 +46,8 @@ class Introduction(NamedTuple):
 
 class Verdict(NamedTuple):
     all_are_ready: bool
+    #: What rank 0 has to tell the others, in JSON's types.
+    news: Any = None
 
 
 Record = TypeVar("Record", Introduction, BrokerAddress, Verdict)
@@ -58,7 +60,7 @@ def from_table(table: HostTable, attrs: dict[str, str], transport: ZmqTransport)
     transport.keys = keys = certificate.load(table.certificate)
     transport.ipv6 = table.ipv6
     if topology.children(rank):
-        _allow_descriptors(len(topology.children(rank)))
+        allow_descriptors(len(topology.children(rank)))
         attrs["tbon.endpoint"] = table.endpoint(rank, "connect")
         transport.bind(table.endpoint(rank, "bind"), [keys.public])
     ancestors = [
@@ -69,15 +71,23 @@ def from_table(table: HostTable, attrs: dict[str, str], transport: ZmqTransport)
 
 
 def from_launcher(
-    exchange: Exchange, attrs: dict[str, str], transport: ZmqTransport, prepare: Callable[[], None]
+    exchange: Exchange,
+    attrs: dict[str, str],
+    transport: ZmqTransport,
+    prepare: Callable[[], Any],
+    hear: Callable[[Any], None] = lambda _: None,
 ) -> TreePosition:
-    """A broker that fails to ``prepare`` or listen raises that error, and the rest CalledOff."""
+    """A broker that fails to ``prepare`` or listen raises that error, and the rest CalledOff.
+
+    ``prepare`` may give the transport other keys. All brokers ``hear`` what it returns on rank 0.
+    """
     rank = exchange.rank
     topology = Topology.parse(attrs["tbon.topo"], exchange.size)
     transport.keys = certificate.Keys.generate()
     problem: OSError | None = None
+    news = None
     try:
-        prepare()
+        news = prepare()
     except OSError as error:
         problem = error
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
@@ -92,7 +102,7 @@ def from_launcher(
         address = BrokerAddress(rank, "")
         try:
             if all(broker.key for broker in (me, *below)):
-                _allow_descriptors(len(topology.children(rank)))
+                allow_descriptors(len(topology.children(rank)))
                 address = _listen(rank, me, below, attrs, transport)
         except OSError as error:
             problem = error
@@ -103,13 +113,14 @@ def from_launcher(
     ancestors = [_get(exchange, other, BrokerAddress) for other in topology.ancestors(rank)]
     if rank == 0:
         parents = (_get(exchange, parent, BrokerAddress) for parent in set(topology.parents))
-        _put(exchange, Verdict(all(parent.endpoint for parent in parents)))
+        _put(exchange, Verdict(all(parent.endpoint for parent in parents), news))
     exchange.barrier()
 
     verdict = _get(exchange, 0, Verdict)
     exchange.finalize()
     if not verdict.all_are_ready:
         raise problem or CalledOff(1)
+    hear(verdict.news)
     hosts = [] if rank else [broker.host for broker in (me, *below)]
     return TreePosition(rank, topology, ancestors, hosts)
 
@@ -141,18 +152,22 @@ def _listen(
     same_files = one_node and all(broker.mounts == me.mounts for broker in below)
     if same_files and not int(attrs.get("tbon.prefertcp", "0")):
         return BrokerAddress(rank, transport.bind(f"ipc://{attrs['rundir']}/tbon-{rank}"))
+    wildcard = any_tcp_port(attrs, for_other_hosts=not one_node)
+    return BrokerAddress(rank, transport.bind(wildcard, [broker.key for broker in below]), me.key)
+
+
+def any_tcp_port(attrs: dict[str, str], for_other_hosts: bool) -> str:
+    """The endpoint to bind to, on the network that ``tbon.interface-hint`` chooses."""
     from flux_broker.boot import interfaces  # It imports psutil, which is slow.
 
     address = interfaces.choose(attrs.get("tbon.interface-hint", "default-route"))
-    if address.is_loopback and not one_node:
-        problem = f"other hosts cannot reach {me.host} at {address}"
+    if address.is_loopback and for_other_hosts:
+        problem = f"other hosts cannot reach {attrs['hostname']} at {address}"
         raise OSError(errno.EADDRNOTAVAIL, f"{problem}: see -Stbon.interface-hint")
-    host = address if address.version == 4 else f"[{address}]"
-    endpoint = transport.bind(f"tcp://{host}:*", [broker.key for broker in below])
-    return BrokerAddress(rank, endpoint, me.key)
+    return f"tcp://{address}:*" if address.version == 4 else f"tcp://[{address}]:*"
 
 
-def _allow_descriptors(children: int) -> None:
+def allow_descriptors(children: int) -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(
         resource.RLIMIT_NOFILE, (max(soft, min(children + _SPARE_DESCRIPTORS, hard)), hard)

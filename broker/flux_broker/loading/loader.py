@@ -86,7 +86,8 @@ class Loader:
 
     async def load_all(self) -> None:
         for listing in self._listings:
-            await self.load(listing.name, [])
+            if listing.name not in self._loaded:
+                await self.load(listing.name, [])
 
     async def unload_all(self) -> None:
         self._shutting_down = True

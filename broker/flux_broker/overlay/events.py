@@ -2,6 +2,9 @@
 
 Publishers wait for the slowest broker. Rank 0 marks an event now and then, and each broker tells
 its parent when all of its subtree has a marked one. What came after that is rank 0's backlog.
+
+An event's number begins with the *epoch*, which counts the leaders that a served instance has had.
+So numbers only rise, though each leader counts anew.
 """
 
 from collections import deque
@@ -16,6 +19,15 @@ _MARKED = 1
 _BYTES_PER_MARK = 256 << 10
 # Each event counts as this many bytes more, since small ones take time too.
 _EVENT_COST = 256
+_EPOCH_SHIFT = 40
+
+
+def epoch_of(number: int) -> int:
+    return number >> _EPOCH_SHIFT
+
+
+def before_first_event(epoch: int) -> int:
+    return epoch << _EPOCH_SHIFT
 
 
 class Events(Port):
@@ -63,6 +75,12 @@ class Events(Port):
         # relieves it comes through the links.
         self.note_backlog(min(self._marked_bytes, CONGESTED + 1))
 
+    def skip_to(self, number: int) -> None:
+        """Go on from this event, since those before it were numbered by an earlier leader."""
+        self.latest = max(self.latest, number)
+        self._history.clear()
+        self._history_bytes = 0
+
     def receive(self, event: Message) -> None:
         if event.tag == self.latest + 1:
             self._accept(event, event.encode())
@@ -80,5 +98,7 @@ class Events(Port):
 
     def since(self, seen: int) -> list[bytes] | None:
         """The frames of the events after ``seen``, or None when some are no longer held."""
+        if seen >= self.latest or epoch_of(seen) != epoch_of(self.latest):
+            return []
         first = len(self._history) - (self.latest - seen)
         return list(self._history)[first:] if first >= 0 else None

@@ -55,6 +55,8 @@ class PacketKind(IntEnum):
     #: A pulse that asks for an ECHO, to learn whether a closed connection has come back.
     PROBE = 5
     ECHO = 6
+    #: Belongs to no link. It holds an application for ranks, or the leader's answer to one.
+    APPLICATION = 7
 
 
 class Header(NamedTuple):
@@ -70,6 +72,10 @@ class Header(NamedTuple):
     @classmethod
     def of(cls, packet: bytes) -> "Header | None":
         return cls._make(_HEADER.unpack_from(packet)) if len(packet) >= _HEADER.size else None
+
+
+def body_of(packet: bytes) -> bytes:
+    return packet[_HEADER.size :]
 
 
 def _decode(body: bytes) -> Message:

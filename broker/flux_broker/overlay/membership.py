@@ -65,6 +65,10 @@ class Membership:
         down = {rank: self._known[rank] for rank in (*self._lost, *self._detached)}
         return MembershipChange(dict(self._lost), list(self._detached), dict(self.up), down)
 
+    @property
+    def has_detached(self) -> bool:
+        return bool(self._detached)
+
     def joined(self, brokers: dict[int, BrokerInfo]) -> None:
         up, restarted = {}, {}
         for rank, info in brokers.items():

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Protocol
 
-from flux_broker.overlay.events import Events
+from flux_broker.overlay.events import Events, epoch_of
 from flux_broker.overlay.link import CROWDED, WINDOW, Header, Link, PacketKind
 from flux_broker.overlay.membership import Membership, Routes
 from flux_broker.overlay.topology import BrokerAddress, TreePosition
@@ -26,7 +26,7 @@ from flux_common.protocol import membership as protocol
 from flux_common.protocol.messages import unreachable
 from flux_common.protocol.wire import CONTROL, EVENT, MAX_BACKLOG, REQUEST, Message
 
-_TICKS_TO_TIMEOUT = 30
+TICKS_TO_TIMEOUT = 30
 # How long an ancestor has to adopt us. One that is silent has probably failed with our parent, so
 # we soon try the next. Rank 0 is the last, and gets the full timeout.
 _TICKS_TO_ADOPT = 3
@@ -40,12 +40,26 @@ _RECONNECT_STEPS = 10
 _PROBE_SECONDS = 0.02
 
 _SILENT = "it stopped answering"
+# So many links that were given up are remembered. A child on an older one is told to move on.
+_MAX_RETIRED_LIVES = 2048
+
+
+class Receiver(Protocol):
+    """Takes what arrives from the network."""
+
+    def from_parent(self, packet: bytes) -> None: ...
+
+    def from_child(self, address: bytes, packet: bytes) -> None: ...
+
+    def parent_hung_up(self) -> None: ...
+
+    def child_hung_up(self) -> None: ...
 
 
 class Transport(Protocol):
     """The network. It keeps order, may lose packets when a connection breaks, and never blocks."""
 
-    def start(self, receiver: "Overlay") -> None: ...
+    def start(self, receiver: Receiver) -> None: ...
 
     def connect(self, parent: BrokerAddress) -> None:
         """Leave the present parent, if any, and keep trying to reach this one."""
@@ -61,7 +75,9 @@ class Transport(Protocol):
 class Owner(Host, Protocol):
     """The broker, with what the overlay has to tell it."""
 
-    def on_welcome(self, hostlist: str) -> None: ...
+    def greeting(self, last_event: int) -> protocol.Welcome: ...
+
+    def on_welcome(self, welcome: protocol.Welcome) -> None: ...
 
     def stop(self, exit_code: int) -> None: ...
 
@@ -73,21 +89,19 @@ class Owner(Host, Protocol):
 
 class Overlay:
     _me: protocol.BrokerInfo
+    _ticker: asyncio.TimerHandle | None = None
 
     def __init__(
         self, host: Owner, router: Router, position: TreePosition, transport: Transport | None
     ) -> None:
-        timeout = parse_fsd(host.attrs["tbon.peer-timeout"])
         self.children: dict[int, Link] = {}
-        self.events = Events(
-            len(position.topology.levels_below(position.rank)) > 1, self._pass_event
-        )
-        self.membership = Membership(_TICKS_TO_TIMEOUT, self._evict)
+        may_adopt = len(position.topology.levels_below(position.place)) > 1
+        self.events = Events(may_adopt or (host.served and not host.rank), self._pass_event)
+        self.membership = Membership(TICKS_TO_TIMEOUT, self._evict)
         self._host = host
         self._router = router
         self._position = position
         self._transport = transport
-        self._tick_seconds = timeout / _TICKS_TO_TIMEOUT
         endpoint = (
             position.ancestors[0].endpoint if position.rank else host.attrs.get("tbon.endpoint", "")
         )
@@ -106,26 +120,29 @@ class Overlay:
         router.outlets["event.publish"] = self.events
 
     def start(self) -> None:
+        self._me = self._describe()
+        if self._transport:
+            self._transport.start(self)
+            self._schedule_tick()
+        if self._host.rank == 0:
+            self.membership.joined({0: self._me})
+        else:
+            self._try_next_ancestor()
+
+    def _describe(self) -> protocol.BrokerInfo:
         host = self._host
-        self._me = protocol.BrokerInfo(
+        return protocol.BrokerInfo(
             host=host.attrs["hostname"],
             life=host.machine.token(),
             started=host.machine.now(),
             path=1 << len(self._position.ancestors),
             **host.machine.describe(),
         )
-        if self._transport:
-            self._transport.start(self)
-            self._after(self._tick_seconds, self._tick)
-        if host.rank == 0:
-            self.membership.joined({0: self._me})
-        else:
-            self._try_next_ancestor()
 
-    def shut_down_children(self) -> None:
+    def shut_down_children(self, exit_code: int = 0) -> None:
         self.shutting_down = True
         for link in self.children.values():
-            _tell_child(link, protocol.Shutdown())
+            _tell_child(link, protocol.Shutdown(exit_code))
 
     def disconnect(self, rank: int) -> None:
         """Declare a child lost. It exits, and its own children attach to this broker."""
@@ -144,7 +161,9 @@ class Overlay:
 
     def toward(self, rank: int, origin: Port) -> Port:
         link = self._routes.links.get(rank) or self._parent
-        if link is None or link is origin or not 0 <= rank < self._host.size:
+        # A node of a served instance may not have heard of the latest ranks yet.
+        exists = rank >= 0 and (rank < self._host.size or self._host.served)
+        if link is None or link is origin or not exists:
             raise OSError(errno.EHOSTUNREACH, f"No route to host: rank {rank} is not online")
         return link
 
@@ -179,7 +198,7 @@ class Overlay:
                 self._refuse(address, header.life)
                 return
             if link:
-                self._lose(link, "it was started again")
+                self._make_way_for_new_link(link)
             link = self.children[header.sender] = self._new_link(header.sender, header.life)
             self._make_room_for_children()
         link.address = address
@@ -236,18 +255,28 @@ class Overlay:
     def _after(self, seconds: float, callback: Callable[[], None]) -> asyncio.TimerHandle:
         return self._host.loop.call_later(seconds, lambda: None if self._closed else callback())
 
+    def _schedule_tick(self) -> None:
+        if self._ticker:
+            self._ticker.cancel()
+        seconds = parse_fsd(self._host.attrs["tbon.peer-timeout"]) / TICKS_TO_TIMEOUT
+        self._ticker = self._after(seconds, self._tick)
+
     def _tick(self) -> None:
-        self._after(self._tick_seconds, self._tick)
+        self._schedule_tick()
         self.membership.tick()
         for link in self._links():
             link.silent_ticks += 1
-            adopting = link is self._parent and not link.welcomed
-            limit = _TICKS_TO_ADOPT if adopting and self._untried_ancestors else _TICKS_TO_TIMEOUT
-            # A first join is limited by broker.quorum-timeout instead.
-            if link.silent_ticks > limit and (self.joined or not adopting):
+            if link.silent_ticks > self._ticks_allowed(link):
                 self._lose(link, _SILENT)
             else:
                 link.pulse()
+
+    def _ticks_allowed(self, link: Link) -> float:
+        if link is not self._parent or link.welcomed:
+            return TICKS_TO_TIMEOUT
+        if not self.joined:
+            return math.inf  # A first join is limited by broker.quorum-timeout instead.
+        return _TICKS_TO_ADOPT if self._untried_ancestors else TICKS_TO_TIMEOUT
 
     def _probe_children(self) -> None:
         for link in self.children.values():
@@ -288,10 +317,13 @@ class Overlay:
         elif self._untried_ancestors and not self.shutting_down:
             self._try_next_ancestor()
         else:
-            # If only our own link is cut, the children can still reach rank 0 without us.
-            if not (link.welcomed and reason == _SILENT):
-                self.shut_down_children()
-            self._expel(f"lost {name}: {reason}")
+            self._out_of_ancestors(f"lost {name}: {reason}", link.welcomed and reason == _SILENT)
+
+    def _out_of_ancestors(self, sentence: str, may_be_cut_off: bool) -> None:
+        # If only our own link is cut, the children can still reach rank 0 without us.
+        if not may_be_cut_off:
+            self.shut_down_children()
+        self._expel(sentence)
 
     def _close_link(self, link: Link, sentence: str) -> None:
         link.closed = True
@@ -300,15 +332,21 @@ class Overlay:
     # The parent
 
     def _try_next_ancestor(self) -> None:
+        self._dial(self._untried_ancestors.pop(0))
+
+    def _dial(self, address: BrokerAddress) -> None:
         assert self._transport
-        address = self._untried_ancestors.pop(0)
         self._transport.connect(address)
         self._parent = self._new_link(address.rank, self._host.machine.token())
         self._router.outlets["log.append"] = self._parent
         self._make_room_for_children()
         self._me = self._me._replace(parent=address.rank)
+        last_event = self.events.latest if self.joined else None
+        self._tell_parent(protocol.Hello(protocol.VERSION, self._subtree(), last_event))
+
+    def _subtree(self) -> dict[int, protocol.BrokerInfo]:
         brokers = {self._host.rank: self._me, **self._routes.brokers}
-        self._tell_parent(protocol.Hello(brokers, self.events.latest if self.joined else None))
+        return _shifted(brokers, -self._host.machine.now())
 
     def _tell_parent(self, news: protocol.FromChild) -> None:
         if self._parent:
@@ -323,19 +361,31 @@ class Overlay:
     def _parent_says(self, link: Link, news: protocol.FromParent) -> None:
         match news:
             case protocol.Welcome():
-                link.welcomed = True
-                if not self.joined:
-                    self._join(news)
+                self._on_welcome(link, news)
             case protocol.Shutdown():
-                self.shut_down_children()
-                self._host.stop(0)
+                self.shut_down_children(news.exit_code)
+                self._host.stop(news.exit_code)
+            case protocol.Refusal():
+                self._on_refusal(f"rank {link.peer} has refused this broker: {news.reason}")
             case _:
                 unreachable(news)
 
-    def _join(self, welcome: protocol.Welcome) -> None:
+    def _on_refusal(self, sentence: str) -> None:
+        self._out_of_ancestors(sentence, may_be_cut_off=False)
+
+    def _on_welcome(self, link: Link, welcome: protocol.Welcome) -> None:
+        # A parent says it again when a new leader has taken over.
+        again, link.welcomed = link.welcomed, True
+        is_new_leader = again or epoch_of(welcome.last_event) > epoch_of(self.events.latest)
+        if self.joined and not is_new_leader:
+            return
         self.joined = True
-        self.events.latest = welcome.last_event
-        self._host.on_welcome(welcome.hostlist)
+        self.events.skip_to(welcome.last_event)
+        self._host.on_welcome(welcome)
+        self._schedule_tick()
+        for child in self.children.values():
+            if child.welcomed:
+                self._welcome(child, self.events.latest)
         for child, hello in list(self._early_hellos.items()):
             self._on_hello(child, hello)
         self._early_hellos.clear()
@@ -345,7 +395,11 @@ class Overlay:
     def _child_says(self, link: Link, news: protocol.FromChild) -> None:
         match news:
             case protocol.Hello():
-                if self.joined:
+                if refusal := protocol.refusal_of(news.version, self._host.attrs["version"]):
+                    text = f"refused rank {link.peer}, which runs another release"
+                    self._host.log("overlay", syslog.LOG_ERR, text)
+                    _tell_child(link, refusal)
+                elif self.joined:
                     self._on_hello(link, news)
                 elif news.last_event is None:
                     self._early_hellos[link] = news
@@ -368,18 +422,21 @@ class Overlay:
         if missed is None:
             self._lose(link, "it has missed more events than are kept")
             return
-        link.welcomed = True
-        link.events_taken = self.events.latest if hello.last_event is None else hello.last_event
-        _tell_child(link, protocol.Welcome(self.events.latest, self._host.attrs["hostlist"]))
+        self._welcome(link, self.events.latest - len(missed))
         for frame in missed:
             link.send_frame(frame)
         if self.shutting_down:
-            _tell_child(link, protocol.Shutdown())
+            _tell_child(link, protocol.Shutdown(0))
         self._on_joined(link, hello.brokers)
 
+    def _welcome(self, link: Link, events_taken: int) -> None:
+        link.welcomed, link.events_taken = True, events_taken
+        _tell_child(link, self._host.greeting(self.events.latest))
+
     def _on_joined(self, link: Link, brokers: dict[int, protocol.BrokerInfo]) -> None:
-        brokers = self._routes.add(link, protocol.decoded_brokers(brokers))
-        self._tell_parent(protocol.Joined(brokers))
+        now = self._host.machine.now()
+        brokers = self._routes.add(link, _shifted(protocol.decoded_brokers(brokers), now))
+        self._tell_parent(protocol.Joined(_shifted(brokers, -now)))
         if self._host.rank == 0:
             self.membership.joined(brokers)
 
@@ -390,14 +447,20 @@ class Overlay:
         if self._host.rank == 0:
             self.membership.gone(lost, detached)
 
-    def _forget_child(self, link: Link, reason: str) -> None:
+    def _make_way_for_new_link(self, old: Link) -> None:
+        self._lose(old, "it was started again")
+
+    def _forget_child(self, link: Link, reason: str | None) -> None:
+        """Without a reason for its loss, the child is only detached, like those below it."""
         del self.children[link.peer]
         self._early_hellos.pop(link, None)
         # When a child is silent, it may be we who are cut off. Then only rank 0 can judge it.
-        in_doubt = reason == _SILENT and self._host.rank != 0
+        in_doubt = not reason or (reason == _SILENT and self._host.rank != 0)
         self._retired_lives[link.life] = PacketKind.MOVE_ON if in_doubt else PacketKind.RESET
+        if len(self._retired_lives) > _MAX_RETIRED_LIVES and self._host.served:
+            del self._retired_lives[next(iter(self._retired_lives))]
         self._refuse(link.address, link.life)
-        self._on_gone(link, {link.peer: reason}, list(self._routes.links))
+        self._on_gone(link, {link.peer: reason} if reason else {}, list(self._routes.links))
         self._report_events_taken()
         self._host.on_child_left()
 
@@ -421,6 +484,16 @@ class Overlay:
                 self._tell_parent(protocol.EventsTaken(taken))
             else:
                 self.events.taken_by_all(taken)
+
+
+def _shifted(
+    brokers: dict[int, protocol.BrokerInfo], seconds: float
+) -> dict[int, protocol.BrokerInfo]:
+    """Turns each ``ends_at`` from a date into seconds from now, or back. Zero stays never."""
+    return {
+        rank: info._replace(ends_at=info.ends_at + seconds or -1e-6) if info.ends_at else info
+        for rank, info in brokers.items()
+    }
 
 
 def _tell_child(link: Link, news: protocol.FromParent) -> None:

@@ -78,3 +78,10 @@ class TreePosition(NamedTuple):
     ancestors: list[BrokerAddress]
     #: Every rank's host name. Only rank 0 needs them at bootstrap; it tells the others.
     hosts: list[str]
+    #: The rank at the root of ``topology``. A group that joins a served instance has its own tree.
+    first_rank: int = 0
+
+    @property
+    def place(self) -> int:
+        """This broker's number in ``topology``."""
+        return self.rank - self.first_rank

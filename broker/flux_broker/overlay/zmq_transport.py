@@ -17,9 +17,10 @@ from contextlib import suppress
 
 import zmq
 from zmq.utils import z85
+from zmq.utils.monitor import parse_monitor_message
 
 from flux_broker.boot.certificate import Keys
-from flux_broker.overlay.overlay import Overlay
+from flux_broker.overlay.overlay import Receiver
 from flux_broker.overlay.topology import BrokerAddress
 from flux_broker.system.rundir import make_room_for_socket
 from flux_common.formats.units import parse_fsd
@@ -86,7 +87,7 @@ class ZmqTransport:
     keys: Keys
     #: Whether names are looked up as IPv6 addresses.
     ipv6 = False
-    _receiver: Overlay
+    _receiver: Receiver
 
     def __init__(
         self,
@@ -94,6 +95,8 @@ class ZmqTransport:
         attrs: Mapping[str, str],
         log: Callable[[str, int, str], None],
     ) -> None:
+        #: Called when the parent does not admit our key.
+        self.on_refused: Callable[[], None] = lambda: None
         self._log = log
         self._loop = loop
         self._attrs = attrs
@@ -135,7 +138,7 @@ class ZmqTransport:
         self._socket_file = path
         return router.getsockopt_string(zmq.LAST_ENDPOINT)
 
-    def start(self, receiver: Overlay) -> None:
+    def start(self, receiver: Receiver) -> None:
         self._receiver = receiver
         if self._zap:
             self._key_checker = _WatchedSocket(self._loop, self._zap, self._check_key)
@@ -207,11 +210,15 @@ class ZmqTransport:
         on_hangup: Callable[[], None],
     ) -> list[_WatchedSocket]:
         def read_hangup(monitor: zmq.Socket[bytes]) -> None:
-            monitor.recv_multipart(_NOWAIT)
-            on_hangup()
+            event = parse_monitor_message(monitor.recv_multipart(_NOWAIT))["event"]
+            if event == zmq.EVENT_DISCONNECTED:
+                on_hangup()
+            else:
+                self.on_refused()
 
         self._monitors += 1
-        monitor = socket.get_monitor_socket(zmq.EVENT_DISCONNECTED, f"inproc://{self._monitors}")
+        events = zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+        monitor = socket.get_monitor_socket(events, f"inproc://{self._monitors}")
         return [
             _WatchedSocket(self._loop, socket, read_one),
             _WatchedSocket(self._loop, monitor, read_hangup),

@@ -46,6 +46,7 @@ def _expanded_path(text: str) -> None:
 #: The default of each setting, and its check. Settings named ``tbon.*`` may be in TOML too.
 _SETTINGS: dict[str, tuple[str | None, Callable[[str], object]]] = {
     "broker.boot-method": (None, str),
+    "broker.grace": (None, _positive_duration),
     "broker.quorum": (None, _positive_number),
     "broker.quorum-timeout": ("2m", _positive_duration),
     "broker.quorum-warn": (None, _positive_duration),
@@ -79,6 +80,7 @@ _FACTS = {
     *("security.owner", "size", "tbon.descendants", "tbon.endpoint", "tbon.level"),
     *("parent-kvs-namespace", "tbon.maxlevel", "tbon.parent-endpoint", "version"),
 }
+_FROM_LEADER = {"broker.grace", "hostlist", "size", "tbon.peer-timeout"}
 # Names here belong to Flux, so an unknown one is a mistake or a feature that we lack.
 _RESERVED_PREFIXES = ("broker.", "tbon.", "log-", "content.", "conf.", "cron.")
 
@@ -123,6 +125,15 @@ def initial(given: dict[str, str]) -> dict[str, str]:
         "jobid-path": "/",
         "security.owner": str(os.geteuid()),
         "version": VERSION,
+    }
+
+
+def for_nodes(attrs: dict[str, str]) -> dict[str, str]:
+    """What the nodes of a served instance take from their leader, users' own attributes too."""
+    return {
+        name: value
+        for name, value in attrs.items()
+        if name in _FROM_LEADER or not (name in _SETTINGS or name in _FACTS)
     }
 
 

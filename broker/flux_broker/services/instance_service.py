@@ -81,6 +81,8 @@ class InstanceService:
     def _note_change(self, change: MembershipChange) -> None:
         ranks = [*change.lost, *change.detached, *change.up]
         self._changed_at |= dict.fromkeys(ranks, self._host.machine.now())
+        for rank in change.lost if self._host.served else ():
+            del self._changed_at[rank]
 
     @request("overlay.tree")
     def _describe_tree(self, _: Request) -> TreeState:

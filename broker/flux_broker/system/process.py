@@ -29,7 +29,7 @@ from flux_broker.system.rundir import make_room_for_socket, rundir
 from flux_common.errors import invalid
 from flux_common.formats.exit_status import SIGNAL_BASE
 from flux_common.formats.units import parse_fsd
-from flux_common.module import Turn
+from flux_common.module import Machine, Turn
 
 
 @dataclass(frozen=True)
@@ -48,12 +48,16 @@ class BrokerSetup:
         return "broker.rc2_none" not in self.attrs
 
 
-def run_broker(setup: BrokerSetup, exchange: Exchange | None) -> int:
+def run_broker(
+    setup: BrokerSetup,
+    exchange: Exchange | None,
+    kind: "Callable[[BrokerSetup, ExitStack], BrokerProcess] | None" = None,
+) -> int:
     signals.block()
     setup.attrs["broker.pid"] = str(os.getpid())
     with ExitStack() as cleanup:
         try:
-            return _Process(setup, cleanup).run(exchange)
+            return (kind or BrokerProcess)(setup, cleanup).run(exchange)
         except CalledOff as ending:
             return int(ending.args[0])
 
@@ -66,7 +70,9 @@ def call_off(exchange: Exchange | None) -> None:
         bootstrap.decline(exchange)
 
 
-class _Process:
+class BrokerProcess:
+    """A broker of ``flux start``. The package ``served`` has those of a served instance."""
+
     def __init__(self, setup: BrokerSetup, cleanup: ExitStack) -> None:
         self._setup = setup
         self._attrs = attrs = setup.attrs
@@ -94,8 +100,7 @@ class _Process:
         if setup.verbose:
             _describe(position, attrs)
         parallel_launchers.forget()
-        attrs["size"] = str(position.topology.size)
-        nesting.enter(attrs, position.rank)
+        self._enter_surroundings(position)
         socket_path = self._socket_path(position.rank)
         os.environ["FLUX_URI"] = attrs["local-uri"] = f"local://{socket_path}"
 
@@ -104,20 +109,30 @@ class _Process:
         if position.rank:
             machine.give_way()
         show_log = partial(_show, self._log_files)
-        broker = Broker(
-            loop, turn, machine, self._transport, position, attrs, setup.config, show_log
-        )
-        self._broker = broker
+        self._broker = broker = self._make_broker(turn, machine, position, show_log)
         machine.log = broker.log
         broker.hang_up = self._hang_up
         loop.set_exception_handler(partial(_log_fault, broker))
         listener = Listener(broker, broker.router, socket_path)
         cleanup.callback(listener.close)
-        broker.on_ready = listener.start_accepting
+        broker.on_ready = partial(self._on_ready, listener)
         # Jobs make many small objects and almost no cycles, so collect garbage less often.
         gc.freeze()
         gc.set_threshold(20_000, 20, 100)
         return loop.run_until_complete(broker.run(self._run_program))
+
+    def _enter_surroundings(self, position: TreePosition) -> None:
+        self._attrs["size"] = str(position.topology.size)
+        nesting.enter(self._attrs, position.rank)
+
+    def _make_broker(
+        self, turn: Turn, machine: Machine, position: TreePosition, show_log: Callable[[str], None]
+    ) -> Broker:
+        attrs, config = self._attrs, self._setup.config
+        return Broker(self._loop, turn, machine, self._transport, position, attrs, config, show_log)
+
+    def _on_ready(self, listener: Listener) -> None:
+        listener.start_accepting()
 
     async def _run_program(self) -> int:
         """What rank 0 does once the instance is up."""
@@ -141,6 +156,9 @@ class _Process:
         if self._setup.has_program and not (self._setup.command or os.isatty(0)):
             problem = "stdin is not a tty - can't run interactive shell"
             raise invalid(f"{problem}: give a command, or srun --pty")
+        self._open_log_file()
+
+    def _open_log_file(self) -> None:
         if path := self._attrs.get("log-filename"):
             file = open(path, "a", encoding="utf-8", errors="backslashreplace")  # noqa: SIM115
             self._log_files.append(self._cleanup.enter_context(file))
@@ -164,22 +182,30 @@ class _Process:
         assert exchange
         prepare = partial(self._prepare, exchange.rank)
         meet = partial(bootstrap.from_launcher, exchange, attrs, transport, prepare)
-        return self._wait_for(meet, exchange)
+        return self._wait_for_copies(meet, exchange, "flux start")
 
-    def _wait_for(self, meet: Callable[[], TreePosition], exchange: Exchange) -> TreePosition:
-        """A barrier blocks, so it runs on a thread while we watch the clock and the signals."""
+    def _wait_for_copies(
+        self, meet: Callable[[], TreePosition], exchange: Exchange, command: str, more: float = 0.0
+    ) -> TreePosition:
+        """Waits for ``broker.quorum-timeout``, and so many seconds ``more``."""
         limit = self._attrs["broker.quorum-timeout"]
         problem = (
             f"the instance could not start: rank {exchange.rank} waited {limit} in PMI for the "
-            f"rest of the launcher's {exchange.size} copies, which must all run flux start"
+            f"rest of the launcher's {exchange.size} copies, which must all run {command}"
         )
         timer = self._loop.call_later(
-            parse_fsd(limit), self._end_bootstrap, OSError(errno.ETIMEDOUT, problem)
+            parse_fsd(limit) + more, self._end_bootstrap, OSError(errno.ETIMEDOUT, problem)
         )
+        try:
+            return self._wait_for(meet)
+        finally:
+            timer.cancel()
+
+    def _wait_for(self, meet: Callable[[], TreePosition]) -> TreePosition:
+        """``meet`` blocks, so it runs on a thread while we watch the clock and the signals."""
         with closing(WorkerThread(self._loop, "bootstrap")) as thread:
             thread.submit(meet, self._end_bootstrap, self._end_bootstrap)
             outcome = self._loop.run_until_complete(self._bootstrapped)
-        timer.cancel()
         if isinstance(outcome, Exception):
             raise outcome
         return outcome

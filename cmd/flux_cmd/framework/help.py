@@ -24,7 +24,7 @@ Options:
 Example: flux start -s4 flux run -N4 hostname"""
 
 _SECTIONS = {
-    "Start and reach instances": "start shutdown proxy uri broker keygen",
+    "Start and reach instances": "start serve join shutdown proxy uri broker keygen",
     "Run jobs": "run submit bulksubmit batch alloc",
     "Follow and control jobs": "jobs top watch cancel job update pgrep pkill pstree",
     "Resources and queues": "resource queue hostlist R",

@@ -59,6 +59,7 @@ class Host(Protocol):
     """The broker, as its modules see it. They only read these attributes."""
 
     rank: int
+    #: In a served instance this grows. It is the highest rank that was ever given, plus one.
     size: int
     attrs: dict[str, str]
     config: dict[str, Any]

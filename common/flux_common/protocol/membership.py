@@ -5,6 +5,7 @@ On the link between a child and its parent, each of these is the payload of a co
     child                          parent
     Hello           ------>                   when the link is new
                     <------        Welcome    followed by the events that the child has missed
+                    <------        Refusal    instead, if the child speaks another version
     Joined, Gone    ------>                   as the child's own subtree changes
     EventsTaken     ------>                   now and then
                     <------        Shutdown   when the instance ends
@@ -16,11 +17,20 @@ turns up again, it is told to exit with the request ``broker.evict``, as its job
 
 Rank 0 streams each ``MembershipChange`` on ``overlay.members``, beginning with one that holds the
 whole state. It answers ``overlay.tree`` with a ``TreeState``.
+
+In a served instance, the first broker of a ``flux join`` begins with an ``Application``, outside
+any link, and rank 0 answers with an ``Admission`` or a ``Refusal``. Ranks are never used twice, so
+a lost one is reported once and then forgotten. When a new leader takes over, each broker passes
+another ``Welcome`` down to its children.
 """
 
 from typing import Any, NamedTuple
 
 from flux_common.protocol.messages import Codec, decoded
+
+#: Raise this when brokers of the last release would misunderstand those of this one, modules
+#: included. The first field of ``Hello`` and ``Application``, and all of ``Refusal``, never change.
+VERSION = 1
 
 #: The reason for the loss of a broker that has said ``Goodbye``.
 LEFT_IN_ORDER = "it has shut down"
@@ -45,13 +55,15 @@ class BrokerInfo(NamedTuple):
     group_size: int = 1
     #: The name that ``flux provision`` gave the group's allocation, if it asked for it.
     allocation: str = ""
-    #: When its time runs out, by the clock of the broker that holds this record. Zero is never.
+    #: When it will begin to leave, by the clock of the broker that holds this record. Zero is
+    #: never. On a link this is the number of seconds until then, since clocks differ.
     ends_at: float = 0.0
     #: The group leaves once it has had no job for so many seconds. Zero is never.
     idle_timeout: float = 0.0
 
 
 class Hello(NamedTuple):
+    version: int
     #: The child and all that are below it, by rank.
     brokers: dict[int, BrokerInfo]
     #: The number of the last event that the child has, or None if it joins for the first time.
@@ -79,17 +91,39 @@ class Goodbye(NamedTuple):
 
 class Welcome(NamedTuple):
     last_event: int
-    hostlist: str
+    #: The attributes that all brokers of the instance have in common.
+    attrs: dict[str, str]
+    #: Only in a served instance, whose nodes have no configuration of their own.
+    config: dict[str, Any] | None
 
 
 class Shutdown(NamedTuple):
-    pass
+    exit_code: int
+
+
+class Refusal(NamedTuple):
+    reason: str
+
+
+class Application(NamedTuple):
+    version: int
+    #: How many ranks are wanted.
+    size: int
+
+
+class Admission(NamedTuple):
+    first_rank: int
+    size: int
+    #: The ``life`` of each of these brokers, which shows that they were the ones admitted.
+    life: int
 
 
 FromChild = Hello | Joined | Gone | EventsTaken | Goodbye
-FromParent = Welcome | Shutdown
+FromParent = Welcome | Shutdown | Refusal
+Answer = Admission | Refusal
 FROM_CHILD: Codec[FromChild] = Codec(FromChild)
 FROM_PARENT: Codec[FromParent] = Codec(FromParent)
+ANSWERS: Codec[Answer] = Codec(Answer)
 
 
 class MembershipChange(NamedTuple):
@@ -110,6 +144,14 @@ class TreeState(NamedTuple):
     #: When each rank last came or went.
     changed_at: dict[int, float]
     now: float
+
+
+def refusal_of(version: object, release: str) -> Refusal | None:
+    """What a broker of this ``release`` says to one that speaks this version, if it is another."""
+    if version == VERSION:
+        return None
+    problem = f"it runs release {release}, whose protocol has version {VERSION}"
+    return Refusal(f"{problem}, and this broker's has {version!r:.20}: use one release everywhere")
 
 
 def decoded_brokers(brokers: dict[int, Any]) -> dict[int, BrokerInfo]:

@@ -1,0 +1,50 @@
+import math
+import os
+from typing import Annotated
+
+from typer import Argument, Option
+
+from flux_broker.served.node_process import JoinOptions, join
+from flux_common.formats.units import parse_fsd
+
+
+def main(
+    directory: Annotated[str, Argument(metavar="DIR")],
+    time_limit: Annotated[
+        str, Option("-t", "--time-limit", metavar="FSD", help="Be gone after this long.")
+    ] = "inf",
+    idle_timeout: Annotated[
+        str, Option("--idle-timeout", metavar="FSD", help="Leave after this long with no job.")
+    ] = "inf",
+    allocation: Annotated[
+        str, Option("--allocation", metavar="NAME", help="The name that flux provision gave it.")
+    ] = "",
+    settings: Annotated[
+        list[str] | None, Option("-S", "--setattr", metavar="NAME=VALUE", help="Set an attribute.")
+    ] = None,
+    verbose: Annotated[bool, Option("-v", "--verbose", help="Print each broker's rank.")] = False,
+) -> int:
+    """Add this node to the instance that 'flux serve DIR' has started, and run its jobs.
+
+    The copies that a launcher such as srun --mpi=pmi2, mpirun or flux run starts join together.
+    Under Slurm, PBS or Flux they find their time limit by themselves. A node that leaves because
+    of that, of being idle, of SIGTERM or of 'flux shutdown' exits with 0.
+
+    Example: srun --mpi=pmi2 -N4 flux join --idle-timeout=5m ~/campaign
+    """
+    if not directory.strip():
+        raise ValueError("DIR is empty; is a variable unset?")
+    idle = _duration("--idle-timeout", idle_timeout)
+    options = JoinOptions(
+        directory=os.path.abspath(directory.removeprefix("dir:")),
+        time_limit=_duration("--time-limit", time_limit),
+        idle_timeout=0.0 if idle == math.inf else idle,
+        allocation=allocation,
+    )
+    return join(options, settings or [], verbose)
+
+
+def _duration(option: str, text: str) -> float:
+    if seconds := parse_fsd(text):
+        return seconds
+    raise ValueError(f"{option} must be above zero; leave it out for no limit")

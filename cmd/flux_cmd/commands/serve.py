@@ -1,0 +1,54 @@
+import os
+from typing import Annotated
+
+from typer import Argument, Option
+
+from flux_broker.served.leader_process import AlreadyServed, serve
+from flux_broker.start import BrokerArguments
+from flux_cmd.commands.start import BrokerOptions
+from flux_cmd.framework.cli import warn
+from flux_common.formats.units import parse_fsd
+
+
+def main(
+    options: BrokerOptions,
+    directory: Annotated[str, Argument(metavar="DIR")],
+    run_jobs: Annotated[bool, Option("--run-jobs", help="Run jobs on this host too.")] = False,
+    grace: Annotated[
+        str,
+        Option("--grace", metavar="FSD", help="How long nodes keep their tasks with no leader."),
+    ] = "10m",
+    foreground: Annotated[
+        bool, Option("--foreground", help="Stay in the foreground, and show the log.")
+    ] = False,
+) -> int:
+    """Start a leader in the background, with its state and its log in DIR.
+
+    A leader keeps a queue of jobs for the nodes that 'flux join' brings. Commands reach it at the
+    URI dir:DIR, until 'flux shutdown' ends it. If it is killed, start it again, on any host that
+    sees DIR and with the same options: it adopts the jobs that are still running.
+
+    Example: flux serve ~/campaign
+    """
+    if not directory.strip():
+        raise ValueError("DIR is empty; is a variable unset?")
+    if directory.startswith("~"):
+        raise ValueError(f"no shell has expanded the ~ in {directory}; write $HOME")
+    if not parse_fsd(grace):
+        raise ValueError("--grace must be above zero")
+    directory = os.path.abspath(directory.removeprefix("dir:"))
+    settings = [f"broker.grace={grace}", *(options.settings or [])]
+    settings += ["resource.leader-runs-jobs=1"] if run_jobs else []
+    arguments = BrokerArguments(
+        settings=settings,
+        config_path=options.config_path,
+        conf=options.conf or [],
+        verbose=options.verbose not in (None, "0"),
+    )
+    try:
+        return serve(directory, arguments, foreground)
+    except AlreadyServed as served:
+        leader = served.args[0]
+        where = f"process {leader.pid} on {leader.host}"
+        warn(f"{directory} is served already, by {where}, which is left as it is")
+        return int(foreground)
