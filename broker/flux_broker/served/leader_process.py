@@ -27,6 +27,7 @@ from flux_broker.overlay.topology import Topology, TreePosition
 from flux_broker.overlay.zmq_transport import ZmqTransport
 from flux_broker.served.leader import Leader
 from flux_broker.services.config_check import config_warnings
+from flux_broker.services.door import Door
 from flux_broker.services.local_socket import Listener
 from flux_broker.start import BrokerArguments, set_up
 from flux_broker.system import signals
@@ -176,6 +177,8 @@ class _LeaderProcess(BrokerProcess):
         super().__init__(setup, cleanup)
         self._directory = self._attrs["statedir"]
         self._report_ready = on_ready
+        # The door closes after all else, since its clients take that for the leader's exit.
+        self._last_cleanup = cleanup.enter_context(ExitStack())
         self._network = ZmqTransport(self._loop, self._attrs, self._log)
         cleanup.callback(self._network.close)
 
@@ -210,7 +213,7 @@ class _LeaderProcess(BrokerProcess):
             epoch=self._leader.epoch,
             local_uri=attrs["local-uri"],
             overlay_address=attrs["tbon.endpoint"],
-            door_address="",
+            door_address=self._open_door(listener),
             public_key=self._network.keys.public,
         )
         contact.write_contact(self._directory, ours)
@@ -219,6 +222,13 @@ class _LeaderProcess(BrokerProcess):
         text = f"serving {self._directory} as process {ours.pid} at {ours.overlay_address}"
         self._log("broker", syslog.LOG_INFO, text)
         self._report_ready()
+
+    def _open_door(self, listener: Listener) -> str:
+        admitted, _ = contact.join_secret(self._directory)
+        wildcard = bootstrap.any_tcp_port(self._attrs, for_other_hosts=False)
+        door = Door(listener, self._network.keys, admitted.decode(), wildcard)
+        self._last_cleanup.callback(door.close)
+        return door.address
 
     def _withdraw(self, ours: contact.Contact) -> None:
         """The KVS is closed by now, so the next leader may have written its own already."""
