@@ -72,7 +72,7 @@ def _dial(directory: str) -> tuple[zmq.Socket[bytes], zmq.Socket[bytes]]:
 
 def _unreachable(directory: str, contact: Contact, symptom: str) -> OSError:
     leader = f"the leader of {directory} on {contact.host} {symptom} at {contact.door_address}"
-    advice = f"if it has died, start another with 'flux serve {directory}'"
+    advice = f"if it has ended, start another with 'flux serve {directory}'"
     return OSError(errno.EHOSTUNREACH, f"{leader}: {advice}")
 
 

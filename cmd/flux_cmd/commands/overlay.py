@@ -102,7 +102,10 @@ def errors(timeout: _Timeout = "30s") -> None:
 
     Example: flux overlay errors
     """
-    tree = _fetch(flux.Flux(), timeout)
+    handle = flux.Flux()
+    tree = _fetch(handle, timeout)
+    if is_served(handle):
+        warn("a served instance forgets the nodes that have left; 'flux dmesg' says why each did")
     hosts: dict[str, list[str]] = {}
     for rank, reason in sorted(tree.why.items()):
         if tree.status.get(rank) == "lost":

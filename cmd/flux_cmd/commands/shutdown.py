@@ -1,5 +1,4 @@
 import errno
-import os
 import syslog
 import time
 from contextlib import suppress
@@ -10,11 +9,11 @@ from typer import Argument, Option
 
 import flux
 from flux.core._broker_search import of_process
+from flux.rpc import RPC
 from flux.uri import FluxURIResolver
 from flux_cmd.display.terminal import remark
 from flux_cmd.instance.broker_tree import is_served
 from flux_common.constants import FLUX_RPC_STREAMING
-from flux_common.host.contact import read_contact
 from flux_common.protocol.log import Entry, format_entry
 
 _POLL_SECONDS = 0.02
@@ -49,9 +48,13 @@ def main(
     if verbose not in (None, "0"):
         level = syslog.LOG_DEBUG
     handle = flux.Flux(str(FluxURIResolver().resolve(target)) if target else None)
-    leader = _Leader(handle) if is_served(handle) else None
-    if leader:
-        handle = leader.handle
+    directory = process = None
+    if is_served(handle):
+        leader = handle.rpc("attr.list", None, 0).get()
+        directory, process = leader["statedir"], _own_process(leader)
+        if handle.get_rank():
+            # A node may outlive the leader, so the connection to it would not show the end.
+            handle = flux.Flux(f"dir:{directory}")
     elif keep_running:
         raise ValueError("--keep-running is only for an instance that 'flux serve' started")
     log = handle.rpc("log.dmesg", {"follow": True, "new": True}, 0, FLUX_RPC_STREAMING)
@@ -69,39 +72,29 @@ def main(
     with suppress(ConnectionResetError):
         while True:
             handle.event_recv()
-    if leader:
-        leader.wait_for_exit()
+    if directory:
+        _wait_for_leader(ending, process, directory)
 
 
-class _Leader:
-    """Rank 0 of a served instance. The directory cannot be served again before it has exited."""
+def _own_process(attrs: dict[str, str]) -> psutil.Process | None:
+    """The broker that has these attributes, if it runs on this host."""
+    with suppress(OSError, psutil.Error):
+        pid = int(attrs["broker.pid"])
+        if of_process(pid) == attrs["local-uri"]:
+            return psutil.Process(pid)
+    return None
 
-    def __init__(self, handle: flux.Flux) -> None:
-        attrs = handle.rpc("attr.list", None, 0).get()
-        self._directory, self._host = attrs["statedir"], attrs["hostname"]
-        self._uri, self._pid = attrs["local-uri"], int(attrs["broker.pid"])
-        # A joined node may outlive the leader, so a connection to it would not show the end.
-        self.handle = flux.Flux(f"dir:{self._directory}") if handle.get_rank() else handle
-        self._process = None
-        with suppress(OSError, psutil.Error):
-            if self._host == os.uname().nodename and of_process(self._pid) == self._uri:
-                self._process = psutil.Process(self._pid)
 
-    def wait_for_exit(self) -> None:
-        with suppress(psutil.NoSuchProcess):
-            while self._process and self._is_alive(self._process):
-                time.sleep(_POLL_SECONDS)
-        if not self._process and self._is_in_contact_file():
-            problem = f"lost the connection to the leader on {self._host} before it had ended"
-            raise OSError(errno.ECONNRESET, f"{problem}: see the log in {self._directory}")
-
-    @staticmethod
-    def _is_alive(process: psutil.Process) -> bool:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-
-    def _is_in_contact_file(self) -> bool:
-        try:
-            contact = read_contact(self._directory)
-        except OSError:
-            return False
-        return (contact.host, contact.pid) == (self._host, self._pid)
+def _wait_for_leader(ending: RPC, process: psutil.Process | None, directory: str) -> None:
+    """Returns once the directory can be served again. The connection has ended already."""
+    with suppress(psutil.NoSuchProcess):
+        while process and process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(_POLL_SECONDS)
+    try:
+        ending.reset()
+        ending.get()
+    except OSError as error:
+        # A broker fails this stream with ENOSYS once it has closed its state, and not before.
+        if error.errno != errno.ENOSYS:
+            problem = "lost the connection to the leader before it had shut down"
+            raise OSError(error.errno, f"{problem}: see the log in {directory}") from None
