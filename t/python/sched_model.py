@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from itertools import combinations
 
 from flux_common.formats.jobspec.spec import Demand
+from flux_common.protocol.sched import END_MARGIN, SINGLE
 
 
 @dataclass
@@ -15,6 +16,9 @@ class Node:
     properties: tuple
     online: bool = True
     drained: bool = False
+    allocation: int = SINGLE
+    ends_at: float = math.inf
+    has_left: bool = False
 
 
 @dataclass(eq=False)
@@ -61,12 +65,23 @@ class Model:
         return {
             rank
             for rank, node in enumerate(self.nodes)
-            if meets(demand.constraint, rank, node)
+            if not node.has_left
+            and meets(demand.constraint, rank, node)
             and set(self.queues[demand.queue].requires) <= set(node.properties)
         }
 
-    def usable(self, demand):
-        return {r for r in self.allowed(demand) if self.nodes[r].online > self.nodes[r].drained}
+    def usable(self, demand, start=0):
+        start = max(start, self.now)
+        return {
+            rank
+            for rank in self.allowed(demand)
+            if (node := self.nodes[rank]).online > node.drained
+            and (not demand.duration or start + demand.duration + END_MARGIN < node.ends_at)
+        }
+
+    def areas(self, ranks):
+        names = {self.nodes[rank].allocation for rank in ranks}
+        return [{rank for rank in ranks if self.nodes[rank].allocation == name} for name in names]
 
     def free(self, rank, running):
         node = self.nodes[rank]
@@ -80,8 +95,13 @@ class Model:
         return cores, gpus, memory
 
     def fits(self, demand, running, ranks=None):
+        areas = self.areas(self.usable(demand) if ranks is None else ranks)
+        return any(self.lack(demand, running, area) <= 0 for area in areas)
+
+    def lack(self, demand, running, ranks):
+        """How many nodes or slots are missing."""
         counts = []
-        for rank in self.usable(demand) if ranks is None else ranks:
+        for rank in ranks:
             cores, gpus, memory = self.free(rank, running)
             slots = 0
             while (
@@ -93,8 +113,8 @@ class Model:
             if not demand.exclusive or len(cores) == self.nodes[rank].cores:
                 counts.append(slots)
         if demand.nodes:
-            return sum(count >= demand.slots for count in counts) >= demand.nodes
-        return sum(counts) >= demand.slots
+            return demand.nodes - sum(count >= demand.slots for count in counts)
+        return demand.slots - sum(counts)
 
     def firsts_before(self, job):
         """The first job of each started queue that is not waiting for a node to come up."""
@@ -109,7 +129,8 @@ class Model:
         if self.fits(demand, running):
             return -math.inf
         for time in sorted(job.end for job in running if job.end < math.inf):
-            if self.fits(demand, [job for job in running if job.end > time]):
+            rest = [job for job in running if job.end > time]
+            if self.fits(demand, rest, self.usable(demand, time)):
                 return time
         return math.inf
 
@@ -118,9 +139,19 @@ class Model:
         if before < math.inf:
             after = self.sure_start(first.demand, [*self.running, job])
             return after > max(before, self.now)
-        # With no time to go by, it must make no difference whichever jobs end.
+        demand = first.demand
+        areas = [area for area in self.areas(self.usable(demand)) if self.fits(demand, [], area)]
+        endless = [job for job in self.running if job.end == math.inf]
+        if any(self.fits(demand, endless, area) for area in areas):
+            return False  # Time limits make room, but only when the nodes are out of time.
+        least = min(self.lack(demand, self.running, area) for area in areas)
+        nearest = [area for area in areas if self.lack(demand, self.running, area) == least]
+        return all(self.gets_in_the_way(job, demand, area) for area in nearest)
+
+    def gets_in_the_way(self, job, demand, area):
+        """With no time to go by, it must make no difference whichever jobs end."""
         return any(
-            self.fits(first.demand, rest) and not self.fits(first.demand, [*rest, job])
+            self.fits(demand, rest, area) and not self.fits(demand, [*rest, job], area)
             for ended in (1, 2, 3, len(self.running) - 1, len(self.running))
             for rest in combinations(self.running, max(len(self.running) - ended, 0))
         )

@@ -5,11 +5,13 @@ import math
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from sched_model import Job, Model, Node, ids
+from sched_model import Job, Model, Node, ids, meets
 
 from flux_common.formats.allocation import Share
 from flux_common.formats.config.queues import QueueConfig, QueuePolicy
+from flux_common.formats.idset import IDset
 from flux_common.formats.jobspec.spec import Demand
+from flux_common.protocol.sched import SINGLE, JoinedNode, NodeChanges, Prospects
 from flux_modules.sched import groups
 from flux_modules.sched.explain import why_never, why_waiting
 from flux_modules.sched.scheduler import Scheduler
@@ -27,8 +29,14 @@ def mask(ranks):
     return sum(1 << rank for rank in ranks)
 
 
+def whole(rank, node):
+    return Share(rank, f"n{rank}", 2**node.cores - 1, 2**node.gpus - 1, 0, node.properties)
+
+
 class Trial:
     """Does everything to both the scheduler and the model, and checks each decision."""
+
+    served = False
 
     def __init__(self, model):
         self.model = model
@@ -37,17 +45,17 @@ class Trial:
 
     def reload(self):
         model = self.model
-        self.scheduler = scheduler = Scheduler()
+        self.scheduler = scheduler = Scheduler(self.served)
         for job in model.running:
             scheduler.hold(job.id, job.demand, job.shares, 0 if job.end == math.inf else job.end)
         for job in model.pending:
             scheduler.enqueue(job.id, job.priority, job.demand)
         scheduler.define_queues(model.queues, list(model.started))
-        nodes = [
-            (Share(r, f"n{r}", 2**n.cores - 1, 2**n.gpus - 1, 0, n.properties), n.memory)
-            for r, n in enumerate(model.nodes)
-        ]
-        scheduler.define_nodes(nodes, forget=True, whole=True)
+        self.tell_nodes()
+
+    def tell_nodes(self):
+        nodes = [(whole(rank, node), node.memory) for rank, node in enumerate(self.model.nodes)]
+        self.scheduler.define_nodes(nodes, forget=True, whole=True)
         self.tell_states()
 
     def tell_states(self):
@@ -105,7 +113,7 @@ class Trial:
         decisions = self.scheduler.decide(model.now, backfill)
         by_id = {job.id: job for job in model.pending}
         for jobid, demand in decisions.denied:
-            assert not model.fits(demand, [], model.allowed(demand)), "a possible job was denied"
+            assert not self.is_possible(demand), "a possible job was denied"
             assert why_never(self.scheduler, demand).startswith("unsatisfiable request")
             model.pending.remove(by_id[jobid])
         for jobid, shares in decisions.granted:
@@ -116,7 +124,7 @@ class Trial:
             model.pending.remove(job)
             model.running.append(job)
         for job in model.pending:
-            assert model.fits(job.demand, [], model.allowed(job.demand)), "an impossible job waits"
+            assert self.served or self.is_possible(job.demand), "an impossible job waits"
             if backfill or all(
                 f.demand.queue != job.demand.queue for f in model.firsts_before(job)
             ):
@@ -125,10 +133,14 @@ class Trial:
             stranded = why_waiting(self.scheduler, job.id, model.now)["cause"] == "nodes"
             assert stranded != model.fits(job.demand, [])
 
+    def is_possible(self, demand):
+        return self.model.fits(demand, [], self.model.allowed(demand))
+
     def check_shares(self, job):
         model, demand = self.model, job.demand
         ranks = [share.rank for share in job.shares]
         assert ranks == sorted(set(ranks)) and set(ranks) <= model.usable(demand)
+        assert len(model.areas(ranks)) == 1, "it spans allocations"
         assert sum(share.slots for share in job.shares) == demand.slots * (demand.nodes or 1)
         for share in job.shares:
             node = model.nodes[share.rank]
@@ -158,12 +170,84 @@ class Trial:
         while model.running:
             self.finish(model.running[0])
             self.decide()
+        for job in model.pending:
+            assert self.served and not model.fits(job.demand, [])
+            self.scheduler.dequeue(job.id)
         pool = self.scheduler.pool
-        assert not model.pending and not self.scheduler.pending and not pool.grants
+        assert not self.scheduler.pending and not pool.grants
         assert pool.free == pool.capacities, "not all was returned"
         assert all((n.cores, n.gpus) == (n.whole.cores, n.whole.gpus) for n in pool.nodes.values())
 
 
+class ServedTrial(Trial):
+    """Nodes also join, leave, and have their ends moved. The scheduler hears only of changes."""
+
+    served = True
+    most_nodes = 0
+
+    def tell_nodes(self):
+        self.told = {}
+        self.tell_states(forget=True)
+
+    def tell_states(self, forget=False):
+        present = {
+            rank: JoinedNode(whole(rank, n), n.memory, n.allocation, n.ends_at, n.online, n.drained)
+            for rank, n in enumerate(self.model.nodes)
+            if not n.has_left
+        }
+        changed = [node for rank, node in present.items() if node != self.told.get(rank)]
+        retired = IDset(range(len(self.model.nodes))) - present
+        prospects = Prospects(frozenset(["a", "b", "ssd"]), retired)
+        left, self.told = list(self.told.keys() - present), present
+        self.scheduler.change_nodes(NodeChanges(forget, left, changed, prospects))
+        self.most_nodes = max(self.most_nodes, len(present))
+        assert self.scheduler.pool.everything.bit_length() <= self.most_nodes
+
+    def is_possible(self, demand):
+        """Whether a node that is here, or any that might come, meets its constraint."""
+        nodes = self.model.nodes
+        return any(
+            meets(demand.constraint, rank, Node(1, 0, 0, ("a", "b", "ssd")[first:last]))
+            for rank in range(len(nodes) + HIGHEST_NAMED_RANK + 1)
+            if rank >= len(nodes) or not nodes[rank].has_left
+            for first, last in [(0, 0), (0, 1), (2, 3), (0, 3)]
+        )
+
+    def change_nodes(self, random, shapes):
+        model = self.model
+        present = [node for node in model.nodes if not node.has_left]
+        end = model.now + random.choice([math.inf, 5, 10, 25, 30, 60])
+        action = random.choice(["join", "join", "leave", "expire", "move"])
+        if not present or (action == "join" and len(present) < 6):
+            size = random.choice([1, 1, 2, 3])
+            allocation = len(model.nodes) if size > 1 else SINGLE
+            for _ in range(size):
+                node = random_node(random, shapes)
+                node.allocation, node.ends_at = allocation, end
+                model.nodes.append(node)
+        elif action == "move":
+            random.choice(present).ends_at = end
+        elif action == "leave":
+            random.choice(present).has_left = True
+        else:
+            for node in present:
+                node.has_left = node.ends_at <= model.now
+        self.tell_states()
+
+    def decide(self, backfill=True):
+        super().decide(backfill)
+        # With nothing else happening, no job may gain a right to start before the next alarm.
+        model, now = self.model, self.model.now
+        if backfill and all(job.end > now for job in model.running):
+            alarm = self.scheduler.next_narrowing()
+            assert alarm > now
+            firsts = [model.firsts_before(job) for job in model.pending[:4]]
+            model.now = min(alarm - 0.5, now + 100)
+            assert firsts == [model.firsts_before(job) for job in model.pending[:4]]
+            model.now = now
+
+
+HIGHEST_NAMED_RANK = 8
 ACTIONS = {
     "submit": 30,
     "finish": 12,
@@ -213,20 +297,22 @@ def random_demand(random, size, queues, durations):
     )
 
 
-@settings(max_examples=500)
-@given(st.randoms(use_true_random=True))
-def test_nothing_is_shared_lost_delayed_or_left_waiting(random):
-    shapes = [(random.randint(1, 4), random.randint(0, 2), random.choice([6, 12])) for _ in "12"]
-    nodes = [
-        Node(*random.choice(shapes), random.choice([("a",), ("b",), ("a", "ssd")]))
-        for _ in range(random.randint(1, 6))
-    ]
+def random_shapes(random):
+    return [(random.randint(1, 4), random.randint(0, 2), random.choice([6, 12])) for _ in "12"]
+
+
+def random_node(random, shapes):
+    return Node(*random.choice(shapes), random.choice([("a",), ("b",), ("a", "ssd")]))
+
+
+def random_work(random, size):
+    """Queues, and the demands that jobs in them make."""
     queues = {
         name: QueueConfig(requires, policy=EASY if random.random() < 0.8 else FCFS)
         for name, requires in random.choice(QUEUES).items()
     }
     durations = random.choice([[0], [2, 5, 20], [0, 2, 5, 20]])
-    demands = [random_demand(random, len(nodes), queues, durations) for _ in range(10)]
+    demands = [random_demand(random, size, queues, durations) for _ in range(10)]
     if random.random() < 0.5:
         demands = [
             demand._replace(
@@ -234,9 +320,38 @@ def test_nothing_is_shared_lost_delayed_or_left_waiting(random):
             )
             for demand in demands[:3] * 5
         ]
+    return queues, demands
+
+
+@settings(max_examples=500)
+@given(st.randoms(use_true_random=True))
+def test_nothing_is_shared_lost_delayed_or_left_waiting(random):
+    shapes = random_shapes(random)
+    nodes = [random_node(random, shapes) for _ in range(random.randint(1, 6))]
+    queues, demands = random_work(random, len(nodes))
     trial = Trial(Model(nodes, queues, list(queues)))
     for _ in range(40):
         trial.act(random, demands)
+        if random.random() < 0.7:
+            trial.decide(backfill=random.random() < 0.7)
+    trial.wind_down()
+
+
+@settings(max_examples=300)
+@given(st.randoms(use_true_random=True))
+def test_the_same_holds_while_nodes_join_leave_and_run_out_of_time(random):
+    shapes = random_shapes(random)
+    queues, demands = random_work(random, HIGHEST_NAMED_RANK)
+    trial = ServedTrial(Model([], queues, list(queues)))
+    trial.submit(demands[0], 16)
+    trial.decide()
+    for _ in range(50):
+        if not trial.model.nodes or random.random() < 0.2:
+            trial.change_nodes(random, shapes)
+        else:
+            trial.act(random, demands)
+        if random.random() < 0.1:
+            trial.model.now += random.choice([1, 4, 10])
         if random.random() < 0.7:
             trial.decide(backfill=random.random() < 0.7)
     trial.wind_down()
