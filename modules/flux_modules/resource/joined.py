@@ -108,6 +108,7 @@ class JoinedNodes(Nodes):
 
     def _learn(self, rank: int, report: BrokerInfo) -> None:
         if rank not in self._reports:
+            self._departed -= rank  # It may have been on its way when this module started.
             self._layout.add(rank, report.host)
             self._drains.note_arrival(rank)
             if report.group_size > 1:
