@@ -101,7 +101,7 @@ def _why_no_node_will_do(scheduler: Scheduler, demand: Demand, now: float) -> st
         subject = "no node has" if units_of(demand) == 1 else "too few nodes have"
         return (
             f"waits because {subject} time for it: it needs its time limit of "
-            f"{fsd(demand.duration)} and {fsd(END_MARGIN)} to spare, and could get at most "
+            f"{fsd(demand.duration)} and {END_MARGIN:g}s to spare, and could get at most "
             f"{fsd(round(left) if left < 600 else round(left / 60) * 60)}."
         )
     if total_units(pool.capacities, seats, demand) >= units_of(demand):
