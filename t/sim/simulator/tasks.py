@@ -29,8 +29,9 @@ class Script:
     starts: Counter = field(default_factory=Counter)
     #: How often the first task has run to its end and succeeded.
     completions: int = 0
-    #: When each attempt first started anywhere, and the most that another task was behind.
-    first_starts: dict[int, float] = field(default_factory=dict, repr=False)
+    #: When each attempt first started or left its barrier anywhere, and the most that another
+    #: task was behind.
+    first_starts: dict[tuple, float] = field(default_factory=dict, repr=False)
     latest_start: float = 0.0
 
     def line(self, number):
@@ -53,8 +54,7 @@ class Task:
         self._on_exit = on_exit
         self._saving = False
         script.starts[self.rank] += 1
-        behind = world.now - script.first_starts.setdefault(self.attempt, world.now)
-        script.latest_start = max(script.latest_start, behind)
+        self._note_delay("start")
         self._program = self._work(fails=not self.rank and script.starts[0] <= script.failures)
         self._resume(self._program)
 
@@ -74,6 +74,11 @@ class Task:
             for end in self._ends:
                 end.close()
             self._on_exit(self)
+
+    def _note_delay(self, point):
+        script, now = self._script, self._world.now
+        behind = now - script.first_starts.setdefault((self.attempt, point), now)
+        script.latest_start = max(script.latest_start, behind)
 
     def _resume(self, program):
         if program is not self._program:
@@ -120,6 +125,7 @@ class Task:
         value = "x" * min(self._script.puts, MAX_PMI_VALUE)
         puts = [format_line("put", key=f"{self.rank}.{at}", value=value) for at in starts]
         replies = yield from self._ask(format_line("init"), *puts, format_line("barrier_in"))
+        self._note_delay("barrier")
         if replies[-1]["rc"] != "0":
             return False
         gets = [format_line("get", key=f"{rank}.{starts[-1]}") for rank in range(self._size)]
