@@ -12,6 +12,7 @@ from simulator.tasks import Script
 from simulator.users import Job
 
 from flux_launcher.streams.pmi import Pmi
+from flux_modules.sched.pool import Pool
 
 CHAIN = Shape(size=4, fanout=1, cores=1)
 
@@ -226,3 +227,29 @@ async def test_a_long_script_that_outlives_its_signalled_program_is_not_taken_as
     await scenario.boot(shape)
     await scenario.users.watch(job, "eventlog", scenario.connect(0))
     assert job.script.completions == 1
+
+
+@plot(seeds=1)
+async def test_a_running_job_that_a_new_scheduler_cannot_hold_fails_alone(scenario):
+    await scenario.boot(Shape(size=1, fanout=1, cores=1))
+    cursed, leader = await start_job(scenario, nodes=1, seconds=100), scenario.connect(0)
+    place = (Pool, "take", lambda _, jobid, *__: jobid)
+    throwing.curse(scenario.world, scenario.faults.patches, cursed, place)
+    await leader.rpc("module.remove", {"name": "sched"})
+    await leader.rpc("module.load", {"name": "sched"})
+    await scenario.users.submit(later := scenario.users.add(Job("later", Script(1))), leader)
+    await scenario.until(lambda: later.script.completions, "a job ends")
+    assert not cursed.script.completions
+
+
+@plot(seeds=1)
+async def test_reloading_job_exec_on_a_node_spends_no_retry(scenario):
+    await scenario.boot(Shape(size=2, fanout=1, cores=1))
+    job = scenario.users.add(Job("job", Script(100), nodes=2, retries=1))
+    await scenario.users.submit(job, leader := scenario.connect(0))
+    await asyncio.sleep(50)
+    scenario.faults.tasks_lost.add(1)
+    await leader.rpc("module.remove", {"name": "job-exec"}, 1)
+    await leader.rpc("module.load", {"name": "job-exec"}, 1)
+    await scenario.users.watch(job, "eventlog", leader)
+    assert b'"interrupted":true' in job.watches[0].seen

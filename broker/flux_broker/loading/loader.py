@@ -26,6 +26,8 @@ _STOP_SECONDS = 30
 # A module that meets a fault so many times in a row, each this soon after the last, is given up.
 _MAX_RESTARTS = 10
 _RESTART_SPAN_SECONDS = 10.0
+# A running job that is blamed for a fault causes it again until it has ended, so we pause.
+_BLAME_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -126,7 +128,9 @@ class Loader:
             self._host.log("broker", syslog.LOG_ERR, f"starting {name} again after that error")
             await self._unload(name)
             try:
-                if not blamed:
+                if blamed:
+                    await asyncio.sleep(_BLAME_SECONDS)
+                else:
                     self._count_fault(name)
                 await self._load(self._listing(name), args)
             except Exception as error:

@@ -80,7 +80,7 @@ class Resources(NamedTuple):
 class Decisions(NamedTuple):
     #: The shares that each job gets, by its id.
     granted: dict[int, Shares]
-    #: Why each of these can never run.
+    #: Why each of these can never run, or must end because the scheduler cannot hold it.
     denied: dict[int, str]
 
 

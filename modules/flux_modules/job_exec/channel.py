@@ -15,13 +15,8 @@ from typing import Any
 from flux_common.errors import describe
 from flux_common.module import Module
 from flux_common.protocol.channel import Attach, OrderBatch, ReportBatch
-from flux_common.protocol.launcher import (
-    ORDERS,
-    REPORTS,
-    KeepEnvironment,
-    Order,
-    Report,
-)
+from flux_common.protocol.execution import Cause
+from flux_common.protocol.launcher import ORDERS, REPORTS, KeepEnvironment, Order, Report
 from flux_common.protocol.sequence import Sequence
 from flux_common.protocol.wire import dumps, loads
 
@@ -40,7 +35,7 @@ class Channel:
         module: Module,
         rank: int,
         on_reports: Callable[[int, Iterable[Report]], None],
-        on_failure: Callable[[int, str], None],
+        on_failure: Callable[[int, str, Cause], None],
     ) -> None:
         self._module = module
         self._rank = rank
@@ -142,7 +137,10 @@ class Channel:
         if error.errno == errno.ENOBUFS:
             self._retry = self._module.after(_CROWDED_SECONDS, self.attach)
         else:
-            self._on_failure(self._rank, describe(error))
+            unloaded = error.errno == errno.ENOSYS and self._answered
+            self._on_failure(
+                self._rank, describe(error), Cause.END if unloaded else Cause.NODE_LOST
+            )
 
 
 @dataclass(slots=True)

@@ -186,8 +186,8 @@ class Coordinator:
             if channel := self._channels.get(rank):
                 channel.attach()
 
-    def _node_failed(self, rank: int, reason: str) -> None:
+    def _node_failed(self, rank: int, reason: str, cause: Cause = Cause.NODE_LOST) -> None:
         if channel := self._channels.pop(rank, None):
             channel.close()
             for run in self._runs_on(rank):
-                run.guarded(run.node_failed, rank, reason)
+                run.guarded(run.node_failed, rank, reason, cause)

@@ -16,7 +16,7 @@ from flux_common.protocol.sched import (
     Free,
     Hold,
 )
-from flux_modules.job_manager.job import Job
+from flux_modules.job_manager.job import RUN, Job
 from flux_modules.job_manager.lifecycle import Lifecycle
 
 _PUT = Change.PUT.value
@@ -74,7 +74,7 @@ class SchedConversation:
                     jobs.to_scheduler.put(Free(jobid))
                 jobs.fail_alone(job, error)
         for jobid, reason in decisions.denied.items():
-            if (job := jobs.active.get(jobid)) and job.queued_priority:
+            if (job := jobs.active.get(jobid)) and (job.queued_priority or job.state == RUN):
                 jobs.raise_exception(job, "alloc", reason)
 
     def _grant(self, job: Job, shares: Shares) -> None:

@@ -61,27 +61,24 @@ class Sched(Module):
     def _on_updates(self, updates: list[JobUpdate]) -> None:
         scheduler = self._scheduler
         for update in updates:
-            match update:
-                case Free():
-                    scheduler.free(update.jobid)
-                case Enqueue():
-                    self._enqueue(update)
-                case Dequeue():
-                    scheduler.dequeue(update.jobid)
-                case Hold():
-                    scheduler.hold(update.jobid, update.demand, update.shares, update.expiration)
-                case SetExpiration():
-                    scheduler.set_expiration(update.jobid, update.expiration)
-                case _:
-                    unreachable(update)
+            try:
+                match update:
+                    case Free():
+                        scheduler.free(update.jobid)
+                    case Enqueue():
+                        if update.jobid not in scheduler.pool.grants:
+                            scheduler.enqueue(update.jobid, update.priority, update.demand)
+                    case Dequeue():
+                        scheduler.dequeue(update.jobid)
+                    case Hold():
+                        scheduler.hold(*update)
+                    case SetExpiration():
+                        scheduler.set_expiration(update.jobid, update.expiration)
+                    case _:
+                        unreachable(update)
+            except Exception as error:
+                self._blame(update.jobid, error)
         self.later(self._schedule)
-
-    def _enqueue(self, job: Enqueue) -> None:
-        try:
-            if job.jobid not in self._scheduler.pool.grants:
-                self._scheduler.enqueue(job.jobid, job.priority, job.demand)
-        except Exception as error:
-            self._blame(job.jobid, error)
 
     def _blame(self, jobid: int, error: Exception) -> None:
         """Deny the job that caused a fault. It may have left the scheduler half changed."""

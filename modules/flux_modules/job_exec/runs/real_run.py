@@ -312,11 +312,11 @@ class RealRun(Run):
             case _:
                 unreachable(report)
 
-    def node_failed(self, rank: int, reason: str) -> None:
+    def node_failed(self, rank: int, reason: str, cause: Cause) -> None:
         launch = self.launches[rank]
         if not self._doubt.interruption:
             note = f"node failure on {launch.host} (rank {rank}): {reason}"
-            self.fail(Setback("node-failure", note, Cause.NODE_LOST))
+            self.fail(Setback("node-failure", note, cause))
         self.on_report(rank, Finished(self.serial, _KILLED))
 
     def _on_hostfile(self, text: str) -> None:
