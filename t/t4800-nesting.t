@@ -113,8 +113,7 @@ test_expect_success 'signals reach the script and the jobs that it runs' '
 	END
 	job=$(flux batch -N2 --output=trapped trap.sh) &&
 	for signal in USR1 TERM; do read _ && flux job kill -s $signal $job || return 1; done <>ready &&
-	finish $job && prints "script 138 script 143" sh -c "head -n -1 trapped | xargs" &&
-	tail -n 1 trapped | grep "the instance ends with 0 jobs kept, .* and 1 ended"
+	finish $job && prints "script 138 script 143" xargs <trapped
 '
 test_expect_success 'cancelling a batch job ends the tasks inside it' '
 	job=$(flux batch -N2 --wrap "flux run sh -c \"echo \\\$\\\$ >ready; exec sleep 300\"") &&

@@ -130,6 +130,41 @@ def test_a_jobs_own_time_limit_does_not_break_off_its_saving(campaign, tmp_path)
     assert outcomes(campaign(), jobid) == ["COMPLETED:0"]
 
 
+def test_a_batch_script_gets_one_signal_when_all_processes_do(start, tmp_path):
+    instance = start()
+    (tmp_path / "job.sh").write_text("#!/bin/sh" + SAVES.format(code=1))
+    instance.flux("batch", "-n1", "--requeue", "--env=FLUX_JOB_ATTEMPT=0", "job.sh")
+    until((tmp_path / "ready").exists)
+    end_as_slurm_does(instance)
+    assert (tmp_path / "saves").read_text() == "saved\n"
+
+
+def test_a_nested_instance_goes_on_after_a_sigterm_that_its_script_survives(start, tmp_path):
+    instance = start()
+    (tmp_path / "job.sh").write_text(
+        "#!/bin/sh\ntrap 'flux job urgency $id default' TERM\n"
+        "id=$(flux submit --urgency=hold touch ran)\n"
+        "sleep 300 & touch ready; wait; flux queue drain\n"
+    )
+    jobid = instance.flux("batch", "-n1", "job.sh")
+    until((tmp_path / "ready").exists)
+    instance.flux("job", "kill", jobid)
+    instance.flux("job", "status", jobid)
+    assert (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("name", ["USR1", "HUP", "INT"])
+def test_the_launcher_outlasts_other_signals_to_every_process(start, tmp_path, name):
+    instance = start()
+    script = f"trap 'exit 0' {name}; echo $PPID >pid; touch ready; while :; do sleep 0.1; done"
+    jobid = instance.flux("submit", "sh", "-c", script)
+    until((tmp_path / "ready").exists)
+    launcher = psutil.Process(int((tmp_path / "pid").read_text()))
+    for process in (launcher.parent(), launcher, *launcher.children()):
+        process.send_signal(signal.Signals[f"SIG{name}"])
+    assert outcomes(instance, jobid) == ["COMPLETED:0"]
+
+
 def test_flux_run_neither_signals_nor_cancels_its_job_when_all_get_sigterm(campaign, tmp_path):
     first = campaign()
     run = "flux run --requeue -xN1"

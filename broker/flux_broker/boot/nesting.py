@@ -6,7 +6,6 @@ An instance that runs as a job has these attributes, on rank 0:
   see them. It is left out unless there is one broker on each node.
 * ``resource.expiration``: when the job's time runs out, if ever.
 * ``resource.memory``: the bytes that the job reserved on each rank, if any, as a JSON list.
-* ``resource.warning-signal``: the signal that the job asked for ahead of its time limit, if any.
 
 When the job's time limit is changed, the attribute is too, and the event ``instance.expiration``
 is published.
@@ -29,6 +28,7 @@ from flux_common.constants import FLUX_RPC_STREAMING
 from flux_common.errors import describe
 from flux_common.formats.allocation import decode_r, encode_r
 from flux_common.formats.idset import IDset
+from flux_common.protocol.execution import SIGTERM_SPREAD_SECONDS, SignalCause
 
 _OUTER_JOB_VARIABLES = (
     *("FLUX_JOB_ID", "FLUX_JOB_SIZE", "FLUX_JOB_NNODES", "FLUX_TASK_RANK", "FLUX_TASK_LOCAL_ID"),
@@ -86,10 +86,17 @@ def _follow_time_limit(attrs: dict[str, str]) -> None:
                     _ask(ours, "event.publish", {"topic": "instance.expiration"})
 
 
-def ends_the_job(attrs: dict[str, str], number: int) -> bool:
-    """Whether a parent ends jobs with this signal, and the job did not ask for it as a warning."""
-    is_warning = str(number) == attrs.get("resource.warning-signal")
-    return number in (signal.SIGTERM, signal.SIGALRM) and not is_warning
+def signal_cause(attrs: dict[str, str], number: int) -> SignalCause:
+    """Ask the parent why this instance got a signal."""
+    if number not in (signal.SIGTERM, signal.SIGALRM):
+        return SignalCause.PASSED_ON
+    try:
+        with flux.Flux(attrs["parent-uri"]) as parent:
+            question = {"id": int(JobID(attrs["jobid"])), "signum": number}
+            answer = parent.rpc("job-exec.signal-cause", question, 0)
+            return SignalCause(answer.wait_for(SIGTERM_SPREAD_SECONDS / 2).get())
+    except OSError:
+        return SignalCause.UNKNOWN
 
 
 def signal_jobs(attrs: dict[str, str], number: int) -> None:
@@ -125,9 +132,6 @@ def _inheritance(parent: flux.Flux, jobid: JobID, size: int) -> dict[str, str]:
     execution, inherited = json.loads(allocation)["execution"], {}
     if expiration := execution.get("expiration"):
         inherited["resource.expiration"] = str(expiration)
-    spec = parse_spec(split(_read(parent, f"{jobid.kvs}.jobspec"))[0])
-    if spec.exec_options.warning:
-        inherited["resource.warning-signal"] = str(spec.exec_options.warning[0])
     shares = decode_r(allocation)
     if len(shares) != size:
         return inherited
@@ -143,7 +147,7 @@ def _inheritance(parent: flux.Flux, jobid: JobID, size: int) -> dict[str, str]:
             for name, ranks in properties.items()
         }
     inherited["resource.inherited"] = json.dumps(whole)
-    demand = spec.demand
+    demand = parse_spec(split(_read(parent, f"{jobid.kvs}.jobspec"))[0]).demand
     if demand.memory and not demand.exclusive:
         memory = [share.cores.bit_count() // demand.cores * demand.memory for share in shares]
         inherited["resource.memory"] = json.dumps(memory)

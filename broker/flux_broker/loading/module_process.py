@@ -27,7 +27,7 @@ from flux_common.protocol.wire import FrameReader, frame, loads
 
 def main(descriptor: int) -> None:
     _end_with_keeper()
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
     control = socket.socket(fileno=descriptor)
     control.set_inheritable(False)
     os.dup2(2, 1)

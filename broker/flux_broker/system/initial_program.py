@@ -18,6 +18,8 @@ from flux_common.host.leftovers import Tripwire
 
 # How long the program may take to end after it was told to, before it is killed.
 _GRACE_SECONDS = 20.0
+# How long a SIGTERM that is sent to every process may take to reach the witness after us.
+_WITNESS_SECONDS = 0.25
 # A program that has lost its broker first gets the time to find that out, and to say so.
 _WHEN_ORPHANED = [(3.0, "HUP"), (0.0, "CONT"), (_GRACE_SECONDS, "KILL")]
 # A batch system sends TERM to every process, and Linux sends HUP to an orphan that it resumes.
@@ -58,6 +60,8 @@ class InitialProgram:
         self._own_group = own_group
         self._ends_with_us = ends_with_us
         self._switch: DeadMansSwitch | None = None
+        self._witness: SigtermWitness | None = None
+        self._sigterm_waits = False
         self._pid = 0
         self._early_signals: list[int] = []
         self._exit_code: asyncio.Future[int] = loop.create_future()
@@ -73,15 +77,30 @@ class InitialProgram:
             return
         # An interactive shell ignores SIGTERM and SIGINT, and passes SIGHUP on to its jobs.
         ending = number in signals.ENDING
-        self._send(signal.SIGHUP if ending and not self._command else number)
+        if ending and not self._command:
+            self.send(signal.SIGHUP)
+        elif number != signal.SIGTERM or not self._witness:
+            self.send(number)
+        elif not self._sigterm_waits:
+            self._sigterm_waits = True
+            self._loop.call_later(_WITNESS_SECONDS, self._send_sigterm, self._witness)
         if ending and not self.is_nested:
-            self._loop.call_later(_GRACE_SECONDS, self._send, signal.SIGKILL)
+            self.kill_after_grace()
 
     def hang_up(self) -> None:
-        self._send(signal.SIGHUP)
-        self._loop.call_later(_GRACE_SECONDS, self._send, signal.SIGKILL)
+        self.send(signal.SIGHUP)
+        self.kill_after_grace()
 
-    def _send(self, number: int) -> None:
+    def kill_after_grace(self) -> None:
+        self._loop.call_later(_GRACE_SECONDS, self.send, signal.SIGKILL)
+
+    def _send_sigterm(self, witness: "SigtermWitness") -> None:
+        """A second SIGTERM would break off a program that is saving its work after the first."""
+        self._sigterm_waits = False
+        if not witness.has_had_it():
+            self.send(signal.SIGTERM)
+
+    def send(self, number: int) -> None:
         if self._exit_code.done():
             return
         if not self._pid:
@@ -141,7 +160,9 @@ class InitialProgram:
     def _spawned(self, pid: int) -> None:
         self._pid = pid
         for number in self._early_signals:
-            self._send(number)
+            self.send(number)
+        if self._ends_with_us:
+            self._witness = SigtermWitness()
         if self.is_nested and self._own_group:
             # The parent kills only our own group, and then gives our cores to its next job. So
             # this one stays armed, for what the program leaves behind.
@@ -153,6 +174,27 @@ class InitialProgram:
         if self._switch:
             self._switch.disarm()
         self._exit_code.set_result(exit_code(os.waitpid(self._pid, 0)[1]))
+
+
+class SigtermWitness:
+    """An idle shell that nobody has a reason to signal, unless every process is being signalled."""
+
+    def __init__(self) -> None:
+        theirs, self._held_open = os.pipe()
+        self._pid = os.posix_spawn(
+            "/bin/sh",
+            ["sh", "-c", "trap '' TSTP; exec >/dev/null 2>&1; read _"],
+            {},
+            file_actions=[(os.POSIX_SPAWN_DUP2, theirs, 0)],
+            setpgroup=0,
+            setsigmask={signal.SIGTSTP},  # As for the DeadMansSwitch.
+            setsigdef={signal.SIGTERM},
+        )
+        os.close(theirs)
+
+    def has_had_it(self) -> bool:
+        end = os.waitid(os.P_PID, self._pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        return bool(end and end.si_status == signal.SIGTERM)
 
 
 class DeadMansSwitch:

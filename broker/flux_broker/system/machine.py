@@ -14,6 +14,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
+from flux_broker.system import signals
 from flux_broker.system.frame_socket import FrameSocket
 from flux_common.host import hardware
 from flux_common.host.helper_python import python_command
@@ -139,8 +140,8 @@ class HelperProcess:
                 (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
                 (os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0),
             ],
-            # A batch system sends SIGTERM to every process, and may do so while Python starts.
-            setsigmask={signal.SIGTERM},
+            # A batch system sends these to every process, and may do so while Python starts.
+            setsigmask=signals.TAKEN,
         )
 
     def _exited(self) -> None:

@@ -30,6 +30,7 @@ from flux_common.errors import invalid
 from flux_common.formats.exit_status import SIGNAL_BASE
 from flux_common.formats.units import parse_fsd
 from flux_common.module import Turn
+from flux_common.protocol.execution import SignalCause
 
 
 @dataclass(frozen=True)
@@ -192,22 +193,35 @@ class _Process:
         """First the broker reacts. Then the initial program gets the signal, or we end."""
         broker = self._broker
         if broker and broker.state is State.RUN and "jobid" in self._attrs:
-            if broker.rank:
-                return  # A job's signal reaches every broker, and rank 0 leads.
-            if nesting.ends_the_job(self._attrs, number):
-                broker.begin_ending(number)
-            else:
-                self._loop.run_in_executor(None, nesting.signal_jobs, self._attrs, number)
-        elif broker and number in signals.ENDING and broker.rank:
+            if broker.rank == 0:  # A job's signal reaches every broker, and rank 0 leads.
+                asked = self._loop.run_in_executor(None, nesting.signal_cause, self._attrs, number)
+                asked.add_done_callback(lambda _: self._on_job_signal(number, asked.result()))
+            return
+        if broker and number in signals.ENDING and broker.rank:
             broker.leave(SIGNAL_BASE + number)
             return
-        elif broker and number in signals.ENDING and not from_keyboard:
+        if broker and number in signals.ENDING and not from_keyboard:
             broker.begin_ending(signal.SIGTERM)
+        self._pass_on(number, from_keyboard)
+
+    def _on_job_signal(self, number: int, cause: SignalCause) -> None:
+        assert self._broker
+        if cause is SignalCause.PASSED_ON and self._program.started:
+            self._program.send(number)
+            self._loop.run_in_executor(None, nesting.signal_jobs, self._attrs, number)
+            return
+        if cause is not SignalCause.PASSED_ON:
+            self._broker.begin_ending(number)
+        if cause is SignalCause.UNKNOWN:
+            self._program.kill_after_grace()  # The parent will not.
+        self._pass_on(number, False)
+
+    def _pass_on(self, number: int, from_keyboard: bool) -> None:
         if self._program.started:
             self._program.signal(number, from_keyboard)
         elif number not in signals.ENDING:
             pass
-        elif broker:
+        elif self._broker:
             self._end(SIGNAL_BASE + number)
         elif self._bootstrapped.done():
             self._loop.call_soon(self._on_signal, number, from_keyboard)

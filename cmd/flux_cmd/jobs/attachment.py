@@ -18,14 +18,15 @@ from flux_cmd.jobs.output import OutputPrinter, watch_tail
 from flux_cmd.submission.following import INSTANCE_GONE, cut_off, why_again
 from flux_common.errors import describe
 from flux_common.formats.exit_status import exit_code, in_words
+from flux_common.protocol.execution import SIGTERM_SPREAD_SECONDS
 
 _FORWARDED = [signal.SIGTERM, signal.SIGHUP, signal.SIGALRM, signal.SIGUSR1, signal.SIGUSR2]
 _CAUGHT = [*_FORWARDED, signal.SIGINT, signal.SIGTSTP, signal.SIGWINCH]
 _SECOND_KEY_SECONDS = 2.0
-# A batch system sends these to every process when it ends an allocation. We give rank 0 this long
-# to get its own, and then ask it whether the instance is ending.
+# A batch system sends these to every process when it ends an allocation. So before we pass one on,
+# we ask rank 0 at these intervals whether it has had one too, and the instance is ending.
 _ENDING = (signal.SIGTERM, signal.SIGHUP, signal.SIGALRM)
-_SPREAD_SECONDS = 0.25
+_ASK_SECONDS = 0.25
 _STATUS_DELAY_SECONDS = 2.0
 _STATUS_AFTER_EVENT = {
     "submit": "submitted",
@@ -172,17 +173,24 @@ class Attachment:
         elif number == signal.SIGTSTP:
             signal.raise_signal(signal.SIGSTOP)
         elif number in _ENDING:
-            self.handle.timer_watcher_create(
-                _SPREAD_SECONDS, lambda *_: self._pass_on_unless_ending(number)
-            ).start()
+            # Only with a state directory can a wrong guess lose a job, so only then we wait long.
+            is_kept = "statedir" in self.handle.rpc("attr.list", None, 0).get()
+            self._ask_again(number, SIGTERM_SPREAD_SECONDS if is_kept else 0.0)
         else:
             kill_async(self.handle, self.jobid, number).then(self._signalled, number)
 
-    def _pass_on_unless_ending(self, number: int) -> None:
+    def _ask_again(self, number: int, patience: float) -> None:
+        self.handle.timer_watcher_create(
+            _ASK_SECONDS, lambda *_: self._pass_on_unless_ending(number, patience - _ASK_SECONDS)
+        ).start()
+
+    def _pass_on_unless_ending(self, number: int, patience: float) -> None:
         """An instance that is ending signals its jobs itself, and may run them after a restart."""
         if self.handle.rpc("broker.state", None, 0).get()["ending"]:
             self._instance_ending = True
             self._leave_if_unfinished()
+        elif patience > 0:
+            self._ask_again(number, patience)
         else:
             kill_async(self.handle, self.jobid, number).then(self._signalled, number)
 

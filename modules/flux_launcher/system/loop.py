@@ -36,9 +36,10 @@ class EpollLoop:
         #: The call that the leader is in, and how many it has begun.
         self._in_call: Work | None = None
         self._calls = 0
-        # This is done before any thread starts, so that all of them block these.
+        # This is done before any thread starts, so that all of them block these. The broker has
+        # started us with SIGTERM blocked, and the other signals that a batch system may send.
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGCHLD, signal.SIGIO, signal.SIGTERM})
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGCHLD, signal.SIGIO})
         self._wakeups = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self.watch(self._wakeups, lambda: os.eventfd_read(self._wakeups))
 
