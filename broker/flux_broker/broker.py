@@ -242,8 +242,7 @@ class Broker:
         patience = parse_fsd(self.attrs.get("broker.quorum-warn", "1m"))
         warning = self.loop.call_later(patience, warn)
         started = await self._until(
-            lambda: self.exit_code is not None or is_ready(),
-            parse_fsd(limit),
+            lambda: self.exit_code is not None or is_ready(), parse_fsd(limit)
         )
         warning.cancel()
         if not started:

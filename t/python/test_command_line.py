@@ -8,17 +8,17 @@ import select
 import shlex
 import subprocess
 import sys
-from typing import Annotated, Literal
+from typing import Literal
 
 import pytest
-from typer import Argument, Option
 
 from flux_cmd.commands.completion import candidates
 from flux_cmd.framework import dispatch, unsupported
 from flux_cmd.framework.help import command_help
 from flux_cmd.framework.syntax import Syntax, UsageError
+from flux_common.options import argument, option
 
-SLOW_IMPORTS = {"zmq", "asyncio", "rich", "psutil", "yaml", "pydantic"}
+SLOW_IMPORTS = {"zmq", "asyncio", "rich", "psutil", "yaml", "pydantic", "typer"}
 
 
 def commands(group=dispatch.ALL, path=()):
@@ -37,7 +37,7 @@ def flux(*words, **options):
 def test_every_command_has_help_with_an_example_that_parses(path):
     function = dispatch.resolve(path)[0]
     assert "Example" in command_help(function, list(path))
-    assert all(o.declared.help or o.declared.hidden for o in Syntax(function).options.values())
+    assert all(o.declared.help or f == "--line" for f, o in Syntax(function).options.items())
     example = inspect.getdoc(function).partition("Example")[2]
     assert "flux " in example
     example = re.sub(r"\$\([^)]*\)|'[^']*'", "1", example)
@@ -49,13 +49,13 @@ def test_every_command_has_help_with_an_example_that_parses(path):
 
 
 def sample(
-    command: Annotated[list[str] | None, Argument()] = None,
-    nodes: Annotated[int, Option("-N", "--nodes", min=1)] = 1,
-    note: Annotated[list[str] | None, Option("--note")] = None,
-    verbose: Annotated[int, Option("-v", "--verbose", count=True)] = 0,
-    quiet: Annotated[bool, Option("-q", "--quiet")] = False,
-    color: Annotated[str | None, Option("-L", "--color", metavar="[WHEN]")] = None,
-    mode: Annotated[Literal["any", "all"], Option("--mode")] = "any",
+    command: list[str] | None = argument("COMMAND", None),
+    nodes: int = option("-N --nodes=N", "", 1, min=1),
+    note: list[str] | None = option("--note=NOTE", ""),
+    verbose: int = option("-v --verbose", ""),
+    quiet: bool = option("-q --quiet", ""),
+    color: str | None = option("-L --color=[WHEN]", ""),
+    mode: Literal["any", "all"] = option("--mode=MODE", "", "any"),
 ): ...
 
 

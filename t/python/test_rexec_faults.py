@@ -2,11 +2,7 @@
 
 from types import SimpleNamespace
 
-from flux_common.protocol.launcher import (
-    REPORTS,
-    Finished,
-    OutputEvents,
-)
+from flux_common.protocol.launcher import REPORTS, Finished, OutputEvents
 from flux_common.protocol.wire import dumps, loads
 from flux_modules.rexec.module import Rexec, _Command
 

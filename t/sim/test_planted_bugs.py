@@ -12,14 +12,8 @@ from simulator.world import Violation
 from flux_broker.overlay import membership
 from flux_broker.overlay.events import Events
 from flux_broker.router import Router
-from flux_common.protocol.launcher import (
-    CutShort,
-    Finished,
-    Terminate,
-)
-from flux_common.protocol.sched import (
-    Free,
-)
+from flux_common.protocol.launcher import CutShort, Finished, Terminate
+from flux_common.protocol.sched import Free
 from flux_common.protocol.sequence import Sequence
 from flux_launcher.launch.local_launch import LocalLaunch
 from flux_launcher.streams.streams import Streams

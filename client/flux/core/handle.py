@@ -63,11 +63,7 @@ class Flux:
         self.close()
 
     def rpc(
-        self,
-        topic: str | bytes,
-        payload: Any = None,
-        nodeid: int = FLUX_NODEID_ANY,
-        flags: int = 0,
+        self, topic: str | bytes, payload: Any = None, nodeid: int = FLUX_NODEID_ANY, flags: int = 0
     ) -> "RPC[Flux]":
         """Send a request now, and return the future of its response."""
         return RPC(self, topic, payload, nodeid, flags)

@@ -5,13 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Union
 
 from flux_common.formats import bitset
-from flux_common.formats.allocation import (
-    Share,
-    Shares,
-    describe,
-    encode_r,
-    shares_of,
-)
+from flux_common.formats.allocation import Share, Shares, describe, encode_r, shares_of
 from flux_common.formats.hostlist import Hostlist
 from flux_common.formats.idset import IDset
 from flux_common.formats.jobspec.constraints import check_property, matching_ranks, parse_constraint

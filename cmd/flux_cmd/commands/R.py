@@ -3,9 +3,6 @@
 import json
 import os
 import re
-from typing import Annotated
-
-from typer import Argument, Option
 
 from flux.resource import ResourceSet
 from flux_common.formats import bitset
@@ -15,6 +12,7 @@ from flux_common.formats.config.resources import parse_resource_config
 from flux_common.formats.hostlist import Hostlist
 from flux_common.host import hardware
 from flux_common.host.reading import MAX_R, read_document
+from flux_common.options import argument, option
 
 _NOT_SPACE = re.compile(r"\S")
 _MAX_RANKS = 2 * bitset.MAX_BIT
@@ -50,21 +48,12 @@ def _with_properties(resources: ResourceSet, settings: list[str] | None) -> Reso
 
 
 def encode(
-    ranks: Annotated[
-        str | None, Option("-r", "--ranks", metavar="IDSET", help="By default, one for each host.")
-    ] = None,
-    cores: Annotated[
-        str | None, Option("-c", "--cores", metavar="IDS", help="Each rank's cores; by default 0.")
-    ] = None,
-    gpus: Annotated[str, Option("-g", "--gpus", metavar="IDS", help="Each rank's GPUs.")] = "",
-    hosts: Annotated[
-        str | None, Option("-H", "--hosts", metavar="HOSTS", help="By default, this host.")
-    ] = None,
-    properties: Annotated[
-        list[str] | None,
-        Option("-p", "--property", metavar="NAME[:RANKS]", help="Give ranks a property."),
-    ] = None,
-    local: Annotated[bool, Option("-l", "--local", help="Use this node's cores and GPUs.")] = False,
+    ranks: str | None = option("-r --ranks=IDSET", "By default, one for each host."),
+    cores: str | None = option("-c --cores=IDS", "Each rank's cores; by default 0."),
+    gpus: str = option("-g --gpus=IDS", "Each rank's GPUs.", ""),
+    hosts: str | None = option("-H --hosts=HOSTS", "By default, this host."),
+    properties: list[str] | None = option("-p --property=NAME[:RANKS]", "Give ranks a property."),
+    local: bool = option("-l --local", "Use this node's cores and GPUs."),
 ) -> None:
     """Print an R for ranks that are all alike.
 
@@ -86,21 +75,13 @@ def encode(
 
 
 def decode(
-    short: Annotated[bool, Option("-s", "--short", help="Print the short form.")] = False,
-    nodelist: Annotated[bool, Option("-n", "--nodelist", help="Print the hosts.")] = False,
-    ranks: Annotated[bool, Option("-r", "--ranks", help="Print the ranks.")] = False,
-    count: Annotated[
-        str | None, Option("-c", "--count", metavar="TYPE", help="Count node, core or gpu.")
-    ] = None,
-    include: Annotated[
-        str | None, Option("-i", "--include", metavar="RANKS", help="Keep only these ranks.")
-    ] = None,
-    exclude: Annotated[
-        str, Option("-x", "--exclude", metavar="RANKS", help="Leave out these ranks.")
-    ] = "",
-    properties: Annotated[
-        str | None, Option("-p", "--properties", metavar="LIST", help="Keep ranks with these.")
-    ] = None,
+    short: bool = option("-s --short", "Print the short form."),
+    nodelist: bool = option("-n --nodelist", "Print the hosts."),
+    ranks: bool = option("-r --ranks", "Print the ranks."),
+    count: str | None = option("-c --count=TYPE", "Count node, core or gpu."),
+    include: str | None = option("-i --include=RANKS", "Keep only these ranks."),
+    exclude: str = option("-x --exclude=RANKS", "Leave out these ranks.", ""),
+    properties: str | None = option("-p --properties=LIST", "Keep ranks with these."),
 ) -> None:
     """Print the union of the R objects on standard input, or something about it.
 
@@ -156,7 +137,7 @@ def intersect() -> None:
     print(first.intersect(*others).encode())
 
 
-def set_property(settings: Annotated[list[str], Argument(metavar="NAME[:RANKS]...")]) -> None:
+def set_property(settings: list[str] = argument("NAME[:RANKS]...")) -> None:
     """Give properties to ranks of the R on standard input.
 
     Example: flux R encode -r0-3 | flux R set-property fast:0-1
@@ -164,7 +145,7 @@ def set_property(settings: Annotated[list[str], Argument(metavar="NAME[:RANKS]..
     print(_with_properties(_union(), settings).encode())
 
 
-def parse_config(path: Annotated[str, Argument(metavar="PATH")]) -> None:
+def parse_config(path: str = argument("PATH")) -> None:
     """Print the R that the resource.config of a configuration describes.
 
     Example: flux R parse-config site.toml
@@ -172,14 +153,3 @@ def parse_config(path: Annotated[str, Argument(metavar="PATH")]) -> None:
     if not (nodes := parse_resource_config(loading.load(path)).nodes):
         raise ValueError(f"{path} has no resource.config")
     print(ResourceSet()._with(nodes).encode())
-
-
-COMMANDS = {
-    "encode": encode,
-    "decode": decode,
-    "append": append,
-    "diff": diff,
-    "intersect": intersect,
-    "set-property": set_property,
-    "parse-config": parse_config,
-}

@@ -1,8 +1,5 @@
 import os
 import sys
-from typing import Annotated
-
-from typer import Argument, Option
 
 import flux
 from flux.job._control import cancel
@@ -10,14 +7,15 @@ from flux.job.event import event_watch
 from flux_cmd.jobs.attachment import Attachment
 from flux_cmd.submission.nesting import InstanceOptions
 from flux_cmd.submission.options import CONTEXT, submit_one, whole_jobspec
+from flux_common.options import argument, option
 
 
 def main(
     options: InstanceOptions,
-    command: Annotated[list[str] | None, Argument(metavar="[COMMAND...]")] = None,
-    background: Annotated[
-        bool, Option("--bg", help="Print the id once the instance is ready, and leave it running.")
-    ] = False,
+    command: list[str] | None = argument("[COMMAND...]", None),
+    background: bool = option(
+        "--bg", "Print the id once the instance is ready, and leave it running."
+    ),
 ) -> int:
     """Run a shell or a command in an instance of its own, and exit with its code.
 

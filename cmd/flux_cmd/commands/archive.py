@@ -4,31 +4,26 @@ import os
 import stat
 import sys
 from fnmatch import fnmatchcase
-from typing import Annotated
-
-from typer import Argument, Option
 
 import flux
 from flux.kvs._changes import namespace_or_default
 from flux_cmd.display.terminal import printable
-from flux_cmd.framework.cli import Options, warn
+from flux_cmd.framework.cli import warn
 from flux_cmd.instance.archive import Archive, Entry, OnEntry
 from flux_common.formats.eventlog import compact_json
 from flux_common.formats.units import parse_fsd
+from flux_common.options import Options, argument, option
 from flux_common.protocol.kvs import PRIMARY_NAMESPACE
 
-_Pattern = Annotated[str | None, Argument(metavar="PATTERN")]
-_Directory = Annotated[str, Option("-C", "--directory", metavar="DIR", help="Work in DIR.")]
-_Verbose = Annotated[
-    str | None, Option("-v", "--verbose", metavar="[LEVEL]", help="List the files; 2 for details.")
-]
+_DIRECTORY = option("-C --directory=DIR", "Work in DIR.", ".")
+_VERBOSE = option("-v --verbose=[LEVEL]", "List the files; 2 for details.")
 
 
 class ArchiveChoice(Options):
-    name: Annotated[str, Option("-n", "--name", metavar="NAME", help="The archive.")] = "main"
-    no_force_primary: Annotated[
-        bool, Option("--no-force-primary", help="Use the namespace in FLUX_KVS_NAMESPACE.")
-    ] = False
+    name: str = option("-n --name=NAME", "The archive.", "main")
+    no_force_primary: bool = option(
+        "--no-force-primary", "Use the namespace in FLUX_KVS_NAMESPACE."
+    )
 
     def open(self) -> Archive:
         namespace = namespace_or_default(None if self.no_force_primary else PRIMARY_NAMESPACE)
@@ -58,14 +53,12 @@ def _matching(entries: list[Entry], pattern: str | None) -> list[Entry]:
 
 def create(
     choice: ArchiveChoice,
-    paths: Annotated[list[str], Argument(metavar="PATH...")],
-    directory: _Directory = ".",
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace the archive.")] = False,
-    append: Annotated[bool, Option("--append", help="Add to the archive.")] = False,
-    preserve: Annotated[
-        bool, Option("--preserve", help="Keep it over a restart, as is always done.")
-    ] = False,
-    verbose: _Verbose = None,
+    paths: list[str] = argument("PATH..."),
+    directory: str = _DIRECTORY,
+    overwrite: bool = option("--overwrite", "Replace the archive."),
+    append: bool = option("--append", "Add to the archive."),
+    preserve: bool = option("--preserve", "Keep it over a restart, as is always done."),
+    verbose: str | None = _VERBOSE,
 ) -> None:
     """Store files, and directories with all that is in them.
 
@@ -82,9 +75,9 @@ def create(
 
 def list_(
     choice: ArchiveChoice,
-    pattern: _Pattern = None,
-    long: Annotated[bool, Option("-l", "--long", help="Show type, mode and size.")] = False,
-    raw: Annotated[bool, Option("--raw", help="Print each entry as JSON.")] = False,
+    pattern: str | None = argument("PATTERN", None),
+    long: bool = option("-l --long", "Show type, mode and size."),
+    raw: bool = option("--raw", "Print each entry as JSON."),
 ) -> None:
     """List the files in an archive, or those that match a glob pattern.
 
@@ -97,15 +90,12 @@ def list_(
 
 def extract(
     choice: ArchiveChoice,
-    pattern: _Pattern = None,
-    directory: _Directory = ".",
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace existing files.")] = False,
-    waitcreate: Annotated[
-        str | None,
-        Option("--waitcreate", metavar="[FSD]", help="Wait for the archive, at most so long."),
-    ] = None,
-    list_only: Annotated[bool, Option("-t", "--list-only", help="Only list the files.")] = False,
-    verbose: _Verbose = None,
+    pattern: str | None = argument("PATTERN", None),
+    directory: str = _DIRECTORY,
+    overwrite: bool = option("--overwrite", "Replace existing files."),
+    waitcreate: str | None = option("--waitcreate=[FSD]", "Wait for the archive, at most so long."),
+    list_only: bool = option("-t --list-only", "Only list the files."),
+    verbose: str | None = _VERBOSE,
 ) -> None:
     """Unpack the files of an archive, or those that match a glob pattern.
 
@@ -123,8 +113,7 @@ def extract(
 
 
 def remove(
-    choice: ArchiveChoice,
-    force: Annotated[bool, Option("-f", "--force", help="Accept that there is none.")] = False,
+    choice: ArchiveChoice, force: bool = option("-f --force", "Accept that there is none.")
 ) -> None:
     """Delete an archive.
 
@@ -134,6 +123,3 @@ def remove(
     if not force and not archive.exists():
         raise ValueError(f"{archive.key} does not exist")
     archive.remove()
-
-
-COMMANDS = {"create": create, "list": list_, "extract": extract, "remove": remove}

@@ -1,7 +1,3 @@
-from typing import Annotated
-
-from typer import Argument, Option
-
 import flux
 from flux.job._building.directives import find_directives
 from flux.job._building.nesting import read_script
@@ -9,14 +5,13 @@ from flux_cmd.framework.syntax import Syntax
 from flux_cmd.submission.nesting import InstanceOptions
 from flux_cmd.submission.options import CONTEXT, submit_one, warn_once, whole_jobspec
 from flux_common.host.reading import in_words
+from flux_common.options import argument, option
 
 
 def main(
     options: InstanceOptions,
-    command: Annotated[list[str] | None, Argument(metavar="[SCRIPT [ARGUMENT...]]")] = None,
-    wrap: Annotated[
-        bool, Option("--wrap", help="Make a /bin/sh script of the words, or of standard input.")
-    ] = False,
+    command: list[str] | None = argument("[SCRIPT [ARGUMENT...]]", None),
+    wrap: bool = option("--wrap", "Make a /bin/sh script of the words, or of standard input."),
 ) -> int:
     """Queue a script, to run in an instance of its own, and print the job's id.
 

@@ -2,9 +2,7 @@ import math
 import os
 import re
 from collections.abc import Sequence
-from typing import Annotated, NamedTuple
-
-from typer import Argument, Option
+from typing import NamedTuple
 
 from flux.job._building.near_misses import excerpt
 from flux_cmd.display.terminal import printable
@@ -13,6 +11,7 @@ from flux_cmd.submission.options import warn_once
 from flux_cmd.submission.outlets import Outlets
 from flux_cmd.submission.sweep import MAX_JOBS, Sweep
 from flux_common.host.reading import in_words, read_text
+from flux_common.options import argument, option
 
 _MAX_LIST_BYTES = 64 << 20
 _UTF16_MARKS = ("\udcff\udcfe", "\udcfe\udcff")
@@ -24,16 +23,12 @@ _BY_LETTER = ("ntasks", "nodes", "cores_per_task", "gpus_per_task", "time_limit"
 
 def main(
     options: BulkOptions,
-    command: Annotated[list[str] | None, Argument(metavar="COMMAND... [::: INPUT...]...")] = None,
-    shuffle: Annotated[bool, Option("--shuffle", help="Submit in a random order.")] = False,
-    sep: Annotated[
-        str,
-        Option("--sep", metavar="TEXT", help=r"Split files at TEXT, \0, or none for white space."),
-    ] = r"\n",
-    define: Annotated[
-        list[str] | None,
-        Option("--define", metavar="NAME=CODE", help="Let {.NAME} be a Python expression of x."),
-    ] = None,
+    command: list[str] | None = argument("COMMAND... [::: INPUT...]...", None),
+    shuffle: bool = option("--shuffle", "Submit in a random order."),
+    sep: str = option("--sep=TEXT", r"Split files at TEXT, \0, or none for white space.", r"\n"),
+    define: list[str] | None = option(
+        "--define=NAME=CODE", "Let {.NAME} be a Python expression of x."
+    ),
 ) -> int:
     """Queue a job for each line of input, or each combination of several lists.
 
@@ -152,7 +147,7 @@ def _in_words(sweep: Sweep, options: BulkOptions, command: list[str]) -> list[st
     """The options that vary, and the command."""
     words = []
     for name in sweep.varying | {name: None for name in ("cc", "bcc") if vars(options)[name]}:
-        value, usage = vars(options)[name], options.declared[name][1]
-        option = usage[:2] if name in _BY_LETTER else f"--{name.replace('_', '-')}="
-        words += [option + each for each in ([value] if isinstance(value, str) else value)]
+        value, letter = vars(options)[name], options.declared[name][1].flags[0]
+        flag = letter if name in _BY_LETTER else f"--{name.replace('_', '-')}="
+        words += [flag + each for each in ([value] if isinstance(value, str) else value)]
     return words + command

@@ -1,23 +1,20 @@
-from typing import Annotated
-
-from typer import Argument, Option
-
 import flux
 from flux.job import JobID
 from flux.job._control import cancel_async
 from flux_cmd.display.terminal import remark
-from flux_cmd.jobs.control import Message, States, User, act_on, raise_on_all
+from flux_cmd.jobs.control import MESSAGE, STATES, USER, act_on, raise_on_all
 from flux_common.formats.units import counted
+from flux_common.options import argument, option
 
 
 def main(
-    jobids: Annotated[list[str] | None, Argument(metavar="[JOBID]...")] = None,
-    everything: Annotated[bool, Option("--all", help="Cancel all active jobs.")] = False,
-    user: User = None,
-    states: States = None,
-    message: Message = None,
-    dry_run: Annotated[bool, Option("-n", "--dry-run", help="Only count the jobs.")] = False,
-    quiet: Annotated[bool, Option("-q", "--quiet", help="Say nothing if no job matches.")] = False,
+    jobids: list[str] | None = argument("[JOBID]...", None),
+    everything: bool = option("--all", "Cancel all active jobs."),
+    user: str | None = USER,
+    states: str | None = STATES,
+    message: str | None = MESSAGE,
+    dry_run: bool = option("-n --dry-run", "Only count the jobs."),
+    quiet: bool = option("-q --quiet", "Say nothing if no job matches."),
 ) -> int:
     """Cancel jobs. Running tasks get SIGTERM, and SIGKILL if they stay.
 

@@ -1,21 +1,20 @@
 """Completion for shells. What it offers comes from the commands' own declarations."""
 
 from importlib.resources import files
-from typing import Annotated, Any, Literal
-
-from typer import Argument, Option
+from typing import Any, Literal
 
 import flux
 from flux_cmd.framework import dispatch
 from flux_cmd.framework.syntax import Parameter, Syntax
 from flux_common.constants import FLUX_JOB_STATE_ACTIVE
+from flux_common.options import argument, option
 
 _MAX_JOBS_OFFERED = 200
 
 
 def main(
-    shell: Annotated[Literal["bash", "zsh"], Argument(metavar="[bash|zsh]")] = "bash",
-    line: Annotated[str | None, Option("--line", hidden=True)] = None,
+    shell: Literal["bash", "zsh"] = argument("[bash|zsh]", "bash"),
+    line: str | None = option("--line=LINE", ""),
 ) -> None:
     """Print the script that makes a shell complete commands, options, job ids and keys.
 
@@ -62,7 +61,7 @@ def _within(syntax: Syntax, before: list[str], last: str, command: str) -> list[
     if equals and flag in syntax.options:
         return [f"{flag}={value}" for value in _values(syntax.options[flag], start, command)]
     if last.startswith("-"):
-        shown = {flag: o for flag, o in syntax.options.items() if not o.declared.hidden}
+        shown = {flag: o for flag, o in syntax.options.items() if o.declared.help}
         return [
             "--help",
             *(flag + "=" * o.takes_value for flag, o in shown.items() if flag.startswith("--")),

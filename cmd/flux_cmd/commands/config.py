@@ -2,9 +2,7 @@
 
 import json
 import math
-from typing import Annotated, Any
-
-from typer import Argument, Option
+from typing import Any
 
 import flux
 from flux_cmd.display.terminal import shown_value
@@ -12,6 +10,7 @@ from flux_cmd.framework.cli import warn
 from flux_common.formats.config import loading
 from flux_common.formats.fields import get_treedict, set_treedict
 from flux_common.formats.units import parse_fsd
+from flux_common.options import argument, option
 
 _TYPES: dict[str, type] = {
     "string": str,
@@ -24,10 +23,7 @@ _TYPES: dict[str, type] = {
     "fsd-integer": str,
     "fsd-real": str,
 }
-_Name = Annotated[str, Argument(metavar="NAME")]
-_Type = Annotated[
-    str | None, Option("-t", "--type", metavar="TYPE", help=f"One of {', '.join(_TYPES)}.")
-]
+_TYPE = option("-t --type=TYPE", f"One of {', '.join(_TYPES)}.")
 
 
 def _current_config(handle: flux.Flux) -> Any:
@@ -51,16 +47,11 @@ def _check_type(name: str, value: Any, kind: str) -> None:
 
 
 def get(
-    name: Annotated[str | None, Argument(metavar="NAME")] = None,
-    default: Annotated[
-        str | None, Option("-d", "--default", metavar="VALUE", help="Print this if it is not set.")
-    ] = None,
-    quiet: Annotated[bool, Option("-q", "--quiet", help="Fail silently if it is not set.")] = False,
-    kind: _Type = None,
-    path: Annotated[
-        str | None,
-        Option("-c", "--config-path", metavar="PATH", help="Read files, not the instance."),
-    ] = None,
+    name: str | None = argument("NAME", None),
+    default: str | None = option("-d --default=VALUE", "Print this if it is not set."),
+    quiet: bool = option("-q --quiet", "Fail silently if it is not set."),
+    kind: str | None = _TYPE,
+    path: str | None = option("-c --config-path=PATH", "Read files, not the instance."),
 ) -> int:
     """Print the configuration, or one dotted key of it, as JSON. A string has no quotes.
 
@@ -86,7 +77,9 @@ def get(
     return 0
 
 
-def set_(name: _Name, text: Annotated[str, Argument(metavar="VALUE")], kind: _Type = None) -> None:
+def set_(
+    name: str = argument("NAME"), text: str = argument("VALUE"), kind: str | None = _TYPE
+) -> None:
     """Change one dotted key. A new key needs --type.
 
     Example: flux config set --type=fsd policy.limits.duration 2h
@@ -106,7 +99,7 @@ def set_(name: _Name, text: Annotated[str, Argument(metavar="VALUE")], kind: _Ty
     _replace(handle, table)
 
 
-def unset(name: _Name) -> None:
+def unset(name: str = argument("NAME")) -> None:
     """Remove one dotted key.
 
     Example: flux config unset policy.limits
@@ -119,7 +112,7 @@ def unset(name: _Name) -> None:
         _replace(handle, table)
 
 
-def load(path: Annotated[str | None, Argument(metavar="PATH")] = None) -> None:
+def load(path: str | None = argument("PATH", None)) -> None:
     """Replace the configuration with a file, a folder's *.toml, or standard input.
 
     Queues and policy change at once, and the resource table when that module is next loaded.
@@ -131,9 +124,7 @@ def load(path: Annotated[str | None, Argument(metavar="PATH")] = None) -> None:
 
 
 def reload(
-    follower_noop: Annotated[
-        bool, Option("--follower-noop", help="Do nothing unless this is rank 0.")
-    ] = False,
+    follower_noop: bool = option("--follower-noop", "Do nothing unless this is rank 0."),
 ) -> None:
     """Read the files that the instance was started with again.
 
@@ -144,6 +135,3 @@ def reload(
         return
     if path := handle.rpc("attr.list", None, 0).get().get("config.path"):
         _replace(handle, loading.load(path))
-
-
-COMMANDS = {"get": get, "set": set_, "unset": unset, "load": load, "reload": reload}

@@ -1,13 +1,11 @@
 import syslog
 import time
 from collections.abc import Iterable, Iterator
-from typing import Annotated
-
-from typer import Option
 
 import flux
-from flux_cmd.display.terminal import Color, paint, printable, wants_color
+from flux_cmd.display.terminal import COLOR, paint, printable, wants_color
 from flux_common.constants import FLUX_RPC_STREAMING
+from flux_common.options import option
 from flux_common.protocol.log import Entry, format_entry
 
 _GREEN, _YELLOW, _BOLD_GREEN = "32", "33", "1;32"
@@ -38,17 +36,13 @@ def _lines(entries: Iterable[Entry], human: bool, delta: bool, colored: bool) ->
 
 
 def main(
-    clear: Annotated[bool, Option("-C", "--clear", help="Empty the log.")] = False,
-    read_clear: Annotated[
-        bool, Option("-c", "--read-clear", help="Print the log, and empty it.")
-    ] = False,
-    follow: Annotated[bool, Option("-f", "--follow", help="Wait for more entries.")] = False,
-    new: Annotated[bool, Option("-n", "--new", help="Follow, and skip what is there.")] = False,
-    human: Annotated[bool, Option("-H", "--human", help="Show short, relative times.")] = False,
-    delta: Annotated[
-        bool, Option("-d", "--delta", help="With --human, time each entry from the last.")
-    ] = False,
-    color: Color = None,
+    clear: bool = option("-C --clear", "Empty the log."),
+    read_clear: bool = option("-c --read-clear", "Print the log, and empty it."),
+    follow: bool = option("-f --follow", "Wait for more entries."),
+    new: bool = option("-n --new", "Follow, and skip what is there."),
+    human: bool = option("-H --human", "Show short, relative times."),
+    delta: bool = option("-d --delta", "With --human, time each entry from the last."),
+    color: str | None = COLOR,
 ) -> None:
     """Print the log of the local broker.
 

@@ -1,17 +1,15 @@
 import os
 import re
-from typing import Annotated
-
-from typer import Argument
 
 from flux_cmd.commands.python import bindings_path
 from flux_cmd.display.terminal import shown_name
 from flux_cmd.framework.cli import replace_with
+from flux_common.options import argument
 
 _SPECIAL_IN_QUOTES = re.compile(r'["$`\\]')
 
 
-def main(command: Annotated[list[str] | None, Argument(metavar="COMMAND...")] = None) -> int:
+def main(command: list[str] | None = argument("COMMAND...", None)) -> int:
     """Print the variables that lead a program to Flux, or run a command with them set.
 
     Example: eval "$(flux env)"

@@ -3,13 +3,12 @@
 import itertools
 import json
 import os
-from typing import Annotated, Any
-
-from typer import Argument, Option
+from typing import Any
 
 import flux
 from flux_cmd.display.terminal import printable
 from flux_common.formats.eventlog import compact_json
+from flux_common.options import argument, option
 
 
 def _payload(words: list[str], raw: bool) -> Any:
@@ -32,18 +31,12 @@ def _shown(payload: Any) -> str:
 
 
 def pub(
-    topic: Annotated[str, Argument(metavar="TOPIC")],
-    payload: Annotated[list[str] | None, Argument(metavar="[PAYLOAD...]")] = None,
-    raw: Annotated[bool, Option("-r", "--raw", help="The payload need not be JSON.")] = False,
-    synchronous: Annotated[
-        bool, Option("-s", "--synchronous", help="Print the event's number.")
-    ] = False,
-    loopback: Annotated[
-        bool, Option("-l", "--loopback", help="Wait until the event has come to this rank.")
-    ] = False,
-    private: Annotated[
-        bool, Option("-p", "--private", help="Only the instance's owner sees it, as always.")
-    ] = False,
+    topic: str = argument("TOPIC"),
+    payload: list[str] | None = argument("[PAYLOAD...]", None),
+    raw: bool = option("-r --raw", "The payload need not be JSON."),
+    synchronous: bool = option("-s --synchronous", "Print the event's number."),
+    loopback: bool = option("-l --loopback", "Wait until the event has come to this rank."),
+    private: bool = option("-p --private", "Only the instance's owner sees it, as always."),
 ) -> None:
     """Publish an event.
 
@@ -57,10 +50,8 @@ def pub(
 
 
 def sub(
-    topics: Annotated[list[str] | None, Argument(metavar="[TOPIC...]")] = None,
-    count: Annotated[
-        int, Option("-c", "--count", metavar="N", min=0, help="Stop after N events.")
-    ] = 0,
+    topics: list[str] | None = argument("[TOPIC...]", None),
+    count: int = option("-c --count=N", "Stop after N events.", 0, min=0),
 ) -> None:
     """Print the events whose topics start with one of these, or all events.
 
@@ -72,6 +63,3 @@ def sub(
     for _ in range(count) if count else itertools.count():
         event = handle.event_recv()
         print(f"{printable(event.topic)}\t{_shown(event.payload)}", flush=True)
-
-
-COMMANDS = {"pub": pub, "sub": sub}

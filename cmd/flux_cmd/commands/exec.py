@@ -1,46 +1,28 @@
 import os
-from typing import Annotated
-
-from typer import Argument, Option
 
 import flux
 from flux_cmd.instance.remote import RemoteCommands
 from flux_common.formats.idset import IDset
 from flux_common.host.user_environment import user_environment
+from flux_common.options import argument, option
 
 
 def main(
-    command: Annotated[list[str], Argument(metavar="COMMAND...")],
-    rank: Annotated[str, Option("-r", "--rank", metavar="IDSET", help="The ranks to use.")] = "all",
-    exclude: Annotated[
-        str, Option("-x", "--exclude", metavar="IDSET", help="The ranks to leave out.")
-    ] = "",
-    jobid: Annotated[
-        str | None,
-        Option("-j", "--jobid", metavar="JOBID", help="Use a job's nodes, numbered from 0."),
-    ] = None,
-    directory: Annotated[
-        str | None,
-        Option("-d", "--dir", metavar="DIR", help="Run there; 'none' is the broker's directory."),
-    ] = None,
-    label_io: Annotated[
-        bool, Option("-l", "--label-io", help="Start lines with the rank.")
-    ] = False,
-    noinput: Annotated[bool, Option("-n", "--noinput", help="Send no standard input.")] = False,
-    verbose: Annotated[bool, Option("-v", "--verbose", help="Tell of each step.")] = False,
-    quiet: Annotated[bool, Option("-q", "--quiet", help="Do not list the failures.")] = False,
-    background: Annotated[
-        bool, Option("--bg", help="Print the pids and leave. Output goes to the brokers' logs.")
-    ] = False,
-    waitable: Annotated[
-        bool, Option("--waitable", help="With --bg, keep the exit status for --attach.")
-    ] = False,
-    label: Annotated[
-        str | None, Option("--label", metavar="LABEL", help="Name the process, for --attach.")
-    ] = None,
-    attach: Annotated[
-        bool, Option("--attach", help="Follow the background process with this pid or label.")
-    ] = False,
+    command: list[str] = argument("COMMAND..."),
+    rank: str = option("-r --rank=IDSET", "The ranks to use.", "all"),
+    exclude: str = option("-x --exclude=IDSET", "The ranks to leave out.", ""),
+    jobid: str | None = option("-j --jobid=JOBID", "Use a job's nodes, numbered from 0."),
+    directory: str | None = option("-d --dir=DIR", "Run there; 'none' is the broker's directory."),
+    label_io: bool = option("-l --label-io", "Start lines with the rank."),
+    noinput: bool = option("-n --noinput", "Send no standard input."),
+    verbose: bool = option("-v --verbose", "Tell of each step."),
+    quiet: bool = option("-q --quiet", "Do not list the failures."),
+    background: bool = option(
+        "--bg", "Print the pids and leave. Output goes to the brokers' logs."
+    ),
+    waitable: bool = option("--waitable", "With --bg, keep the exit status for --attach."),
+    label: str | None = option("--label=LABEL", "Name the process, for --attach."),
+    attach: bool = option("--attach", "Follow the background process with this pid or label."),
 ) -> int:
     """Run a command on every broker, or on some, without the scheduler.
 

@@ -1,12 +1,9 @@
-from typing import Annotated
-
-from typer import Argument
-
 from flux_cmd.framework import dispatch
 from flux_cmd.framework.help import command_help, group_help
+from flux_common.options import argument
 
 
-def main(words: Annotated[list[str] | None, Argument(metavar="COMMAND...")] = None) -> None:
+def main(words: list[str] | None = argument("COMMAND...", None)) -> None:
     """Tell what a command does, or list the commands.
 
     Example: flux help kvs get

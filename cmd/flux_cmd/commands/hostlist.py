@@ -3,9 +3,6 @@ import os
 import sys
 from collections import Counter
 from functools import cache
-from typing import Annotated
-
-from typer import Argument, Option
 
 import flux
 import flux.job
@@ -14,44 +11,28 @@ from flux_cmd.framework.cli import reworded
 from flux_common.formats.hostlist import MAX_HOSTS, Hostlist, hosts_by_line
 from flux_common.formats.idset import IDset
 from flux_common.host.reading import read_document
+from flux_common.options import argument, option
 
 _MAX_PIPED_HOSTS_TEXT = 16 << 20
 
 
 def main(
-    sources: Annotated[list[str] | None, Argument(metavar="SOURCE")] = None,
-    expand: Annotated[bool, Option("-e", "--expand", help="Name each host.")] = False,
-    delimiter: Annotated[
-        str, Option("-d", "--delimiter", metavar="S", help="What --expand puts between hosts.")
-    ] = " ",
-    count: Annotated[bool, Option("-c", "--count", help="Count the hosts.")] = False,
-    nth: Annotated[
-        str | None,
-        Option("-n", "--nth", metavar="IDS", help="Keep these places; -IDS counts from the end."),
-    ] = None,
-    find: Annotated[
-        str | None, Option("-F", "--find", metavar="HOSTS", help="Print these hosts' places.")
-    ] = None,
-    limit: Annotated[
-        int | None, Option("-L", "--limit", metavar="N", help="Keep the first N, or last -N.")
-    ] = None,
-    sort: Annotated[bool, Option("-S", "--sort", help="Sort the hosts.")] = False,
-    unique: Annotated[
-        bool, Option("-u", "--union", "--unique", help="Sort, and drop repeats.")
-    ] = False,
-    exclude: Annotated[
-        str | None, Option("-x", "--exclude", metavar="HOSTS|IDS", help="Drop hosts, or places.")
-    ] = None,
-    intersect: Annotated[bool, Option("-i", "--intersect", help="Hosts in every source.")] = False,
-    minus: Annotated[bool, Option("-m", "--minus", help="Hosts in only the first.")] = False,
-    xor: Annotated[bool, Option("-X", "--xor", help="The symmetric difference.")] = False,
-    fallback: Annotated[
-        bool, Option("-f", "--fallback", help="Take an unknown job id for a host.")
-    ] = False,
-    local: Annotated[bool, Option("-l", "--local", help="Use local, not stdin.")] = False,
-    quiet: Annotated[
-        bool, Option("-q", "--quiet", help="Print nothing, and fail if there is no host.")
-    ] = False,
+    sources: list[str] | None = argument("SOURCE", None),
+    expand: bool = option("-e --expand", "Name each host."),
+    delimiter: str = option("-d --delimiter=S", "What --expand puts between hosts.", " "),
+    count: bool = option("-c --count", "Count the hosts."),
+    nth: str | None = option("-n --nth=IDS", "Keep these places; -IDS counts from the end."),
+    find: str | None = option("-F --find=HOSTS", "Print these hosts' places."),
+    limit: int | None = option("-L --limit=N", "Keep the first N, or last -N."),
+    sort: bool = option("-S --sort", "Sort the hosts."),
+    unique: bool = option("-u --union --unique", "Sort, and drop repeats."),
+    exclude: str | None = option("-x --exclude=HOSTS|IDS", "Drop hosts, or places."),
+    intersect: bool = option("-i --intersect", "Hosts in every source."),
+    minus: bool = option("-m --minus", "Hosts in only the first."),
+    xor: bool = option("-X --xor", "The symmetric difference."),
+    fallback: bool = option("-f --fallback", "Take an unknown job id for a host."),
+    local: bool = option("-l --local", "Use local, not stdin."),
+    quiet: bool = option("-q --quiet", "Print nothing, and fail if there is no host."),
 ) -> int:
     """Fetch, combine and print lists of hosts.
 

@@ -5,9 +5,7 @@ import sys
 import time
 from collections.abc import Iterator
 from itertools import islice
-from typing import Annotated, Any
-
-from typer import Argument, Option
+from typing import Any
 
 import flux
 from flux.job.info import JobInfo
@@ -25,57 +23,31 @@ from flux_cmd.jobs.job_table import Selection
 from flux_cmd.jobs.nested import Listing, for_each_instance, jobs_of
 from flux_common.formats.hostlist import Hostlist
 from flux_common.formats.idset import IDset
+from flux_common.options import argument, option
 
 
 def main(
     selection: Selection,
-    jobids: Annotated[list[str] | None, Argument(metavar="[JOBID]...")] = None,
-    inactive_too: Annotated[bool, Option("-a", help="Include inactive jobs.")] = False,
-    no_header: Annotated[
-        bool, Option("-n", "--no-header", "--suppress-header", help="Print no headings.")
-    ] = False,
-    name: Annotated[
-        list[str] | None, Option("--name", metavar="NAME", help="Only jobs of this name.")
-    ] = None,
-    include: Annotated[
-        str | None,
-        Option("-i", "--include", metavar="HOSTS|RANKS", help="Only jobs on any of these nodes."),
-    ] = None,
-    count: job_table.Count = None,
-    since: Annotated[
-        str | None,
-        Option("--since", metavar="WHEN", help="Jobs active since -2h, yesterday, or a date."),
-    ] = None,
-    format: Annotated[
-        str | None,
-        Option("-o", "--format", metavar="FORMAT", help="A format string, or a name; try help."),
-    ] = None,
-    width: Annotated[
-        str | None,
-        Option("-w", "--width", metavar="[N]", help="Cut lines at N, or at the terminal's edge."),
-    ] = None,
-    sort: Annotated[
-        str | None, Option("--sort", metavar="KEY,...", help="Sort by fields; -KEY reverses.")
-    ] = None,
-    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
-    timeline: Annotated[
-        str | None,
-        Option("--timeline", metavar="FILE", help="Write a trace of jobs on nodes, for Perfetto."),
-    ] = None,
-    color: terminal.LongColor = None,
-    stats: Annotated[bool, Option("--stats", help="Print counts of jobs first.")] = False,
-    stats_only: Annotated[
-        bool, Option("--stats-only", help="Print just the counts; fail if no job is active.")
-    ] = False,
-    recursive: Annotated[
-        bool, Option("-R", "--recursive", "--recurse-all", help="List nested instances too.")
-    ] = False,
-    level: Annotated[
-        int | None, Option("-L", "--level", metavar="N", min=0, help="With -R, go N levels deep.")
-    ] = None,
-    threads: Annotated[
-        int | None, Option("--threads", metavar="N", min=1, help="Ask N instances at a time.")
-    ] = None,
+    jobids: list[str] | None = argument("[JOBID]...", None),
+    inactive_too: bool = option("-a", "Include inactive jobs."),
+    no_header: bool = option("-n --no-header --suppress-header", "Print no headings."),
+    name: list[str] | None = option("--name=NAME", "Only jobs of this name."),
+    include: str | None = option("-i --include=HOSTS|RANKS", "Only jobs on any of these nodes."),
+    count: int | None = job_table.COUNT,
+    since: str | None = option("--since=WHEN", "Jobs active since -2h, yesterday, or a date."),
+    format: str | None = option("-o --format=FORMAT", "A format string, or a name; try help."),
+    width: str | None = option("-w --width=[N]", "Cut lines at N, or at the terminal's edge."),
+    sort: str | None = option("--sort=KEY,...", "Sort by fields; -KEY reverses."),
+    as_json: bool = option("--json", "Print JSON."),
+    timeline: str | None = option(
+        "--timeline=FILE", "Write a trace of jobs on nodes, for Perfetto."
+    ),
+    color: str | None = terminal.LONG_COLOR,
+    stats: bool = option("--stats", "Print counts of jobs first."),
+    stats_only: bool = option("--stats-only", "Print just the counts; fail if no job is active."),
+    recursive: bool = option("-R --recursive --recurse-all", "List nested instances too."),
+    level: int | None = option("-L --level=N", "With -R, go N levels deep.", min=0),
+    threads: int | None = option("--threads=N", "Ask N instances at a time.", min=1),
 ) -> int:
     """List jobs: by default the pending and running ones.
 

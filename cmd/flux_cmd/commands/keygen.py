@@ -1,19 +1,13 @@
 import os
-from typing import Annotated
-
-from typer import Argument, Option
 
 from flux_broker.boot import certificate
+from flux_common.options import argument, option
 
 
 def main(
-    path: Annotated[str, Argument(metavar="PATH")],
-    name: Annotated[
-        str | None, Option("-n", "--name", metavar="NAME", help="Name it; by default, this host.")
-    ] = None,
-    meta: Annotated[
-        list[str] | None, Option("--meta", metavar="KEY=VALUE,...", help="Add notes to it.")
-    ] = None,
+    path: str = argument("PATH"),
+    name: str | None = option("-n --name=NAME", "Name it; by default, this host."),
+    meta: list[str] | None = option("--meta=KEY=VALUE,...", "Add notes to it."),
 ) -> None:
     """Make the certificate that the brokers of a [bootstrap] table share.
 

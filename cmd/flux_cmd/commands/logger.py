@@ -1,20 +1,13 @@
-from typing import Annotated
-
-from typer import Argument, Option
-
 import flux
 from flux_common.host.reading import read_lines
+from flux_common.options import argument, option
 from flux_common.protocol.log import LEVEL_NAMES
 
 
 def main(
-    message: Annotated[list[str] | None, Argument(metavar="MESSAGE...")] = None,
-    severity: Annotated[
-        str, Option("-s", "--severity", metavar="LEVEL", help=f"{', '.join(LEVEL_NAMES)}.")
-    ] = "notice",
-    appname: Annotated[
-        str, Option("-n", "--appname", metavar="NAME", help="The source to show.")
-    ] = "logger",
+    message: list[str] | None = argument("MESSAGE...", None),
+    severity: str = option("-s --severity=LEVEL", f"{', '.join(LEVEL_NAMES)}.", "notice"),
+    appname: str = option("-n --appname=NAME", "The source to show.", "logger"),
 ) -> None:
     """Write a message, or the lines of standard input, to the broker's log.
 

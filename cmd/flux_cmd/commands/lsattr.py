@@ -1,15 +1,10 @@
-from typing import Annotated
-
-from typer import Option
-
 import flux
 from flux_cmd.display.id_spelling import respelt_attribute
 from flux_cmd.display.terminal import shown_name
+from flux_common.options import option
 
 
-def main(
-    values: Annotated[bool, Option("-v", "--values", help="Show the values too.")] = False,
-) -> None:
+def main(values: bool = option("-v --values", "Show the values too.")) -> None:
     """List the attributes of the local broker.
 
     Example: flux lsattr --values

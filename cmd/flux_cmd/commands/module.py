@@ -2,9 +2,7 @@
 
 import json
 import os
-from typing import Annotated, Any
-
-from typer import Argument, Option
+from typing import Any
 
 import flux
 from flux_cmd.display.terminal import shown_name, shown_value
@@ -12,16 +10,12 @@ from flux_cmd.framework.cli import about
 from flux_common.errors import invalid
 from flux_common.formats.fields import get_treedict
 from flux_common.host.reading import read_text
+from flux_common.options import argument, option
 
 _MAX_MODULE_SOURCE = 16 << 20
-_Module = Annotated[list[str], Argument(metavar="MODULE [ARGS]...")]
-_Name = Annotated[
-    str | None, Option("-n", "--name", metavar="NAME", help="Load a file under this name.")
-]
-_Cancel = Annotated[
-    bool, Option("--cancel", help="Kill a module from a file at once, without asking it.")
-]
-_Force = Annotated[bool, Option("-f", "--force", help="Do not fail if it is not loaded.")]
+_NAME = option("-n --name=NAME", "Load a file under this name.")
+_CANCEL = option("--cancel", "Kill a module from a file at once, without asking it.")
+_FORCE = option("-f --force", "Do not fail if it is not loaded.")
 
 
 def _ask(handle: flux.Flux, action: str, subject: str, payload: dict[str, Any]) -> None:
@@ -58,7 +52,7 @@ def _remove(handle: flux.Flux, name: str, force: bool, cancel: bool) -> None:
             raise
 
 
-def load(command: _Module, name: _Name = None) -> None:
+def load(command: list[str] = argument("MODULE [ARGS]..."), name: str | None = _NAME) -> None:
     """Load a built-in module by its name, or your own from a Python file.
 
     A file runs in a process of its own. A bare name is also looked for, with .py added, in the
@@ -69,11 +63,7 @@ def load(command: _Module, name: _Name = None) -> None:
     _ask(flux.Flux(), "load", command[0], _load_request(command, name))
 
 
-def remove(
-    name: Annotated[str, Argument(metavar="NAME")],
-    force: _Force = False,
-    cancel: _Cancel = False,
-) -> None:
+def remove(name: str = argument("NAME"), force: bool = _FORCE, cancel: bool = _CANCEL) -> None:
     """Remove a module. The requests that it has not answered fail.
 
     Example: flux module remove sched
@@ -82,7 +72,10 @@ def remove(
 
 
 def reload(
-    command: _Module, name: _Name = None, force: _Force = False, cancel: _Cancel = False
+    command: list[str] = argument("MODULE [ARGS]..."),
+    name: str | None = _NAME,
+    force: bool = _FORCE,
+    cancel: bool = _CANCEL,
 ) -> None:
     """Remove a module, and load it again.
 
@@ -93,9 +86,7 @@ def reload(
     _ask(handle, "load", command[0], request)
 
 
-def list_modules(
-    long: Annotated[bool, Option("-l", "--long", help="Show where each comes from.")] = False,
-) -> None:
+def list_(long: bool = option("-l --long", "Show where each comes from.")) -> None:
     """List the modules of this broker.
 
     Idle is in seconds. S is I (initializing), R (running) or F (finalizing). Sendq counts the
@@ -115,16 +106,10 @@ def list_modules(
 
 
 def stats(
-    name: Annotated[str, Argument(metavar="NAME")],
-    parse: Annotated[
-        str | None, Option("-p", "--parse", metavar="KEY", help="Show only this dotted key.")
-    ] = None,
-    kind: Annotated[
-        str | None, Option("-t", "--type", metavar="int|double", help="Show a number this way.")
-    ] = None,
-    scale: Annotated[
-        float | None, Option("-s", "--scale", metavar="N", help="Multiply a number by N.")
-    ] = None,
+    name: str = argument("NAME"),
+    parse: str | None = option("-p --parse=KEY", "Show only this dotted key."),
+    kind: str | None = option("-t --type=int|double", "Show a number this way."),
+    scale: float | None = option("-s --scale=N", "Multiply a number by N."),
 ) -> None:
     """Show a module's counters, as JSON.
 
@@ -142,6 +127,3 @@ def stats(
     else:
         value *= 1 if scale is None else scale
         print(int(value) if kind == "int" else f"{value:f}")
-
-
-COMMANDS = {"list": list_modules, "load": load, "remove": remove, "reload": reload, "stats": stats}

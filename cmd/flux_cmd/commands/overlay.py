@@ -1,22 +1,19 @@
 """Show the tree of brokers, and act on it."""
 
 from collections.abc import Iterator
-from typing import Annotated, Literal
-
-from typer import Argument, Option
+from typing import Literal
 
 import flux
-from flux_cmd.display.terminal import Color, paint, printable, wants_color
+from flux_cmd.display.terminal import COLOR, paint, printable, wants_color
 from flux_cmd.framework.cli import reworded, warn
 from flux_cmd.instance.broker_tree import Tree
 from flux_common.constants import FLUX_RPC_STREAMING
 from flux_common.formats.hostlist import Hostlist
 from flux_common.formats.idset import IDset
 from flux_common.formats.units import fsd, parse_fsd
+from flux_common.options import argument, option
 
-_Timeout = Annotated[
-    str, Option("-t", "--timeout", metavar="FSD", help="Wait this long for rank 0; 0 is for ever.")
-]
+_TIMEOUT = option("-t --timeout=FSD", "Wait this long for rank 0; 0 is for ever.", "30s")
 _COLORS = {"offline": "33", "partial": "33", "degraded": "31", "lost": "1;31"}
 
 
@@ -27,26 +24,20 @@ def _fetch(handle: flux.Flux, timeout: str = "0") -> Tree:
 
 
 def status(
-    rank: Annotated[str, Option("-r", "--rank", metavar="RANK", help="Start at RANK.")] = "0",
-    verbose: Annotated[
-        str | None, Option("-v", "--verbose", metavar="[LEVEL]", help="Add for how long.")
-    ] = None,
-    timeout: _Timeout = "30s",
-    summary: Annotated[bool, Option("--summary", help="Print only the top's status.")] = False,
-    down: Annotated[bool, Option("--down", help="Leave out what is full.")] = False,
-    plain: Annotated[bool, Option("--no-pretty", help="Draw no lines.")] = False,
-    no_ghost: Annotated[
-        bool, Option("--no-ghost", help="Leave out ranks below one that is not there.")
-    ] = False,
-    color: Color = None,
-    highlight: Annotated[
-        str | None,
-        Option("-H", "--highlight", metavar="TARGET", help="Mark these ranks and their ancestors."),
-    ] = None,
-    wait: Annotated[
-        Literal["full", "partial", "degraded", "lost", "offline"] | None,
-        Option("-w", "--wait", help="First wait until the top has this status."),
-    ] = None,
+    rank: str = option("-r --rank=RANK", "Start at RANK.", "0"),
+    verbose: str | None = option("-v --verbose=[LEVEL]", "Add for how long."),
+    timeout: str = _TIMEOUT,
+    summary: bool = option("--summary", "Print only the top's status."),
+    down: bool = option("--down", "Leave out what is full."),
+    plain: bool = option("--no-pretty", "Draw no lines."),
+    no_ghost: bool = option("--no-ghost", "Leave out ranks below one that is not there."),
+    color: str | None = COLOR,
+    highlight: str | None = option(
+        "-H --highlight=TARGET", "Mark these ranks and their ancestors."
+    ),
+    wait: Literal["full", "partial", "degraded", "lost", "offline"] | None = option(
+        "-w --wait=STATUS", "First wait until the top has this status."
+    ),
 ) -> None:
     """Draw the tree of brokers as it now is, with the health of each subtree.
 
@@ -95,7 +86,7 @@ def status(
         print(f"{'' if plain else branch}{name}: {state}")
 
 
-def errors(timeout: _Timeout = "30s") -> None:
+def errors(timeout: str = _TIMEOUT) -> None:
     """Say why brokers were lost, with a line for each reason.
 
     Example: flux overlay errors
@@ -109,7 +100,7 @@ def errors(timeout: _Timeout = "30s") -> None:
         print(f"{Hostlist(names)}: {printable(reason)}")
 
 
-def lookup(target: Annotated[str, Argument(metavar="TARGET")]) -> None:
+def lookup(target: str = argument("TARGET")) -> None:
     """Turn ranks into host names, or host names into ranks.
 
     Example: flux overlay lookup 0-3
@@ -119,7 +110,7 @@ def lookup(target: Annotated[str, Argument(metavar="TARGET")]) -> None:
     print(Hostlist(tree.hosts[rank] for rank in ranks) if tree.is_ranks(target) else IDset(ranks))
 
 
-def parentof(rank: Annotated[str, Argument(metavar="RANK")]) -> None:
+def parentof(rank: str = argument("RANK")) -> None:
     """Print the rank that a broker is attached to.
 
     Example: flux overlay parentof 5
@@ -128,11 +119,8 @@ def parentof(rank: Annotated[str, Argument(metavar="RANK")]) -> None:
 
 
 def disconnect(
-    target: Annotated[str, Argument(metavar="TARGET")],
-    parent: Annotated[
-        int | None,
-        Option("-r", "--parent", metavar="RANK", help="The rank that it is attached to."),
-    ] = None,
+    target: str = argument("TARGET"),
+    parent: int | None = option("-r --parent=RANK", "The rank that it is attached to."),
 ) -> None:
     """Declare a broker lost. Its jobs fail, and the brokers below it attach further up.
 
@@ -151,6 +139,3 @@ def _parent(tree: Tree, rank: int) -> int:
     if rank == 0:
         raise ValueError("0 has no parent")
     return tree.parents[rank]
-
-
-COMMANDS = {command.__name__: command for command in (status, errors, lookup, parentof, disconnect)}

@@ -1,12 +1,9 @@
-from typing import Annotated
-
-from typer import Option
-
 import flux
 from flux_cmd.display.named_formats import NamedFormat, choose_format
 from flux_cmd.display.terminal import remark
 from flux_cmd.jobs import job_table
-from flux_cmd.jobs.search import Expression, Search, Terms
+from flux_cmd.jobs.search import Expression, Search
+from flux_common.options import argument, option
 
 _IDS = "{id.f58}"
 _FORMATS = job_table.FORMATS | {
@@ -16,14 +13,12 @@ _FORMATS = job_table.FORMATS | {
 
 
 def main(
-    terms: Terms,
     search: Search,
-    inactive_too: Annotated[bool, Option("-a", help="Include inactive jobs.")] = False,
-    count: job_table.Count = None,
-    format: Annotated[
-        str | None, Option("-o", "--format", metavar="FORMAT", help="As for flux jobs, or full.")
-    ] = None,
-    no_header: Annotated[bool, Option("-n", "--no-header", help="Print no headings.")] = False,
+    terms: list[str] = argument("EXPRESSION..."),
+    inactive_too: bool = option("-a", "Include inactive jobs."),
+    count: int | None = job_table.COUNT,
+    format: str | None = option("-o --format=FORMAT", "As for flux jobs, or full."),
+    no_header: bool = option("-n --no-header", "Print no headings."),
 ) -> int:
     """List the active jobs whose names match a regular expression, or whose ids are in ID..ID.
 

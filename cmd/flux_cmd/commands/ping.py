@@ -1,8 +1,5 @@
 import itertools
 import time
-from typing import Annotated
-
-from typer import Argument, Option
 
 import flux
 from flux.rpc import RPC
@@ -11,29 +8,20 @@ from flux_cmd.framework.cli import about
 from flux_common.constants import FLUX_NODEID_ANY, FLUX_NODEID_UPSTREAM
 from flux_common.formats.hostlist import Hostlist
 from flux_common.formats.units import parse_fsd, parse_size
+from flux_common.options import argument, option
 from flux_common.protocol.wire import MAX_MESSAGE
 
 _SPECIAL_RANKS = {"any": FLUX_NODEID_ANY, "upstream": FLUX_NODEID_UPSTREAM}
 
 
 def main(
-    target: Annotated[str, Argument(metavar="TARGET")],
-    rank: Annotated[
-        str | None, Option("-r", "--rank", metavar="RANK", help="A rank, a host, any or upstream.")
-    ] = None,
-    pad: Annotated[
-        str, Option("-p", "--pad", metavar="BYTES", help="Add this much to each request.")
-    ] = "0",
-    interval: Annotated[
-        str, Option("-i", "--interval", metavar="SECONDS", help="The time between requests.")
-    ] = "1",
-    count: Annotated[
-        int, Option("-c", "--count", metavar="N", min=0, help="Stop after N requests.")
-    ] = 0,
-    batch: Annotated[
-        bool, Option("-b", "--batch", help="Send all the requests, then read the responses.")
-    ] = False,
-    userid: Annotated[bool, Option("-u", "--userid", help="Show the sender's user id.")] = False,
+    target: str = argument("TARGET"),
+    rank: str | None = option("-r --rank=RANK", "A rank, a host, any or upstream."),
+    pad: str = option("-p --pad=BYTES", "Add this much to each request.", "0"),
+    interval: str = option("-i --interval=SECONDS", "The time between requests.", "1"),
+    count: int = option("-c --count=N", "Stop after N requests.", 0, min=0),
+    batch: bool = option("-b --batch", "Send all the requests, then read the responses."),
+    userid: bool = option("-u --userid", "Show the sender's user id."),
 ) -> None:
     """Measure the round trip to a broker or a service.
 

@@ -1,21 +1,18 @@
-from typing import Annotated
-
-from typer import Option
-
 import flux
 from flux.job import cancel_async, result_async
 from flux_cmd.framework import cli
-from flux_cmd.jobs.control import Count, pipelined
-from flux_cmd.jobs.search import Expression, Search, Terms
+from flux_cmd.jobs.control import COUNT, pipelined
+from flux_cmd.jobs.search import Expression, Search
 from flux_common.errors import describe
 from flux_common.formats.units import counted
+from flux_common.options import argument, option
 
 
 def main(
-    terms: Terms,
     search: Search,
-    count: Count = 0,
-    wait: Annotated[bool, Option("-w", "--wait", help="Wait until the jobs have ended.")] = False,
+    terms: list[str] = argument("EXPRESSION..."),
+    count: int = COUNT,
+    wait: bool = option("-w --wait", "Wait until the jobs have ended."),
 ) -> int:
     """Cancel the jobs that flux pgrep would list. The exit code is 1 if there are none.
 

@@ -4,9 +4,7 @@ import socket
 from collections.abc import Coroutine
 from contextlib import suppress
 from functools import partial
-from typing import Annotated, Any
-
-from typer import Argument, Option
+from typing import Any
 
 from flux.core import _dialing, _ssh
 from flux.uri import FluxURIResolver
@@ -16,20 +14,17 @@ from flux_broker.system.machine import call_from_thread
 from flux_broker.system.rundir import rundir
 from flux_cmd.framework.cli import warn
 from flux_cmd.instance.tunnel import Tunnel
+from flux_common.options import argument, option
 
 # These would tie the command to a job of the instance that flux proxy was started in.
 _JOB_VARIABLES = ("FLUX_JOB_ID", "FLUX_KVS_NAMESPACE", "FLUX_PROXY_REMOTE")
 
 
 def main(
-    target: Annotated[str, Argument(metavar="TARGET")],
-    command: Annotated[list[str] | None, Argument(metavar="[COMMAND...]")] = None,
-    nohup: Annotated[
-        bool, Option("-n", "--nohup", help="Let the command go on when the instance is gone.")
-    ] = False,
-    force: Annotated[
-        bool, Option("-f", "--force", help="Connect whatever the version, as is always done.")
-    ] = False,
+    target: str = argument("TARGET"),
+    command: list[str] | None = argument("[COMMAND...]", None),
+    nohup: bool = option("-n --nohup", "Let the command go on when the instance is gone."),
+    force: bool = option("-f --force", "Connect whatever the version, as is always done."),
 ) -> int:
     """Run a command or a shell whose flux commands go to another instance.
 

@@ -4,9 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Annotated, Any, NamedTuple
-
-from typer import Argument, Option
+from typing import Any, NamedTuple
 
 import flux
 from flux.job._instance import MAX_INSTANCE_DEPTH, InstanceInfo
@@ -18,6 +16,7 @@ from flux_cmd.jobs.job_table import job_format
 from flux_cmd.jobs.nested import ask_instance, jobs_of
 from flux_common import constants
 from flux_common.host.user_environment import ascii_only, user_environment
+from flux_common.options import argument, option
 
 
 class _Connectors(NamedTuple):
@@ -45,44 +44,23 @@ _DETAILS = {
 
 
 def main(
-    jobids: Annotated[list[str] | None, Argument(metavar="[JOBID]...")] = None,
-    everything: Annotated[bool, Option("-a", "--all", help="Include jobs in all states.")] = False,
-    count: Annotated[
-        int, Option("-c", "--count", metavar="N", min=0, help="At most N jobs of each instance.")
-    ] = 1000,
-    filter: Annotated[
-        list[str] | None, Option("-f", "--filter", metavar="STATUS,...", help="As for flux jobs.")
-    ] = None,
-    long: Annotated[bool, Option("-l", "--long", help="Do not cut long lines short.")] = False,
-    parent_ids: Annotated[
-        bool, Option("-p", "--parent-ids", help="Show the ids of instances.")
-    ] = False,
-    level: Annotated[
-        int, Option("-L", "--level", metavar="N", min=0, help="Go only N levels deep.")
-    ] = MAX_INSTANCE_DEPTH,
-    extended: Annotated[bool, Option("-x", "--extended", help="Show the default details.")] = False,
-    details: Annotated[
-        str | None,
-        Option("-d", "--details", "--detail", metavar="NAME", help=f"{', '.join(_DETAILS)}."),
-    ] = None,
-    detail_format: Annotated[
-        str | None, Option("--detail-format", metavar="FORMAT", help="Details of your choosing.")
-    ] = None,
-    no_header: Annotated[bool, Option("-n", "--no-header", help="Print no headings.")] = False,
-    no_combine: Annotated[
-        bool, Option("-X", "--no-combine", help="Do not merge equal jobs into N*[label].")
-    ] = False,
-    label: Annotated[
-        str | None, Option("-o", "--label", metavar="FORMAT", help="By default {name}.")
-    ] = None,
-    parent_label: Annotated[
-        str | None, Option("--parent-label", metavar="FORMAT", help="The label of instances.")
-    ] = None,
-    skip_root: Annotated[
-        str | None, Option("--skip-root", metavar="yes|no", help="Leave out this instance itself.")
-    ] = None,
-    compact: Annotated[bool, Option("-C", "--compact", help="Draw shorter branches.")] = False,
-    ascii: Annotated[bool, Option("--ascii", help="Draw with ASCII only.")] = False,
+    jobids: list[str] | None = argument("[JOBID]...", None),
+    everything: bool = option("-a --all", "Include jobs in all states."),
+    count: int = option("-c --count=N", "At most N jobs of each instance.", 1000, min=0),
+    filter: list[str] | None = option("-f --filter=STATUS,...", "As for flux jobs."),
+    long: bool = option("-l --long", "Do not cut long lines short."),
+    parent_ids: bool = option("-p --parent-ids", "Show the ids of instances."),
+    level: int = option("-L --level=N", "Go only N levels deep.", MAX_INSTANCE_DEPTH, min=0),
+    extended: bool = option("-x --extended", "Show the default details."),
+    details: str | None = option("-d --details --detail=NAME", f"{', '.join(_DETAILS)}."),
+    detail_format: str | None = option("--detail-format=FORMAT", "Details of your choosing."),
+    no_header: bool = option("-n --no-header", "Print no headings."),
+    no_combine: bool = option("-X --no-combine", "Do not merge equal jobs into N*[label]."),
+    label: str | None = option("-o --label=FORMAT", "By default {name}."),
+    parent_label: str | None = option("--parent-label=FORMAT", "The label of instances."),
+    skip_root: str | None = option("--skip-root=yes|no", "Leave out this instance itself."),
+    compact: bool = option("-C --compact", "Draw shorter branches."),
+    ascii: bool = option("--ascii", "Draw with ASCII only."),
 ) -> None:
     """Show running jobs as a tree, with those of nested instances under them.
 

@@ -1,18 +1,16 @@
 import os
 import sys
-from typing import Annotated
-
-from typer import Argument
 
 import flux
 from flux_cmd.framework.cli import replace_with
+from flux_common.options import argument
 
 
 def bindings_path() -> str:
     return os.path.dirname(flux.__path__[0])
 
 
-def main(verbatim: Annotated[list[str] | None, Argument(metavar="ARGS...")] = None) -> int:
+def main(verbatim: list[str] | None = argument("ARGS...", None)) -> int:
     """Run the Python interpreter that Flux is installed in.
 
     The arguments are Python's, except that --get-path prints the directory that holds the flux

@@ -1,20 +1,17 @@
 """List and control job queues."""
 
 from functools import cache
-from typing import Annotated, Any
-
-from typer import Argument, Option
+from typing import Any
 
 import flux
 from flux_cmd.display.named_formats import TableOptions
 from flux_cmd.display.terminal import printable
-from flux_cmd.framework.cli import Options, reworded
+from flux_cmd.framework.cli import reworded
 from flux_cmd.framework.values import split_commas
 from flux_common.formats.units import parse_fsd
+from flux_common.options import Options, argument, option
 
-_Timeout = Annotated[
-    str, Option("-t", "--timeout", metavar="FSD", help="Fail if it takes longer than this.")
-]
+_TIMEOUT = option("-t --timeout=FSD", "Fail if it takes longer than this.", "inf")
 _WORDS = {
     "submission": ("Job submission is enabled", "Job submission is disabled"),
     "scheduling": ("Scheduling is started", "Scheduling is stopped"),
@@ -22,12 +19,10 @@ _WORDS = {
 
 
 class _QueueChoice(Options):
-    names: Annotated[list[str] | None, Argument(metavar="QUEUE")] = None
-    queue: Annotated[
-        list[str] | None, Option("-q", "--queue", metavar="QUEUE", help="This queue.")
-    ] = None
-    all: Annotated[bool, Option("-a", "--all", help="Every queue.")] = False
-    verbose: Annotated[bool, Option("-v", "--verbose", help="Count the jobs too.")] = False
+    names: list[str] | None = argument("QUEUE", None)
+    queue: list[str] | None = option("-q --queue=QUEUE", "This queue.")
+    all: bool = option("-a --all", "Every queue.")
+    verbose: bool = option("-v --verbose", "Count the jobs too.")
 
     def named(self) -> list[str]:
         # The anonymous queue has an empty name, so naming it is the same as naming no queue.
@@ -35,16 +30,12 @@ class _QueueChoice(Options):
 
 
 class _Switch(_QueueChoice):
-    quiet: Annotated[bool, Option("--quiet", help="Print only errors.")] = False
+    quiet: bool = option("--quiet", "Print only errors.")
 
 
 class _SwitchOff(_Switch):
-    message: Annotated[
-        str | None, Option("-m", "--message", metavar="REASON", help="Tell users why.")
-    ] = None
-    nocheckpoint: Annotated[
-        bool, Option("--nocheckpoint", help="Do not keep it so after a restart.")
-    ] = False
+    message: str | None = option("-m --message=REASON", "Tell users why.")
+    nocheckpoint: bool = option("--nocheckpoint", "Do not keep it so after a restart.")
 
 
 def _status(handle: flux.Flux) -> Any:
@@ -83,11 +74,8 @@ def _set(options: _Switch, switch: str, **state: Any) -> None:
 
 
 def list_(
-    queue: Annotated[
-        list[str] | None, Option("-q", "--queue", metavar="QUEUE,...", help="Only these queues.")
-    ] = None,
-    *,
     options: TableOptions,
+    queue: list[str] | None = option("-q --queue=QUEUE,...", "Only these queues."),
 ) -> None:
     """Show each queue's state, defaults and limits. A * marks the default queue.
 
@@ -157,7 +145,7 @@ def _wait(name: str, timeout: str) -> Any:
         return answer.wait_for(seconds).get()
 
 
-def drain(timeout: _Timeout = "inf") -> None:
+def drain(timeout: str = _TIMEOUT) -> None:
     """Wait until every job has finished.
 
     Example: flux queue drain --timeout=1h
@@ -166,8 +154,7 @@ def drain(timeout: _Timeout = "inf") -> None:
 
 
 def idle(
-    timeout: _Timeout = "inf",
-    quiet: Annotated[bool, Option("--quiet", help="Do not print a count of zero.")] = False,
+    timeout: str = _TIMEOUT, quiet: bool = option("--quiet", "Do not print a count of zero.")
 ) -> None:
     """Wait until no job runs or waits for resources, and count those that are still pending.
 
@@ -176,15 +163,3 @@ def idle(
     pending = _wait("idle", timeout)["pending"]
     if pending or not quiet:
         print(f"{pending} jobs")
-
-
-COMMANDS = {
-    "list": list_,
-    "status": status,
-    "enable": enable,
-    "disable": disable,
-    "start": start,
-    "stop": stop,
-    "drain": drain,
-    "idle": idle,
-}

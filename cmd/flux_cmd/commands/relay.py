@@ -3,22 +3,18 @@ import socket
 import sys
 import threading
 from contextlib import suppress
-from typing import Annotated
-
-from typer import Argument, Option
 
 from flux.core._dialing import open_local
 from flux.core._ssh import GREETING
 from flux_common.errors import describe
+from flux_common.options import argument, option
 
 _CHUNK = 1 << 18
 
 
 def main(
-    path: Annotated[str, Argument(metavar="PATH")],
-    many: Annotated[
-        bool, Option("--many", help="Carry all the connections of a flux proxy.")
-    ] = False,
+    path: str = argument("PATH"),
+    many: bool = option("--many", "Carry all the connections of a flux proxy."),
 ) -> int:
     """Connect standard input and output to a broker's socket. ssh:// URIs run this.
 

@@ -2,19 +2,17 @@
 
 import json
 from collections.abc import Collection
-from typing import Annotated
-
-from typer import Argument, Option
 
 import flux
+from flux.job._building.values import parse_setting
 from flux.resource import ResourceSet, SchedResourceList, resource_list, resource_status
 from flux.resource.list import STATES
 from flux_cmd.display.event_format import EventOptions
 from flux_cmd.display.named_formats import TableOptions
 from flux_cmd.display.table_format import TableFormat
-from flux_cmd.display.terminal import Color
-from flux_cmd.framework.cli import Options, reworded
-from flux_cmd.framework.values import parse_setting, results_within, split_commas
+from flux_cmd.display.terminal import COLOR
+from flux_cmd.framework.cli import reworded
+from flux_cmd.framework.values import results_within, split_commas
 from flux_cmd.resources import scheduler_view, system_view
 from flux_cmd.resources.rows import chosen_queues, configured_queues, ranks_in
 from flux_common.constants import FLUX_RPC_STREAMING
@@ -23,22 +21,16 @@ from flux_common.formats.allocation import target_ranks
 from flux_common.formats.idset import IDset
 from flux_common.formats.units import parse_fsd
 from flux_common.host.reading import MAX_R, in_words, read_document
+from flux_common.options import Options, argument, option
 
-_States = Annotated[
-    list[str] | None, Option("-s", "--states", metavar="STATE,...", help="Only these states.")
-]
-_Include = Annotated[
-    str | None, Option("-i", "--include", metavar="TARGETS", help="Only these ranks or hosts.")
-]
-_SkipEmpty = Annotated[bool, Option("--skip-empty", help="Leave out lines with no nodes.")]
-_Reason = Annotated[list[str] | None, Argument(metavar="REASON")]
+_STATES = option("-s --states=STATE,...", "Only these states.")
+_INCLUDE = option("-i --include=TARGETS", "Only these ranks or hosts.")
+_SKIP_EMPTY = option("--skip-empty", "Leave out lines with no nodes.")
 
 
 class _NodeChoice(Options):
-    queue: Annotated[
-        list[str] | None, Option("-q", "--queue", metavar="QUEUE,...", help="Only these queues.")
-    ] = None
-    include: _Include = None
+    queue: list[str] | None = option("-q --queue=QUEUE,...", "Only these queues.")
+    include: str | None = _INCLUDE
 
 
 class _Table(TableOptions, _NodeChoice):
@@ -46,7 +38,7 @@ class _Table(TableOptions, _NodeChoice):
 
 
 class _StatusTable(_Table):
-    color: Color = None
+    color: str | None = COLOR
 
 
 def _states(given: list[str] | None, valid: Collection[str]) -> list[str]:
@@ -82,11 +74,9 @@ def _union(options: _NodeChoice, states: list[str] | None) -> ResourceSet:
 
 def list_(
     options: _Table,
-    states: _States = None,
-    skip_empty: _SkipEmpty = False,
-    no_skip_empty: Annotated[
-        bool, Option("--no-skip-empty", help="Keep empty lines, even with --include.")
-    ] = False,
+    states: list[str] | None = _STATES,
+    skip_empty: bool = _SKIP_EMPTY,
+    no_skip_empty: bool = option("--no-skip-empty", "Keep empty lines, even with --include."),
 ) -> None:
     """Show what is free, allocated and down. The other states are up and all.
 
@@ -105,7 +95,7 @@ def list_(
     table.print(rows, not options.no_header)
 
 
-def info(options: _NodeChoice, states: _States = None) -> None:
+def info(options: _NodeChoice, states: list[str] | None = _STATES) -> None:
     """Count nodes, cores and GPUs, in one line.
 
     Example: flux resource info -s free
@@ -114,7 +104,7 @@ def info(options: _NodeChoice, states: _States = None) -> None:
     print(f"{resources.nnodes} Nodes, {resources.ncores} Cores, {resources.ngpus} GPUs")
 
 
-def r(options: _NodeChoice, states: _States = None) -> None:
+def R(options: _NodeChoice, states: list[str] | None = _STATES) -> None:
     """Print resources as R (RFC 20).
 
     Example: flux resource R -s up | flux R decode --nodelist
@@ -130,7 +120,9 @@ def _print_status(options: _StatusTable, table: TableFormat, states: list[str], 
     table.print(system_view.rows(found, states, table, skip, options.color), not options.no_header)
 
 
-def status(options: _StatusTable, states: _States = None, skip_empty: _SkipEmpty = False) -> None:
+def status(
+    options: _StatusTable, states: list[str] | None = _STATES, skip_empty: bool = _SKIP_EMPTY
+) -> None:
     """Show which nodes are available, excluded, draining or drained. A * means offline.
 
     Fields: state, statex, status, up, up.ascii, nnodes, ranks, nodelist, timestamp, reason.
@@ -144,15 +136,10 @@ def status(options: _StatusTable, states: _States = None, skip_empty: _SkipEmpty
 
 def drain(
     options: _StatusTable,
-    targets: Annotated[str | None, Argument(metavar="TARGETS")] = None,
-    reason: _Reason = None,
-    force: Annotated[
-        int,
-        Option("-f", "--force", count=True, help="Replace an earlier reason; twice, its time too."),
-    ] = 0,
-    update: Annotated[
-        bool, Option("-u", "--update", help="Leave nodes that are drained as they are.")
-    ] = False,
+    targets: str | None = argument("TARGETS", None),
+    reason: list[str] | None = argument("REASON", None),
+    force: int = option("-f --force", "Replace an earlier reason; twice, its time too."),
+    update: bool = option("-u --update", "Leave nodes that are drained as they are."),
 ) -> None:
     """Start no more jobs on some ranks or hosts. Without any, list the drained nodes.
 
@@ -175,12 +162,9 @@ def drain(
 
 
 def undrain(
-    targets: Annotated[str, Argument(metavar="TARGETS")],
-    reason: _Reason = None,
-    force: Annotated[
-        bool,
-        Option("-f", "--force", "-u", "--update", help="Pass over nodes that are not drained."),
-    ] = False,
+    targets: str = argument("TARGETS"),
+    reason: list[str] | None = argument("REASON", None),
+    force: bool = option("-f --force -u --update", "Pass over nodes that are not drained."),
 ) -> None:
     """Put drained ranks or hosts back in service.
 
@@ -191,10 +175,8 @@ def undrain(
 
 
 def reload(
-    path: Annotated[str, Argument(metavar="PATH")],
-    force: Annotated[
-        bool, Option("-f", "--force", help="Allow ranks that the instance does not have.")
-    ] = False,
+    path: str = argument("PATH"),
+    force: bool = option("-f --force", "Allow ranks that the instance does not have."),
 ) -> None:
     """Replace the inventory with the R in a file, until the resource module is loaded again.
 
@@ -210,18 +192,13 @@ def reload(
 
 def eventlog(
     options: EventOptions,
-    follow: Annotated[bool, Option("-F", "--follow", help="Go on with new events.")] = False,
-    wait: Annotated[
-        str | None, Option("-w", "--wait", metavar="EVENT", help="Go on until this event.")
-    ] = None,
-    match: Annotated[
-        list[str] | None,
-        Option("-m", "--match-context", metavar="KEY=VAL", help="Wait for one with this context."),
-    ] = None,
-    timeout: Annotated[
-        str, Option("-t", "--timeout", metavar="FSD", help="Wait no longer than this.")
-    ] = "inf",
-    include: _Include = None,
+    follow: bool = option("-F --follow", "Go on with new events."),
+    wait: str | None = option("-w --wait=EVENT", "Go on until this event."),
+    match: list[str] | None = option(
+        "-m --match-context=KEY=VAL", "Wait for one with this context."
+    ),
+    timeout: str = option("-t --timeout=FSD", "Wait no longer than this.", "inf"),
+    include: str | None = _INCLUDE,
 ) -> None:
     """Show nodes going online and offline, and being drained, since the module was loaded.
 
@@ -246,15 +223,3 @@ def eventlog(
                 context.get(key) in (value, json.dumps(value)) for key, value in wanted
             ):
                 return
-
-
-COMMANDS = {
-    "list": list_,
-    "info": info,
-    "R": r,
-    "status": status,
-    "drain": drain,
-    "undrain": undrain,
-    "reload": reload,
-    "eventlog": eventlog,
-}

@@ -1,21 +1,16 @@
 import sys
-from typing import Annotated
-
-from typer import Argument, Option
 
 import flux
 from flux_cmd.jobs.attachment import Attachment
 from flux_cmd.submission.options import RunOptions, check_event, submit_one, whole_jobspec
 from flux_common.formats.idset import IDset
+from flux_common.options import argument, option
 
 
 def main(
     options: RunOptions,
-    command: Annotated[list[str] | None, Argument(metavar="COMMAND...")] = None,
-    wait_event: Annotated[
-        str | None,
-        Option("--wait-event", metavar="NAME", help="Follow the job's events up to NAME."),
-    ] = None,
+    command: list[str] | None = argument("COMMAND...", None),
+    wait_event: str | None = option("--wait-event=NAME", "Follow the job's events up to NAME."),
 ) -> int:
     """Run a job, with its input and output here, and exit with its code.
 

@@ -1,16 +1,11 @@
-from typing import Annotated
-
-from typer import Argument, Option
-
 import flux
+from flux_common.options import argument, option
 
 
 def main(
-    name: Annotated[str, Argument(metavar="NAME")],
-    value: Annotated[str, Argument(metavar="VALUE")],
-    force: Annotated[
-        bool, Option("-f", "--force", help="Set it even if the broker reads it only at its start.")
-    ] = False,
+    name: str = argument("NAME"),
+    value: str = argument("VALUE"),
+    force: bool = option("-f --force", "Set it even if the broker reads it only at its start."),
 ) -> None:
     """Set an attribute of the local broker.
 

@@ -1,27 +1,20 @@
 import syslog
 from contextlib import suppress
-from typing import Annotated
-
-from typer import Argument, Option
 
 import flux
 from flux.uri import FluxURIResolver
 from flux_cmd.display.terminal import remark
 from flux_common.constants import FLUX_RPC_STREAMING
+from flux_common.options import argument, option
 from flux_common.protocol.log import Entry, format_entry
 
 
 def main(
-    target: Annotated[str | None, Argument(metavar="[TARGET]")] = None,
-    background: Annotated[bool, Option("--background", help="Do not wait for the end.")] = False,
-    quiet: Annotated[bool, Option("--quiet", help="Show only warnings and errors.")] = False,
-    verbose: Annotated[
-        str | None, Option("-v", "--verbose", metavar="[LEVEL]", help="Show all that is logged.")
-    ] = None,
-    unasked: Annotated[
-        bool,
-        Option("-y", "--yes", "-n", "--no", "--skip-gc", help="There are no questions to answer."),
-    ] = False,
+    target: str | None = argument("[TARGET]", None),
+    background: bool = option("--background", "Do not wait for the end."),
+    quiet: bool = option("--quiet", "Show only warnings and errors."),
+    verbose: str | None = option("-v --verbose=[LEVEL]", "Show all that is logged."),
+    unasked: bool = option("-y --yes -n --no --skip-gc", "There are no questions to answer."),
 ) -> None:
     """End an instance in order, and wait until it has ended.
 

@@ -1,80 +1,53 @@
-from typing import Annotated, Literal
-
-from typer import Argument, Option
+from typing import Literal
 
 from flux_broker.start import BrokerArguments, start
 from flux_broker.system.supervisor import LocalInstance
-from flux_cmd.framework.cli import Options
 from flux_common.formats.hostlist import Hostlist
 from flux_common.formats.units import parse_fsd
+from flux_common.options import Options, argument, option
 
 _MAX_SIZE = 1 << 20
 
 
 class BrokerOptions(Options):
-    settings: Annotated[
-        list[str] | None, Option("-S", "--setattr", metavar="NAME=VALUE", help="Set an attribute.")
-    ] = None
-    config_path: Annotated[
-        str | None,
-        Option(
-            "-c", "--config-path", metavar="PATH", help="Read a TOML file, or a folder of them."
-        ),
-    ] = None
-    conf: Annotated[
-        list[str] | None,
-        Option("--conf", metavar="VALUE", help="Add configuration: KEY=VALUE, text, or a file."),
-    ] = None
-    verbose: Annotated[
-        str | None,
-        Option("-v", "--verbose", metavar="[LEVEL]", help="Print each broker's rank and address."),
-    ] = None
+    settings: list[str] | None = option("-S --setattr=NAME=VALUE", "Set an attribute.")
+    config_path: str | None = option(
+        "-c --config-path=PATH", "Read a TOML file, or a folder of them."
+    )
+    conf: list[str] | None = option(
+        "--conf=VALUE", "Add configuration: KEY=VALUE, text, or a file."
+    )
+    verbose: str | None = option("-v --verbose=[LEVEL]", "Print each broker's rank and address.")
 
 
 class TestOptions(Options):
-    size: Annotated[
-        int | None,
-        Option(
-            "-s", "--test-size", min=1, max=_MAX_SIZE, metavar="N", help="Start N brokers here."
-        ),
-    ] = None
-    hosts: Annotated[
-        str | None, Option("--test-hosts", metavar="HOSTLIST", help="Their host names, by rank.")
-    ] = None
-    start_mode: Annotated[
-        Literal["all", "leader"], Option("--test-start-mode", help="Which brokers are started.")
-    ] = "all"
-    exit_mode: Annotated[
-        Literal["leader", "any"],
-        Option("--test-exit-mode", help="Whose exit ends the instance, and gives its exit code."),
-    ] = "leader"
-    exit_timeout: Annotated[
-        str, Option("--test-exit-timeout", metavar="FSD", help="How long the rest may outlive it.")
-    ] = "20s"
-    test_rundir: Annotated[
-        str | None, Option("--test-rundir", metavar="DIR", help="As --rundir, but DIR must exist.")
-    ] = None
-    cleanup: Annotated[
-        bool, Option("--test-rundir-cleanup", help="Remove that directory at the end.")
-    ] = False
-    clique: Annotated[
-        Literal["single", "per-broker", "none"],
-        Option("--test-pmi-clique", help="Unless single, brokers talk as if on different hosts."),
-    ] = "single"
+    size: int | None = option("-s --test-size=N", "Start N brokers here.", min=1, max=_MAX_SIZE)
+    hosts: str | None = option("--test-hosts=HOSTLIST", "Their host names, by rank.")
+    start_mode: Literal["all", "leader"] = option(
+        "--test-start-mode=MODE", "Which brokers are started.", "all"
+    )
+    exit_mode: Literal["leader", "any"] = option(
+        "--test-exit-mode=MODE", "Whose exit ends the instance, and gives its exit code.", "leader"
+    )
+    exit_timeout: str = option(
+        "--test-exit-timeout=FSD", "How long the rest may outlive it.", "20s"
+    )
+    test_rundir: str | None = option("--test-rundir=DIR", "As --rundir, but DIR must exist.")
+    cleanup: bool = option("--test-rundir-cleanup", "Remove that directory at the end.")
+    clique: Literal["single", "per-broker", "none"] = option(
+        "--test-pmi-clique=MODE", "Unless single, brokers talk as if on different hosts.", "single"
+    )
 
 
 def main(
     options: BrokerOptions,
     test: TestOptions,
-    command: Annotated[list[str] | None, Argument(metavar="[COMMAND...]")] = None,
-    broker_options: Annotated[
-        list[str] | None,
-        Option("-o", "--broker-opts", metavar="OPTIONS", help="-S, -c and --conf, between commas."),
-    ] = None,
-    rundir: Annotated[
-        str | None, Option("--rundir", metavar="DIR", help="Keep the sockets in DIR.")
-    ] = None,
-    noexec: Annotated[bool, Option("-X", "--noexec", help="Only check the options.")] = False,
+    command: list[str] | None = argument("[COMMAND...]", None),
+    broker_options: list[str] | None = option(
+        "-o --broker-opts=OPTIONS", "-S, -c and --conf, between commas."
+    ),
+    rundir: str | None = option("--rundir=DIR", "Keep the sockets in DIR."),
+    noexec: bool = option("-X --noexec", "Only check the options."),
 ) -> int:
     """Start a Flux instance, and run a command or a shell in it.
 

@@ -1,16 +1,10 @@
-from typing import Annotated
-
-from typer import Argument
-
 from flux_cmd.submission.bulk import BulkOptions, BulkSubmitter
 from flux_cmd.submission.options import whole_jobspec
 from flux_cmd.submission.sweep import Sweep
+from flux_common.options import argument
 
 
-def main(
-    options: BulkOptions,
-    command: Annotated[list[str] | None, Argument(metavar="COMMAND...")] = None,
-) -> int:
+def main(options: BulkOptions, command: list[str] | None = argument("COMMAND...", None)) -> int:
     """Queue a job, or many copies of it, and print the ids.
 
     Example: flux submit --cc=1-100 --wait --progress ./simulate --seed={cc}

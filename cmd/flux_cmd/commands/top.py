@@ -1,19 +1,15 @@
 import os
 import signal
-from typing import Annotated
-
-from typer import Argument, Option
 
 import flux
 from flux_cmd.display import terminal
+from flux_common.options import argument, option
 
 
 def main(
-    target: Annotated[str | None, Argument(metavar="[TARGET]")] = None,
-    queue: Annotated[
-        str | None, Option("-q", "--queue", metavar="NAME", help="Show only this queue.")
-    ] = None,
-    color: terminal.LongColor = None,
+    target: str | None = argument("[TARGET]", None),
+    queue: str | None = option("-q --queue=NAME", "Show only this queue."),
+    color: str | None = terminal.LONG_COLOR,
 ) -> None:
     """Watch the resources, queues and jobs of this instance, or of a TARGET as for flux uri.
 

@@ -1,11 +1,9 @@
 import json
-from typing import Annotated
-
-from typer import Argument, Option
 
 import flux
 from flux.job import JobID
 from flux_cmd.framework import cli
+from flux_common.options import argument, option
 
 _SYSTEM = "attributes.system."
 
@@ -20,15 +18,11 @@ def _parse(setting: str) -> tuple[str, str]:
 
 
 def main(
-    jobid: Annotated[str, Argument(metavar="JOBID")],
-    settings: Annotated[list[str], Argument(metavar="KEY=VALUE...")],
-    dry_run: Annotated[
-        bool, Option("-n", "--dry-run", help="Print the updates, and change nothing.")
-    ] = False,
-    verbose: Annotated[bool, Option("-v", "--verbose", help="Print what was updated.")] = False,
-    wait: Annotated[
-        bool, Option("--wait", help="Return once the update is in the eventlog, as it always does.")
-    ] = False,
+    jobid: str = argument("JOBID"),
+    settings: list[str] = argument("KEY=VALUE..."),
+    dry_run: bool = option("-n --dry-run", "Print the updates, and change nothing."),
+    verbose: bool = option("-v --verbose", "Print what was updated."),
+    wait: bool = option("--wait", "Return once the update is in the eventlog, as it always does."),
 ) -> None:
     """Change a job's time limit, or the queue of a pending job.
 

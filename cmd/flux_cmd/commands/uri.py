@@ -1,16 +1,13 @@
-from typing import Annotated
-
-from typer import Argument, Option
-
 from flux.uri import FluxURIResolver
 from flux_cmd.display.terminal import shown_name
+from flux_common.options import argument, option
 
 
 def main(
-    target: Annotated[str, Argument(metavar="TARGET")],
-    remote: Annotated[bool, Option("--remote", help="Print it as ssh://HOST/PATH.")] = False,
-    local: Annotated[bool, Option("--local", help="Print it as local:///PATH.")] = False,
-    wait: Annotated[bool, Option("--wait", help="Wait for the job's instance to start.")] = False,
+    target: str = argument("TARGET"),
+    remote: bool = option("--remote", "Print it as ssh://HOST/PATH."),
+    local: bool = option("--local", "Print it as local:///PATH."),
+    wait: bool = option("--wait", "Wait for the job's instance to start."),
 ) -> None:
     """Print the URI at which an instance is reached.
 

@@ -1,9 +1,6 @@
 import os
 import time
 from collections import deque
-from typing import Annotated
-
-from typer import Argument, Option
 
 import flux
 from flux.job import JobID
@@ -14,33 +11,24 @@ from flux.util import parse_datetime
 from flux_cmd.framework import cli
 from flux_cmd.submission.following import Follower
 from flux_cmd.submission.outlets import OutletPair, Outlets, progress_bar
+from flux_common.options import argument, option
 
 _JOBS_AT_ONCE = 2048
 
 
 def main(
-    jobids: Annotated[list[str] | None, Argument(metavar="[JOBID...]")] = None,
-    active: Annotated[bool, Option("-a", "--active", help="Watch all active jobs.")] = False,
-    everything: Annotated[bool, Option("-A", "--all", help="Watch finished jobs too.")] = False,
-    count: Annotated[
-        int, Option("-c", "--count", min=0, metavar="N", help="Watch at most N jobs.")
-    ] = 0,
-    filters: Annotated[
-        list[str] | None,
-        Option("-f", "--filter", metavar="STATES", help="Watch jobs in these states or results."),
-    ] = None,
-    since: Annotated[
-        str | None,
-        Option("--since", metavar="WHEN", help="Watch jobs active since a date, or since -1h."),
-    ] = None,
-    progress: Annotated[bool, Option("--progress", help="Show a progress bar.")] = False,
-    jps: Annotated[
-        bool, Option("--jps", help="Show jobs per second, as the bar always does.")
-    ] = False,
-    label_io: Annotated[
-        bool, Option("-l", "--label-io", help="Start each line with its job and task.")
-    ] = False,
-    verbose: Annotated[int, Option("-v", "--verbose", count=True, help="Say more.")] = 0,
+    jobids: list[str] | None = argument("[JOBID...]", None),
+    active: bool = option("-a --active", "Watch all active jobs."),
+    everything: bool = option("-A --all", "Watch finished jobs too."),
+    count: int = option("-c --count=N", "Watch at most N jobs.", 0, min=0),
+    filters: list[str] | None = option(
+        "-f --filter=STATES", "Watch jobs in these states or results."
+    ),
+    since: str | None = option("--since=WHEN", "Watch jobs active since a date, or since -1h."),
+    progress: bool = option("--progress", "Show a progress bar."),
+    jps: bool = option("--jps", "Show jobs per second, as the bar always does."),
+    label_io: bool = option("-l --label-io", "Start each line with its job and task."),
+    verbose: int = option("-v --verbose", "Say more."),
 ) -> int:
     """Show the output of jobs, wait for them, and exit with their highest code.
 

@@ -3,14 +3,12 @@
 import json
 import time
 from collections.abc import Mapping
-from typing import Annotated, Any
-
-from typer import Option
+from typing import Any
 
 from flux_cmd.display import terminal
 from flux_cmd.display.id_spelling import respelt_record
-from flux_cmd.framework.cli import Options
 from flux_common.formats.eventlog import compact_json
+from flux_common.options import Options, option
 
 _readable_json = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False).encode
 #: A user may put any timestamp in a log. One above this is shown as a number, not as a date.
@@ -79,21 +77,15 @@ class EventFormatter:
 class EventStyle(Options):
     """The options of every command that prints events."""
 
-    human: Annotated[
-        bool, Option("-H", "--human", help="Show the date, and then the seconds since it.")
-    ] = False
-    color: terminal.Color = None
+    human: bool = option("-H --human", "Show the date, and then the seconds since it.")
+    color: str | None = terminal.COLOR
 
 
 class EventOptions(EventStyle):
     """The options of the commands that print the events of a job, or of the resources."""
 
-    format: Annotated[str, Option("-f", "--format", metavar="FORMAT", help="text or json.")] = (
-        "text"
-    )
-    time_format: Annotated[
-        str, Option("-T", "--time-format", metavar="FORMAT", help="raw, iso, offset or human.")
-    ] = "raw"
+    format: str = option("-f --format=FORMAT", "text or json.", "text")
+    time_format: str = option("-T --time-format=FORMAT", "raw, iso, offset or human.", "raw")
 
     def formatter(self) -> EventFormatter:
         form, times = ("text", "human") if self.human else (self.format, self.time_format)

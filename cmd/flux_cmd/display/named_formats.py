@@ -3,15 +3,14 @@
 import json
 import os
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
-
-from typer import Option
+from typing import Any, NamedTuple
 
 from flux_cmd.display.table_format import TableFormat
 from flux_cmd.display.terminal import printable, shown_name
-from flux_cmd.framework.cli import Exit, Options
+from flux_cmd.framework.cli import Exit
 from flux_common.formats.fields import get_treedict
 from flux_common.host.reading import read_document
+from flux_common.options import Options, option
 
 # YAML is slow to parse, so its limit is lower than that of other settings.
 _MAX_YAML = 256 << 10
@@ -59,11 +58,8 @@ def choose_format(
 class TableOptions(Options):
     """The options of a subcommand that prints a table."""
 
-    format: Annotated[
-        str | None,
-        Option("-o", "--format", metavar="FORMAT", help="A format, or its name; try help."),
-    ] = None
-    no_header: Annotated[bool, Option("-n", "--no-header", help="Leave out the headings.")] = False
+    format: str | None = option("-o --format=FORMAT", "A format, or its name; try help.")
+    no_header: bool = option("-n --no-header", "Leave out the headings.")
 
     def table(
         self, group: str, command: str, formats: dict[str, NamedFormat], headings: dict[str, str]

@@ -6,14 +6,13 @@ import sys
 import unicodedata
 from codecs import iterdecode
 from collections.abc import Iterable
-from typing import Annotated
 
-from typer import Option
+from flux_common.options import option
 
 _COLOR_HELP = "Use color: always (the default for a bare option), never or auto."
-Color = Annotated[str | None, Option("-L", "--color", metavar="[WHEN]", help=_COLOR_HELP)]
+COLOR = option("-L --color=[WHEN]", _COLOR_HELP)
 #: For the commands in which -L means something else, or nothing.
-LongColor = Annotated[str | None, Option("--color", metavar="[WHEN]", help=_COLOR_HELP)]
+LONG_COLOR = option("--color=[WHEN]", _COLOR_HELP)
 
 # Below this character there are neither combining nor wide characters.
 _FIRST_IRREGULAR = "\u0300"

@@ -12,7 +12,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from flux_cmd.framework.syntax import Function, HelpWanted, Syntax, UsageError
-from flux_cmd.framework.syntax import Options as Options
 from flux_common.errors import describe
 
 # In flux-core these commands label a message with "ERROR:", and exit with 2 on a usage error.

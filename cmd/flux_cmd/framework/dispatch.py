@@ -3,6 +3,7 @@
 import errno
 import os
 from importlib import import_module
+from inspect import isfunction
 from typing import Any
 
 import flux_cmd.commands
@@ -11,10 +12,18 @@ from flux_cmd.framework import unsupported
 ALL = flux_cmd.commands
 
 
+def _subcommands(group: Any) -> dict[str, Any]:
+    return getattr(group, "COMMANDS", None) or {
+        name.rstrip("_").replace("_", "-"): function
+        for name, function in vars(group).items()
+        if isfunction(function) and function.__module__ == group.__name__ and name[0] != "_"
+    }
+
+
 def child(group: Any, word: str) -> Any:
     """The command or group called ``word`` in a group, or None."""
-    if hasattr(group, "COMMANDS"):
-        if not isinstance(found := group.COMMANDS.get(word), str):
+    if group is not ALL:
+        if not isinstance(found := _subcommands(group).get(word), str):
             return found
         file, _, function = found.partition(":")
         module = import_module(file, group.__name__)
@@ -40,8 +49,8 @@ def external(word: str) -> str | None:
 
 
 def names(group: Any) -> list[str]:
-    if hasattr(group, "COMMANDS"):
-        return list(group.COMMANDS)
+    if group is not ALL:
+        return list(_subcommands(group))
     import pkgutil
 
     return [module.name for module in pkgutil.iter_modules(group.__path__)]

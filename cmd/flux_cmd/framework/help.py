@@ -2,12 +2,13 @@
 
 import inspect
 import re
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
 from flux_cmd.framework import dispatch
-from flux_cmd.framework.syntax import REQUIRED, Function, Parameter, Syntax
+from flux_cmd.framework.syntax import Function, Parameter, Syntax
+from flux_common.options import REQUIRED
 
 _OVERVIEW = """\
 Usage: flux [OPTIONS] COMMAND [ARGS...]
@@ -41,15 +42,9 @@ def command_help(function: Function, path: list[str]) -> str:
     def command() -> None: ...
 
     syntax = Syntax(function)
-    keyword = inspect.Parameter.KEYWORD_ONLY
+    options = [_for_typer(each) for each in syntax.parameters if each.declared.help]
     command.__annotations__ = {}
-    command.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
-        [
-            inspect.Parameter(p.name, keyword, default=p.default, annotation=p.hint)
-            for p in syntax.parameters
-            if p.flags
-        ]
-    )
+    command.__signature__ = inspect.Signature(options)  # type: ignore[attr-defined]
     # typer does not wrap a paragraph that starts with \b.
     text = re.sub(r"(?m)^Example", "\b\n\\g<0>", inspect.getdoc(function) or "")
     app = typer.Typer(add_completion=False, rich_markup_mode=None)
@@ -65,9 +60,18 @@ def command_help(function: Function, path: list[str]) -> str:
     return built.get_help(context)
 
 
+def _for_typer(option: Parameter) -> inspect.Parameter:
+    flags, metavar, help, default, least, most = option.declared
+    default = default if metavar else option.kind()
+    counts, shown = option.kind is int and not metavar, None if option.choices else metavar or None
+    declared = typer.Option(*flags, metavar=shown, help=help, count=counts, min=least, max=most)
+    hint, keyword = Annotated[option.kind, declared], inspect.Parameter.KEYWORD_ONLY
+    return inspect.Parameter(option.name, keyword, default=default, annotation=hint)
+
+
 def _in_usage(argument: Parameter) -> str:
     name = argument.metavar
-    return name if argument.default is REQUIRED or name.startswith("[") else f"[{name}]"
+    return name if argument.declared.default is REQUIRED or name.startswith("[") else f"[{name}]"
 
 
 def _rows(group: Any, names: list[str]) -> str:

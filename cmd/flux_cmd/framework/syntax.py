@@ -1,4 +1,4 @@
-"""A command's options and arguments, read from its typer declarations, and parsed as Flux does.
+"""A command's options and arguments, as ``flux_common.options`` declares them, parsed as Flux does.
 
 * A long option may be abbreviated.
 * ``-n=4`` is ``-n4``. A value that starts with ``=`` needs two, or a word of its own, unless it is
@@ -10,9 +10,8 @@
 * An option that ``unsupported`` lists for the command is refused by name.
 * A parameter whose type is an ``Options`` class stands for all the options declared in it.
 
-typer's own parser does none of this, and it imports pydantic, which takes as long as all the rest
-of a short command. Of a declaration, this reads the names, ``metavar``, ``count``, ``min`` and
-``max``; the types are ``str``, ``int``, ``float``, ``bool``, a ``Literal``, or a list of one.
+Neither typer nor argparse does all of this, and typer takes as long to import as all the rest of a
+short command.
 """
 
 import inspect
@@ -20,25 +19,16 @@ import math
 import re
 from collections import deque
 from collections.abc import Callable
-from types import NoneType, UnionType
+from types import UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
-from typer.models import OptionInfo
-
 from flux_cmd.framework import unsupported
+from flux_common.options import REQUIRED, Declaration, Options
 
 Function = Callable[..., int | None]
-REQUIRED = inspect.Parameter.empty
 _PLAIN_VALUES = {"[N]": r"-?\d+", "[WHEN]": "always|never|auto"}
 # Options with these metavars take any text, so one without its value would swallow the next option.
 _NEVER_AN_OPTION = ("NAME", "FILE", "TEMPLATE", "DIR", "PATH", "KEY=VALUE", "NAME=FILE")
-
-
-class Options:
-    """Options that commands share: annotated attributes, with their defaults."""
-
-    #: The long options as they stood on the command line, for those whose order matters.
-    given: list[str]
 
 
 class UsageError(ValueError):
@@ -50,31 +40,16 @@ class HelpWanted(UsageError):
 
 
 class Parameter:
-    __slots__ = ("declared", "default", "flags", "hint", "is_list", "kind", "name")
-
-    def __init__(self, name: str, hint: Any, default: Any) -> None:
+    def __init__(self, name: str, kind: Any, declared: Declaration) -> None:
         self.name = name
-        self.hint = hint
-        self.default = default
-        self.kind, self.declared = hint.__origin__, hint.__metadata__[0]
-        if get_origin(self.kind) in (Union, UnionType):
-            (self.kind,) = (member for member in get_args(self.kind) if member is not NoneType)
+        self.declared = declared
+        self.flags, self.metavar = declared.flags, declared.metavar
+        self.takes_value = bool(declared.metavar)
+        # Of several types, the first is the one that a word is converted to.
+        self.kind = get_args(kind)[0] if get_origin(kind) in (Union, UnionType) else kind
         self.is_list = get_origin(self.kind) is list
         if self.is_list:
             (self.kind,) = get_args(self.kind)
-        #: Empty for an argument.
-        self.flags: tuple[str, ...] = ()
-        if isinstance(self.declared, OptionInfo):
-            # typer takes Option's first argument for a default, but here it is the first flag.
-            self.flags = (str(self.declared.default), *(self.declared.param_decls or ()))
-
-    @property
-    def metavar(self) -> str:
-        return str(self.declared.metavar or self.name.upper())
-
-    @property
-    def takes_value(self) -> bool:
-        return self.kind is not bool and not getattr(self.declared, "count", False)
 
     @property
     def choices(self) -> tuple[str, ...]:
@@ -99,32 +74,27 @@ class Parameter:
         return number
 
 
-def _members(group: type[Options]) -> list[Parameter]:
-    hints: dict[str, Any] = {}
-    for base in reversed(group.__mro__[:-2]):
-        hints |= inspect.get_annotations(base)
-    return [Parameter(name, hint, getattr(group, name, REQUIRED)) for name, hint in hints.items()]
-
-
 class Syntax:
     """The options and arguments of a command's function, or of an ``Options`` class on its own."""
 
     def __init__(self, declaration: Callable[..., Any], command: str = "") -> None:
         self._refusals = unsupported.refusals(command)
+        self._groups: dict[str, type[Options]] = {}
         self.parameters: list[Parameter] = []
-        self._groups: dict[str, tuple[type[Options], list[Parameter]]] = {}
         if isinstance(declaration, type):
-            self.parameters = _members(declaration)
+            self._add_group("options", declaration)
         else:
-            for name, declared in inspect.signature(declaration).parameters.items():
-                hint = declared.annotation
-                if type(hint) is type and issubclass(hint, Options):
-                    self._groups[name] = (hint, members := _members(hint))
-                    self.parameters += members
+            for name, each in inspect.signature(declaration).parameters.items():
+                if each.default is each.empty:
+                    self._add_group(name, each.annotation)
                 else:
-                    self.parameters.append(Parameter(name, hint, declared.default))
+                    self.parameters.append(Parameter(name, each.annotation, each.default))
         self.options = {flag: option for option in self.parameters for flag in option.flags}
         self.arguments = [parameter for parameter in self.parameters if not parameter.flags]
+
+    def _add_group(self, name: str, group: type[Options]) -> None:
+        self._groups[name] = group
+        self.parameters += (Parameter(field, *each) for field, each in group.declared.items())
 
     def parse(self, words: list[str]) -> tuple[dict[str, Any], list[str]]:
         """The values that the words give, by parameter, and the long options in their order."""
@@ -155,11 +125,10 @@ class Syntax:
     def keywords(self, words: list[str]) -> dict[str, Any]:
         """What to call the function with."""
         values, given = self.parse(words)
-        for name, (group, members) in self._groups.items():
-            options = group()
-            vars(options).update({m.name: values.pop(m.name, m.default) for m in members})
-            options.given = given
-            values[name] = options
+        values = {each.name: each.declared.default for each in self.parameters} | values
+        for name, group in self._groups.items():
+            values[name] = group(**{field: values.pop(field) for field in group.declared})
+            values[name].given = given
         return values
 
     def _unabbreviated(self, name: str) -> str:
@@ -227,7 +196,7 @@ class Syntax:
             words = words[count:]
             if own:
                 values[argument.name] = own if argument.is_list else own[0]
-            elif argument.default is REQUIRED:
+            elif argument.declared.default is REQUIRED:
                 raise UsageError(f"Missing argument {argument.metavar.rstrip('.')}")
         if words:
             raise UsageError(f"Got an unexpected extra argument: {words[0]}")

@@ -1,7 +1,5 @@
 """Values that are typed on the command line, and waiting for as long as a --timeout says."""
 
-import json
-import signal
 import time
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -48,21 +46,3 @@ def parse_urgency(text: str) -> int:
     if text.lower() not in _URGENCIES:
         raise ValueError(f"urgency {text!r} is not from 0 to 31, hold, default or expedite")
     return _URGENCIES[text.lower()]
-
-
-def parse_signal(text: str) -> int:
-    if text.isdecimal() and 0 < int(text) < signal.NSIG:
-        return int(text)
-    name = f"SIG{text.upper().removeprefix('SIG')}"
-    if name not in signal.Signals.__members__:
-        raise ValueError(f"{text!r} is not a signal")
-    return signal.Signals[name].value
-
-
-def parse_setting(text: str) -> tuple[str, Any]:
-    """Split KEY=VALUE. The value is JSON or else a string, and is 1 when it is left out."""
-    key, equals, value = text.partition("=")
-    try:
-        return key, json.loads(value, parse_constant=str) if equals else 1
-    except (ValueError, RecursionError):
-        return key, value

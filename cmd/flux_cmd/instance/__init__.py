@@ -1,5 +1,5 @@
-"""The work behind the commands that start an instance, or that use its brokers without a job.
+"""The work behind the commands that use an instance's brokers without a job.
 
-The files stand alone: ``starting`` is for flux start, ``broker_tree`` for flux overlay, ``remote``
-for flux exec, ``tunnel`` for flux proxy, and ``archive`` for flux archive.
+The files stand alone: ``broker_tree`` is for flux overlay, ``remote`` and ``stdin`` for flux exec,
+``tunnel`` for flux proxy, and ``archive`` for flux archive.
 """

@@ -2,9 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from typing import Annotated, Any, TypeVar
-
-from typer import Option
+from typing import Any, TypeVar
 
 from flux.core.handle import Flux
 from flux.future import Future
@@ -13,25 +11,17 @@ from flux.job.list import JobList
 from flux_cmd.framework import cli
 from flux_common import constants
 from flux_common.errors import describe
+from flux_common.options import option
 
 T = TypeVar("T")
 
-User = Annotated[
-    str | None, Option("-u", "--user", metavar="USER", help="The jobs of this user, or of all.")
-]
-States = Annotated[
-    str | None,
-    Option(
-        "-S",
-        "--states",
-        metavar="STATE,...",
-        help="depend, priority, sched, run, pending, running, or active (the default).",
-    ),
-]
-Message = Annotated[
-    str | None, Option("-m", "--message", metavar="NOTE", help="Say why, in the eventlog.")
-]
-Count = Annotated[int, Option("-c", "--count", metavar="N", min=0, help="At most N jobs.")]
+USER = option("-u --user=USER", "The jobs of this user, or of all.")
+STATES = option(
+    "-S --states=STATE,...",
+    "depend, priority, sched, run, pending, running, or active (the default).",
+)
+MESSAGE = option("-m --message=NOTE", "Say why, in the eventlog.")
+COUNT = option("-c --count=N", "At most N jobs.", 0, min=0)
 
 _REQUESTS_IN_FLIGHT = 1000
 

@@ -1,19 +1,15 @@
 """Jobs as a table: their fields, the named formats, their colors, and how they are chosen."""
 
-from typing import Annotated
-
-from typer import Option
-
 from flux.job.info import JobInfo
 from flux_cmd.display.named_formats import NamedFormat
 from flux_cmd.display.table_format import TableFormat
-from flux_cmd.framework.cli import Options
 from flux_cmd.framework.values import split_commas
+from flux_common.options import Options, option
 
 #: How many jobs a listing shows, unless --count is given.
 DEFAULT_COUNT = 1000
 _COUNT_HELP = f"At most N jobs ({DEFAULT_COUNT}); 0 is no limit."
-Count = Annotated[int | None, Option("-c", "--count", metavar="N", min=0, help=_COUNT_HELP)]
+COUNT = option("-c --count=N", _COUNT_HELP, min=0)
 _ID_FORMS = ("f58", "f58plain", "dec", "hex", "dothex", "kvs")
 _NAMED_FOR_THEMSELVES = (
     *("name", "cwd", "queue", "project", "bank", "dependencies", "state", "status", "result"),
@@ -118,22 +114,13 @@ def color_of(job: JobInfo) -> str:
 class Selection(Options):
     """The options that choose jobs by their owner, status and queue."""
 
-    all_users: Annotated[bool, Option("-A", help="Include the jobs of all users.")] = False
-    user: Annotated[
-        str | None, Option("-u", "--user", metavar="USER", help="A user's name or id, or all.")
-    ] = None
-    filter: Annotated[
-        list[str] | None,
-        Option(
-            "-f",
-            "--filter",
-            metavar="STATUS,...",
-            help="States or results: pending, running, active, inactive, failed, and so on.",
-        ),
-    ] = None
-    queue: Annotated[
-        list[str] | None, Option("-q", "--queue", metavar="NAME,...", help="Only these queues.")
-    ] = None
+    all_users: bool = option("-A", "Include the jobs of all users.")
+    user: str | None = option("-u --user=USER", "A user's name or id, or all.")
+    filter: list[str] | None = option(
+        "-f --filter=STATUS,...",
+        "States or results: pending, running, active, inactive, failed, and so on.",
+    )
+    queue: list[str] | None = option("-q --queue=NAME,...", "Only these queues.")
 
     def owner(self) -> str | None:
         return "all" if self.all_users else self.user

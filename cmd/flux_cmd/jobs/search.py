@@ -1,9 +1,6 @@
 """The expressions of ``flux pgrep`` and ``flux pkill``: a pattern for names, a range of ids."""
 
 import re
-from typing import Annotated
-
-from typer import Argument, Option
 
 from flux.core.handle import Flux
 from flux.job._id import JobID
@@ -12,14 +9,11 @@ from flux.job.list import JobList
 from flux_cmd.framework import cli
 from flux_cmd.framework.values import split_commas
 from flux_cmd.jobs.job_table import Selection
-
-Terms = Annotated[list[str], Argument(metavar="EXPRESSION...")]
+from flux_common.options import option
 
 
 class Search(Selection):
-    max_entries: Annotated[
-        int, Option("--max-entries", metavar="N", min=0, help="Look at the first N jobs only.")
-    ] = 0
+    max_entries: int = option("--max-entries=N", "Look at the first N jobs only.", 0, min=0)
 
 
 class Expression:

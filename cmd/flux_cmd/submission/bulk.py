@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import flux
 from flux.job import JobID
-from flux.job._building.options import option
 from flux.job._submission import Submission, requests
 from flux.rpc import RPC
 from flux_cmd.framework import cli
-from flux_cmd.submission.options import RunOptions, on_command_line
+from flux_cmd.submission.options import RunOptions
 from flux_cmd.submission.outlets import OutletPair, Outlets, progress_bar
 from flux_common.constants import FLUX_RPC_STREAMING
+from flux_common.options import option
 
 if TYPE_CHECKING:
     from flux_cmd.submission.following import Follower
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
 _REQUESTS_IN_FLIGHT = 2
 
 
-@on_command_line
 class BulkOptions(RunOptions):
     """The options of ``flux submit`` and ``flux bulksubmit``."""
 

@@ -8,12 +8,10 @@ from typing import Any
 from flux.job import JobspecV1
 from flux.job._building.nesting import NestOptions
 from flux.job._submission import Submission
-from flux_cmd.framework.cli import Options
-from flux_cmd.submission.options import SendingOptions, on_command_line
+from flux_cmd.submission.options import SendingOptions
 
 
-@on_command_line
-class InstanceOptions(SendingOptions, NestOptions, Options):
+class InstanceOptions(NestOptions, SendingOptions):
     def submission(self, jobspec: JobspecV1) -> Submission:
         path = str(jobspec.environment.get("PATH") or "")
         if os.path.basename(sys.argv[0]) == "flux" and not shutil.which("flux", path=path):

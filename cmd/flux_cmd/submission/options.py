@@ -1,25 +1,21 @@
 """What all the commands that submit jobs have in common.
 
-The options that shape a jobspec are declared in ``flux.job._building.options``. This file puts
-them on the command line, and adds those that say how to submit the jobspec.
+The options that shape a jobspec are declared in ``flux.job._building.options``. This file
+adds those that say how to submit the jobspec.
 """
 
-from functools import cache, lru_cache
-from typing import Annotated, Any, TypeVar
-
-from typer import Option
+from functools import lru_cache
 
 from flux.core.handle import Flux
 from flux.job import JobID, JobspecV1
 from flux.job._building.near_misses import excerpt
-from flux.job._building.options import Count, JobOptions, Repeated, SubmitOptions, option
+from flux.job._building.options import JobOptions, Repeated, SubmitOptions
 from flux.job._building.values import BuildContext
 from flux.job._submission import Submission, requests, split
-from flux_cmd.framework.cli import Options, warn
+from flux_cmd.framework.cli import warn
 from flux_cmd.framework.values import parse_urgency, split_commas
 from flux_common.constants import FLUX_JOB_DEBUG, FLUX_JOB_NOVALIDATE, FLUX_JOB_WAITABLE
-
-T = TypeVar("T", bound=JobOptions)
+from flux_common.options import option
 
 _FLAGS = {"debug": FLUX_JOB_DEBUG, "waitable": FLUX_JOB_WAITABLE, "novalidate": FLUX_JOB_NOVALIDATE}
 _EVENTS = (
@@ -36,20 +32,6 @@ def warn_once(sentence: str) -> None:
 
 #: A process runs one command, so all its jobs are built with this.
 CONTEXT = BuildContext(warn_once)
-
-
-def on_command_line(group: type[T]) -> type[T]:
-    """Let the command line's parser read the fields of a class, inherited ones too."""
-    group.__annotations__ = {name: _for_typer(*each) for name, each in group.declared.items()}
-    return group
-
-
-@cache  # Subclasses share their fields.
-def _for_typer(kind: Any, usage: str, help: str) -> Any:
-    flags, _, metavar = usage.partition("=")
-    declared = Option(*flags.split(), metavar=metavar or None, help=help, count=kind is int)
-    # A number stays text for now, since a sweep may have to fill it in, as in -n{cc}.
-    return Annotated[str | None if kind == Count else kind, declared]
 
 
 class SendingOptions(JobOptions):
@@ -71,12 +53,8 @@ class SendingOptions(JobOptions):
             flags |= _FLAGS[name]
         return Submission(*split(jobspec), {}, urgency, flags)
 
-    def _environment_rules(self, order: list[str] | None = None) -> list[str]:
-        return super()._environment_rules(vars(self)["given"])  # The parser has set it.
 
-
-@on_command_line
-class RunOptions(SendingOptions, SubmitOptions, Options):
+class RunOptions(SubmitOptions, SendingOptions):
     """For the commands that run a user's command as tasks."""
 
     def submission_of(self, command: list[str] | None) -> Submission:

@@ -4,12 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from flux_common.module import Module
-from flux_common.protocol.execution import (
-    Appends,
-    RunEvent,
-    RunReport,
-    RunReports,
-)
+from flux_common.protocol.execution import Appends, RunEvent, RunReport, RunReports
 
 # What is not urgent, like the first lines of the exec eventlog, waits this long to share a commit.
 _PATIENCE_SECONDS = 0.1

@@ -14,9 +14,7 @@ from typing import Any
 from flux_common.errors import invalid
 from flux_common.formats.idset import IDset
 from flux_common.module import LATER, Request, request
-from flux_common.protocol.launcher import (
-    Resize,
-)
+from flux_common.protocol.launcher import Resize
 from flux_modules.job_exec.runs.real_run import RealRun
 from flux_modules.job_exec.runs.run import Run
 

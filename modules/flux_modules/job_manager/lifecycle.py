@@ -13,18 +13,9 @@ from typing import Generic, TypeVar
 from flux_common import constants
 from flux_common.formats import eventlog
 from flux_common.module import Module, Request
-from flux_common.protocol.execution import (
-    RunOrder,
-    StartRun,
-    TerminateRun,
-)
+from flux_common.protocol.execution import RunOrder, StartRun, TerminateRun
 from flux_common.protocol.kvs import Change
-from flux_common.protocol.sched import (
-    Dequeue,
-    Enqueue,
-    Free,
-    JobUpdate,
-)
+from flux_common.protocol.sched import Dequeue, Enqueue, Free, JobUpdate
 from flux_modules.job_manager.job import (
     CLEANUP,
     DEPEND,

@@ -11,11 +11,7 @@ from flux_common.formats.eventlog import Encoded
 from flux_common.module import Request, request, stream
 from flux_common.protocol.kvs import Change
 from flux_common.protocol.messages import expect
-from flux_common.protocol.sched import (
-    Decisions,
-    Free,
-    Hold,
-)
+from flux_common.protocol.sched import Decisions, Free, Hold
 from flux_modules.job_manager.job import RUN, Job
 from flux_modules.job_manager.lifecycle import Lifecycle
 

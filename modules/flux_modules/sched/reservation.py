@@ -170,9 +170,7 @@ def _spare_whatever_ends(pool: Pool, demand: Demand, ranks: int, surplus: int) -
                 nodes ^= unneeded
                 if surplus and (last := _lowest(nodes, 1)):
                     add(
-                        spare,
-                        _left_over(free, min(each - surplus, units_of(demand)), demand),
-                        last,
+                        spare, _left_over(free, min(each - surplus, units_of(demand)), demand), last
                     )
                     surplus, nodes = 0, nodes ^ last
             add(spare, _left_over(free, min(each, units_of(demand)), demand), nodes)

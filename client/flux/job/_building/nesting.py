@@ -6,13 +6,14 @@ import os
 import re
 from typing import Any
 
-from flux.job._building.options import Count, JobOptions, NodeSize, Repeated, option
+from flux.job._building.options import Count, JobOptions, NodeSize, Repeated
 from flux.job._building.values import MAX_CARRIED_FILE, BuildContext, file_entry
 from flux.job._jobspec import JobspecV1
 from flux_common.host.reading import in_words, read_text
+from flux_common.options import option
 
 
-class NestOptions(JobOptions, NodeSize):
+class NestOptions(NodeSize, JobOptions):
     """The size of such a job is in slots, and it has one task on each node: the broker."""
 
     nslots: Count = option("-n --nslots=N", "Take N slots.")

@@ -6,7 +6,6 @@ Options that do not change the jobspec, such as ``--wait``, are in ``flux_cmd.su
 """
 
 import os
-from typing import Any
 
 from flux.job._building import values
 from flux.job._building.near_misses import check_tags
@@ -14,39 +13,16 @@ from flux.job._building.values import BuildContext
 from flux.job._jobspec import JobspecV1
 from flux_common.formats.units import parse_fsd
 from flux_common.host.user_environment import user_environment
+from flux_common.options import Options, option
 
 #: A whole number, or its digits.
-Count = int | str | None
+Count = str | int | None
 #: The values of an option that may be given many times.
 Repeated = list[str] | None
 
 
-def option(usage: str, help: str) -> Any:
-    """Declare a field that is written as ``usage``: ``-q --queue=NAME``, or ``--requeue``."""
-    return usage, help
-
-
-class OptionGroup:
-    """Like a dataclass, but quicker to define, which matters at the start of every command.
-
-    A field that is not given is None. If it takes no value it is False, or 0 for a counted ``int``.
-    """
-
-    #: The type, usage and help of each field, inherited ones too.
-    declared = dict[str, tuple[Any, str, str]]()  # noqa: RUF012 (an annotation would be a field)
-
-    def __init_subclass__(cls) -> None:
-        bases = [base for base in cls.__bases__ if issubclass(base, OptionGroup)]
-        cls.declared = {name: each for base in bases for name, each in base.declared.items()}
-        for name, kind in cls.__annotations__.items():
-            usage, help = getattr(cls, name)
-            cls.declared[name] = kind, usage, help
-            setattr(cls, name, None if "=" in usage else kind())
-
-    def __init__(self, **options: Any) -> None:
-        if unknown := options.keys() - self.declared.keys():
-            raise TypeError(f"there is no option {min(unknown)}")
-        vars(self).update(options)
+class CountingOptions(Options):
+    """A number stays text until it is used, since a sweep may fill it in, as in ``-n{cc}``."""
 
     def _count(self, name: str) -> int | None:
         if (value := getattr(self, name)) is not None and not str(value).isdecimal():
@@ -54,7 +30,7 @@ class OptionGroup:
         return None if value is None else int(value)
 
 
-class NodeSize(OptionGroup):
+class NodeSize(CountingOptions):
     """How many nodes a job needs."""
 
     nodes: Count = option("-N --nodes=N", "Spread the job over N nodes.")
@@ -114,7 +90,7 @@ class TaskSize(NodeSize):
         )
 
 
-class JobOptions(OptionGroup):
+class JobOptions(CountingOptions):
     """All but a job's size. These apply to any jobspec, whatever it runs."""
 
     queue: str | None = option("-q --queue=NAME", "Submit to this queue.")
@@ -229,19 +205,19 @@ class JobOptions(OptionGroup):
             jobspec.setattr_shell_option("rlimit", dict(limits))
         return variables
 
-    def _environment_rules(self, order: list[str] | None = None) -> list[str]:
-        """The three options that hold rules, as one list. ``order`` names the option of each."""
+    def _environment_rules(self) -> list[str]:
+        """The three options that hold rules, as one list, in the order of the command line."""
         rules = {
             "--env": iter(self.env or ()),
             "--env-remove": (f"-{pattern}" for pattern in self.env_remove or ()),
             "--env-file": (f"^{path}" for path in self.env_file or ()),
         }
-        if order is None:
+        if not self.given:
             return [rule for some in rules.values() for rule in some]
-        return [next(rules[name]) for name in order if name in rules]
+        return [next(rules[name]) for name in self.given if name in rules]
 
 
-class SubmitOptions(JobOptions, TaskSize):
+class SubmitOptions(TaskSize, JobOptions):
     """For a job that runs a command as tasks: ``flux submit``, ``run`` and ``bulksubmit``."""
 
     def jobspec(self, command: list[str], context: BuildContext) -> JobspecV1:

@@ -1,51 +1,25 @@
 """``flux job attach``. It imports more than the other subcommands need, so it stands alone."""
 
-from typing import Annotated
-
-from typer import Argument, Option
-
 import flux
 from flux.job import JobID
 from flux_cmd.jobs.attachment import Attachment
 from flux_common.formats.idset import IDset
+from flux_common.options import argument, option
 
 
 def attach(
-    jobid: Annotated[str, Argument(metavar="JOBID")],
-    label_io: Annotated[
-        bool, Option("-l", "--label-io", help="Start lines with the task's rank.")
-    ] = False,
-    show_events: Annotated[
-        bool, Option("-E", "--show-events", help="Show the job's events.")
-    ] = False,
-    show_exec: Annotated[bool, Option("-X", "--show-exec", help="Show the exec events.")] = False,
-    quiet: Annotated[
-        bool, Option("-q", "--quiet", help="Do not tell of redirected output.")
-    ] = False,
-    read_only: Annotated[
-        bool, Option("-r", "--read-only", help="Send neither input nor signals.")
-    ] = False,
-    stdin_ranks: Annotated[
-        str | None,
-        Option("-i", "--stdin-ranks", metavar="RANKS", help="Send input to these tasks."),
-    ] = None,
-    unbuffered: Annotated[
-        bool, Option("-u", "--unbuffered", help="Send input as it comes, as is always done.")
-    ] = False,
-    tail: Annotated[
-        str | None,
-        Option("--tail", metavar="[NUM]", help="Of the output so far, show only NUM lines (10)."),
-    ] = None,
-    wait_event: Annotated[
-        str | None,
-        Option("-w", "--wait-event", metavar="NAME", help="Follow the job's events up to NAME."),
-    ] = None,
-    show_status: Annotated[
-        bool, Option("--show-status", help="Show at once what the job is waiting for.")
-    ] = False,
-    verbose: Annotated[
-        int, Option("-v", "--verbose", count=True, help="Show where the job runs.")
-    ] = 0,
+    jobid: str = argument("JOBID"),
+    label_io: bool = option("-l --label-io", "Start lines with the task's rank."),
+    show_events: bool = option("-E --show-events", "Show the job's events."),
+    show_exec: bool = option("-X --show-exec", "Show the exec events."),
+    quiet: bool = option("-q --quiet", "Do not tell of redirected output."),
+    read_only: bool = option("-r --read-only", "Send neither input nor signals."),
+    stdin_ranks: str | None = option("-i --stdin-ranks=RANKS", "Send input to these tasks."),
+    unbuffered: bool = option("-u --unbuffered", "Send input as it comes, as is always done."),
+    tail: str | None = option("--tail=[NUM]", "Of the output so far, show only NUM lines (10)."),
+    wait_event: str | None = option("-w --wait-event=NAME", "Follow the job's events up to NAME."),
+    show_status: bool = option("--show-status", "Show at once what the job is waiting for."),
+    verbose: int = option("-v --verbose", "Show where the job runs."),
 ) -> int:
     """Show a job's output from its start, feed it input, and exit with its code.
 

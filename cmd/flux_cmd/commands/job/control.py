@@ -3,36 +3,32 @@
 import sys
 from itertools import takewhile
 from signal import strsignal
-from typing import Annotated, Any
-
-from typer import Argument, Option
+from typing import Any
 
 import flux
 from flux.job import JobID
+from flux.job._building.values import parse_setting, parse_signal
 from flux.job._control import job_raise_async, kill_async
 from flux_cmd.display.terminal import remark
 from flux_cmd.framework import cli
-from flux_cmd.framework.values import parse_count, parse_setting, parse_signal, parse_urgency
-from flux_cmd.jobs.control import Message, States, User, act_on, has_jobs, raise_on_all
+from flux_cmd.framework.values import parse_count, parse_urgency
+from flux_cmd.jobs.control import MESSAGE, STATES, USER, act_on, has_jobs, raise_on_all
 from flux_common import constants
 from flux_common.formats.fields import set_treedict
 from flux_common.formats.units import parse_fsd
 from flux_common.host.reading import MAX_SETTINGS, read_text
+from flux_common.options import argument, option
 
 _URGENCY_WORDS = {
     constants.FLUX_JOB_URGENCY_HOLD: "job held",
     constants.FLUX_JOB_URGENCY_EXPEDITE: "job expedited",
 }
-Force = Annotated[bool, Option("-f", "--force", help="Do it. Without this, only count the jobs.")]
-Signal = Annotated[str, Option("-s", "--signal", metavar="SIGNAL", help="A name or a number.")]
-Severity = Annotated[
-    int, Option("-s", "--severity", metavar="N", min=0, max=7, help="From 0, which is fatal, to 7.")
-]
+FORCE = option("-f --force", "Do it. Without this, only count the jobs.")
+SIGNAL = option("-s --signal=SIGNAL", "A name or a number.", "SIGTERM")
+SEVERITY = option("-s --severity=N", "From 0, which is fatal, to 7.", 0, min=0, max=7)
 
 
-def kill(
-    jobids: Annotated[list[str], Argument(metavar="JOBID...")], signal: Signal = "SIGTERM"
-) -> int:
+def kill(jobids: list[str] = argument("JOBID..."), signal: str = SIGNAL) -> int:
     """Send a signal, by default SIGTERM, to all the tasks of running jobs.
 
     Example: flux job kill -s USR1 $(flux job last)
@@ -41,7 +37,7 @@ def kill(
     return act_on(ids, lambda jobid: kill_async(handle, jobid, number), "kill")
 
 
-def killall(signal: Signal = "SIGTERM", user: User = None, force: Force = False) -> None:
+def killall(signal: str = SIGNAL, user: str | None = USER, force: bool = FORCE) -> None:
     """Send a signal, by default SIGTERM, to all running jobs.
 
     Example: flux job killall -f -s USR1
@@ -55,12 +51,10 @@ def killall(signal: Signal = "SIGTERM", user: User = None, force: Force = False)
 
 
 def raise_(
-    words: Annotated[list[str], Argument(metavar="JOBID... [--] [MESSAGE]...")],
-    kind: Annotated[
-        str, Option("-t", "--type", metavar="TYPE", help="One word; by default cancel.")
-    ] = "cancel",
-    severity: Severity = 0,
-    message: Message = None,
+    words: list[str] = argument("JOBID... [--] [MESSAGE]..."),
+    kind: str = option("-t --type=TYPE", "One word; by default cancel.", "cancel"),
+    severity: int = SEVERITY,
+    message: str | None = MESSAGE,
 ) -> int:
     """Raise an exception on jobs. Severity 0, the default, ends them.
 
@@ -83,13 +77,13 @@ def _is_id(word: str) -> bool:
 
 
 def raiseall(
-    kind: Annotated[str, Argument(metavar="TYPE")],
-    words: Annotated[list[str] | None, Argument(metavar="[MESSAGE]...")] = None,
-    severity: Severity = 7,
-    message: Message = None,
-    states: States = None,
-    user: User = None,
-    force: Force = False,
+    kind: str = argument("TYPE"),
+    words: list[str] | None = argument("[MESSAGE]...", None),
+    severity: int = option("-s --severity=N", "From 0, which is fatal, to 7.", 7, min=0, max=7),
+    message: str | None = MESSAGE,
+    states: str | None = STATES,
+    user: str | None = USER,
+    force: bool = FORCE,
 ) -> None:
     """Raise an exception on all active jobs. The default severity, 7, only logs it.
 
@@ -102,9 +96,9 @@ def raiseall(
 
 
 def urgency(
-    jobid: Annotated[str, Argument(metavar="JOBID")],
-    urgency: Annotated[str, Argument(metavar="URGENCY")],
-    verbose: Annotated[bool, Option("-v", "--verbose", help="Tell what it was before.")] = False,
+    jobid: str = argument("JOBID"),
+    urgency: str = argument("URGENCY"),
+    verbose: bool = option("-v --verbose", "Tell what it was before."),
 ) -> None:
     """Set a pending job's urgency: 0 to 31, hold, default or expedite.
 
@@ -118,10 +112,7 @@ def urgency(
         remark(f"old urgency: {_URGENCY_WORDS.get(old, old)}")
 
 
-def memo(
-    jobid: Annotated[str, Argument(metavar="JOBID")],
-    settings: Annotated[list[str], Argument(metavar="KEY=VALUE...")],
-) -> None:
+def memo(jobid: str = argument("JOBID"), settings: list[str] = argument("KEY=VALUE...")) -> None:
     """Attach notes to an active job. Listings show them as {user.KEY}.
 
     A value is JSON or else text. null removes the key, and - is read from standard input.
@@ -142,14 +133,10 @@ def memo(
 
 
 def purge(
-    jobids: Annotated[list[str] | None, Argument(metavar="[JOBID]...")] = None,
-    age_limit: Annotated[
-        str | None, Option("--age-limit", metavar="FSD", help="Those that ended longer ago.")
-    ] = None,
-    num_limit: Annotated[
-        str | None, Option("--num-limit", metavar="COUNT", help="All but the latest COUNT.")
-    ] = None,
-    force: Force = False,
+    jobids: list[str] | None = argument("[JOBID]...", None),
+    age_limit: str | None = option("--age-limit=FSD", "Those that ended longer ago."),
+    num_limit: str | None = option("--num-limit=COUNT", "All but the latest COUNT."),
+    force: bool = FORCE,
 ) -> int:
     """Delete the records and output of inactive jobs, and free their disk space.
 

@@ -2,20 +2,17 @@
 
 import re
 from collections.abc import Iterator
-from typing import Annotated
-
-from typer import Argument, Option
 
 import flux
 from flux.job import JobID
 from flux_common.host.reading import read_lines
+from flux_common.options import argument, option
 
 _FORMS = ("dec", "f58", "f58plain", "hex", "dothex", "kvs")
 _NUMBER = r"\s*(-?\d{1,18})?\s*"
 #: The count that asks job-list for the ids of all jobs.
 _ALL = -1
 _LONGEST_WORD = 100
-_JobIds = Annotated[list[str] | None, Argument(metavar="[JOBID]...")]
 
 
 def _given_or_piped(given: list[str] | None) -> Iterator[JobID]:
@@ -24,8 +21,8 @@ def _given_or_piped(given: list[str] | None) -> Iterator[JobID]:
 
 
 def id_(
-    jobids: _JobIds = None,
-    to: Annotated[str, Option("-t", "--to", metavar="FORM", help=f"{', '.join(_FORMS)}.")] = "dec",
+    jobids: list[str] | None = argument("[JOBID]...", None),
+    to: str = option("-t --to=FORM", f"{', '.join(_FORMS)}.", "dec"),
 ) -> None:
     """Write job ids in another form. With none given, read them from standard input.
 
@@ -37,7 +34,7 @@ def id_(
         print(jobid.encode(to))
 
 
-def namespace(jobids: _JobIds = None) -> None:
+def namespace(jobids: list[str] | None = argument("[JOBID]...", None)) -> None:
     """Print the names of jobs' KVS namespaces. With no ids, read them from standard input.
 
     Example: flux kvs dir -N $(flux job namespace $(flux job last))
@@ -46,7 +43,7 @@ def namespace(jobids: _JobIds = None) -> None:
         print(f"job-{jobid.dec}")
 
 
-def last(which: Annotated[str, Argument(metavar="[N|SLICE]")] = "1") -> None:
+def last(which: str = argument("[N|SLICE]", "1")) -> None:
     """Print the id of the last job submitted, or of the last N, the latest first.
 
     A slice such as [::-1] picks from the list of all of them, as in Python.

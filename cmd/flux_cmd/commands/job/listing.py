@@ -2,32 +2,28 @@
 
 import json
 import time
-from typing import Annotated
-
-from typer import Argument, Option
 
 import flux
 import flux.job
 from flux.job import JobID
 from flux.job.list import JobList, job_list_id, job_list_inactive
 from flux_cmd.display.id_spelling import respelt_record
-from flux_cmd.jobs.control import Count, User, pipelined
+from flux_cmd.jobs.control import COUNT, USER, pipelined
 from flux_common import constants
 from flux_common.errors import describe
 from flux_common.formats.eventlog import compact_json
 from flux_common.formats.units import fsd
+from flux_common.options import argument, option
 
 _NO_LIMIT = 0xFFFFFFFF
 
 
 def list_(
-    count: Count = 0,
-    states: Annotated[
-        str, Option("-s", "--states", metavar="STATE,...", help="By default pending,running.")
-    ] = "active",
-    user: User = None,
-    any_state: Annotated[bool, Option("-a", "--all-user", help="Inactive jobs too.")] = False,
-    everything: Annotated[bool, Option("-A", "--all", help="All jobs of all users.")] = False,
+    count: int = COUNT,
+    states: str = option("-s --states=STATE,...", "By default pending,running.", "active"),
+    user: str | None = USER,
+    any_state: bool = option("-a --all-user", "Inactive jobs too."),
+    everything: bool = option("-A --all", "All jobs of all users."),
 ) -> None:
     """Print the raw attributes of jobs (RFC 43), one JSON object to a line.
 
@@ -40,10 +36,8 @@ def list_(
 
 
 def list_ids(
-    jobids: Annotated[list[str], Argument(metavar="JOBID...")],
-    wait_state: Annotated[
-        str, Option("-W", "--wait-state", metavar="STATE", help="First wait for this state.")
-    ] = "depend",
+    jobids: list[str] = argument("JOBID..."),
+    wait_state: str = option("-W --wait-state=STATE", "First wait for this state.", "depend"),
 ) -> None:
     """Print the raw attributes of some jobs (RFC 43), one JSON object to a line.
 
@@ -63,10 +57,8 @@ def list_ids(
 
 
 def list_inactive(
-    count: Count = 0,
-    since: Annotated[
-        float, Option("-s", "--since", metavar="TIMESTAMP", help="Only jobs that ended later.")
-    ] = 0.0,
+    count: int = COUNT,
+    since: float = option("-s --since=TIMESTAMP", "Only jobs that ended later.", 0.0),
 ) -> None:
     """Print the raw attributes of inactive jobs (RFC 43), one JSON object to a line.
 
@@ -85,8 +77,8 @@ def stats() -> None:
 
 
 def timeleft(
-    jobid: Annotated[str | None, Argument(metavar="[JOBID]")] = None,
-    human: Annotated[bool, Option("-H", "--human", help="Print a duration, such as 1.5h.")] = False,
+    jobid: str | None = argument("[JOBID]", None),
+    human: bool = option("-H --human", "Print a duration, such as 1.5h."),
 ) -> None:
     """Print the whole seconds left to a job, or to the job or instance that this runs in.
 
@@ -112,7 +104,7 @@ def _left_to(handle: flux.Flux, jobid: JobID) -> float:
     return max(expiration - time.time(), 0.0) if expiration else _NO_LIMIT
 
 
-def why(jobid: Annotated[str, Argument(metavar="JOBID")]) -> None:
+def why(jobid: str = argument("JOBID")) -> None:
     """Say why a job is not running.
 
     Example: flux job why $(flux job last)

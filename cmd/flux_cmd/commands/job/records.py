@@ -5,9 +5,7 @@ import math
 import re
 from collections.abc import Iterator
 from itertools import takewhile
-from typing import Annotated, Any
-
-from typer import Argument, Option
+from typing import Any
 
 import flux
 from flux.job import JobID
@@ -24,18 +22,16 @@ from flux_common.formats.eventlog import compact_json
 from flux_common.formats.hostlist import Hostlist
 from flux_common.formats.idset import IDset
 from flux_common.formats.units import parse_fsd
+from flux_common.options import argument, option
 
 _EXEC_LOG = "guest.exec.eventlog"
 _STANDARD_LOGS = {"exec": _EXEC_LOG, "output": "guest.output", "input": "guest.input"}
 #: For each node, the ranks of its tasks.
 _Layout = list[list[int]]
 _TASKMAP_FORMS = ("raw", "pmi", "multiline", "hosts")
-_JobId = Annotated[str, Argument(metavar="JOBID")]
 _PATH_HELP = "Another log of the job's: exec, output, input, or a key."
-_Path = Annotated[str, Option("-p", "--path", metavar="PATH", help=_PATH_HELP)]
-_Timeout = Annotated[
-    str, Option("-t", "--timeout", metavar="DURATION", help="Fail after this long.")
-]
+_PATH = option("-p --path=PATH", _PATH_HELP, "eventlog")
+_TIMEOUT = option("-t --timeout=DURATION", "Fail after this long.", "")
 
 
 def _missing(handle: flux.Flux, jobid: str, what: str) -> OSError:
@@ -76,10 +72,10 @@ def _read_events(
 
 
 def eventlog(
-    jobid: _JobId,
     style: EventOptions,
-    follow: Annotated[bool, Option("-F", "--follow", help="Go on until the job ends.")] = False,
-    path: _Path = "eventlog",
+    jobid: str = argument("JOBID"),
+    follow: bool = option("-F --follow", "Go on until the job ends."),
+    path: str = _PATH,
 ) -> None:
     """Print what has happened to a job.
 
@@ -91,23 +87,18 @@ def eventlog(
 
 
 def wait_event(
-    jobid: _JobId,
-    name: Annotated[str, Argument(metavar="EVENT")],
     style: EventOptions,
-    timeout: _Timeout = "",
-    match_context: Annotated[
-        list[str] | None,
-        Option("-m", "--match-context", metavar="KEY=VALUE", help="What its context must hold."),
-    ] = None,
-    count: Annotated[
-        int, Option("-c", "--count", metavar="N", min=1, help="Wait for the Nth such event.")
-    ] = 1,
-    quiet: Annotated[bool, Option("-q", "--quiet", help="Do not print the event.")] = False,
-    verbose: Annotated[bool, Option("-v", "--verbose", help="Print the events before it.")] = False,
-    path: _Path = "eventlog",
-    waitcreate: Annotated[
-        bool, Option("-W", "--waitcreate", help="Wait for the log, if it does not exist.")
-    ] = False,
+    jobid: str = argument("JOBID"),
+    name: str = argument("EVENT"),
+    timeout: str = _TIMEOUT,
+    match_context: list[str] | None = option(
+        "-m --match-context=KEY=VALUE", "What its context must hold."
+    ),
+    count: int = option("-c --count=N", "Wait for the Nth such event.", 1, min=1),
+    quiet: bool = option("-q --quiet", "Do not print the event."),
+    verbose: bool = option("-v --verbose", "Print the events before it."),
+    path: str = _PATH,
+    waitcreate: bool = option("-W --waitcreate", "Wait for the log, if it does not exist."),
 ) -> None:
     """Wait for an event of a job, and print it. Fail if the job ends without one.
 
@@ -134,14 +125,10 @@ def _context_has(context: dict[str, Any], key: str, text: str) -> bool:
 
 
 def info(
-    jobid: _JobId,
-    key: Annotated[str, Argument(metavar="KEY")],
-    original: Annotated[
-        bool, Option("-o", "--original", help="The jobspec as it was submitted.")
-    ] = False,
-    base: Annotated[
-        bool, Option("-b", "--base", help="The jobspec or R without later updates.")
-    ] = False,
+    jobid: str = argument("JOBID"),
+    key: str = argument("KEY"),
+    original: bool = option("-o --original", "The jobspec as it was submitted."),
+    base: bool = option("-b --base", "The jobspec or R without later updates."),
 ) -> None:
     """Print one of a job's records: jobspec, R, eventlog, guest.exec.eventlog or guest.output.
 
@@ -164,14 +151,10 @@ def info(
 
 
 def hostpids(
-    jobid: _JobId,
-    delimiter: Annotated[
-        str, Option("-d", "--delimiter", metavar="TEXT", help="What goes between them; \\n too.")
-    ] = ",",
-    ranks: Annotated[
-        str, Option("-r", "--ranks", metavar="IDSET", help="Only these tasks.")
-    ] = "all",
-    timeout: _Timeout = "",
+    jobid: str = argument("JOBID"),
+    delimiter: str = option("-d --delimiter=TEXT", "What goes between them; \\n too.", ","),
+    ranks: str = option("-r --ranks=IDSET", "Only these tasks.", "all"),
+    timeout: str = _TIMEOUT,
 ) -> None:
     """Print HOST:PID for each task of a job, once they have all started.
 
@@ -190,22 +173,12 @@ def hostpids(
 
 
 def taskmap_(
-    subject: Annotated[str, Argument(metavar="JOBID|TASKMAP")],
-    taskids: Annotated[
-        int | None, Option("--taskids", metavar="NODEID", help="Print the tasks of a node.")
-    ] = None,
-    ntasks: Annotated[
-        int | None, Option("--ntasks", metavar="NODEID", help="Print how many tasks a node has.")
-    ] = None,
-    nodeid: Annotated[
-        int | None, Option("--nodeid", metavar="TASKID", help="Print the node of a task.")
-    ] = None,
-    hostname: Annotated[
-        int | None, Option("--hostname", metavar="TASKID", help="Print the host of a task.")
-    ] = None,
-    to: Annotated[
-        str | None, Option("--to", metavar="FORM", help=f"Print it as {', '.join(_TASKMAP_FORMS)}.")
-    ] = None,
+    subject: str = argument("JOBID|TASKMAP"),
+    taskids: int | None = option("--taskids=NODEID", "Print the tasks of a node."),
+    ntasks: int | None = option("--ntasks=NODEID", "Print how many tasks a node has."),
+    nodeid: int | None = option("--nodeid=TASKID", "Print the node of a task."),
+    hostname: int | None = option("--hostname=TASKID", "Print the host of a task."),
+    to: str | None = option("--to=FORM", f"Print it as {', '.join(_TASKMAP_FORMS)}."),
 ) -> None:
     """Show which tasks of a job are on which of its nodes (RFC 34), or convert a task map.
 

@@ -1,9 +1,6 @@
 """The subcommands that submit a jobspec, and that wait for jobs to end."""
 
 import os
-from typing import Annotated
-
-from typer import Argument, Option
 
 import flux
 import flux.job
@@ -19,18 +16,15 @@ from flux_common.errors import describe
 from flux_common.formats.eventlog import compact_json
 from flux_common.formats.exit_status import exit_code
 from flux_common.host.reading import read_document
+from flux_common.options import argument, option
 
 _CANNOT_WAIT = 2
 
 
 def submit(
-    path: Annotated[str, Argument(metavar="[JOBSPEC]")] = "-",
-    urgency: Annotated[
-        str, Option("-u", "--urgency", metavar="N", help="0 to 31, hold, default or expedite.")
-    ] = "default",
-    flags: Annotated[
-        list[str] | None, Option("-f", "--flags", metavar="FLAG,...", help="waitable, debug.")
-    ] = None,
+    path: str = argument("[JOBSPEC]", "-"),
+    urgency: str = option("-u --urgency=N", "0 to 31, hold, default or expedite.", "default"),
+    flags: list[str] | None = option("-f --flags=FLAG,...", "waitable, debug."),
 ) -> None:
     """Submit a jobspec in JSON, from a file or standard input, and print the job's id.
 
@@ -46,11 +40,9 @@ def submit(
 
 
 def wait(
-    jobid: Annotated[str | None, Argument(metavar="[JOBID]")] = None,
-    everything: Annotated[bool, Option("-a", "--all", help="Wait for all waitable jobs.")] = False,
-    verbose: Annotated[
-        bool, Option("-v", "--verbose", help="With --all, tell of the jobs that succeed too.")
-    ] = False,
+    jobid: str | None = argument("[JOBID]", None),
+    everything: bool = option("-a --all", "Wait for all waitable jobs."),
+    verbose: bool = option("-v --verbose", "With --all, tell of the jobs that succeed too."),
 ) -> int:
     """Collect the result of a job that was submitted with --flags=waitable.
 
@@ -91,22 +83,16 @@ def _wait_for_all(handle: flux.Flux, verbose: bool) -> int:
 
 
 def status(
-    jobids: Annotated[list[str], Argument(metavar="JOBID...")],
-    exception_code: Annotated[
-        int,
-        Option(
-            "-e",
-            "--exception-exit-code",
-            metavar="N",
-            min=0,
-            max=255,
-            help="The code of a job that was ended by an exception and has none.",
-        ),
-    ] = 1,
-    as_json: Annotated[bool, Option("-j", "--json", help="Print each result as JSON.")] = False,
-    verbose: Annotated[
-        int, Option("-v", "--verbose", count=True, help="Tell of failures; twice, of all jobs.")
-    ] = 0,
+    jobids: list[str] = argument("JOBID..."),
+    exception_code: int = option(
+        "-e --exception-exit-code=N",
+        "The code of a job that was ended by an exception and has none.",
+        1,
+        min=0,
+        max=255,
+    ),
+    as_json: bool = option("-j --json", "Print each result as JSON."),
+    verbose: int = option("-v --verbose", "Tell of failures; twice, of all jobs."),
 ) -> int:
     """Wait for jobs to end, and exit with the largest of their exit codes.
 

@@ -6,14 +6,12 @@ import math
 import time
 from collections.abc import Iterator
 from itertools import islice
-from typing import Annotated, Any
-
-from typer import Argument, Option
+from typing import Any
 
 import flux
 from flux.kvs._changes import ChangeDecoder
 from flux.kvs._requests import ChangeStream, CommitFuture, Operation
-from flux_cmd.commands.kvs.options import Namespace, Waitcreate
+from flux_cmd.commands.kvs.options import NAMESPACE, WAITCREATE
 from flux_cmd.display import terminal
 from flux_cmd.display.event_format import LAST_DATE, EventFormatter, EventStyle
 from flux_cmd.framework.cli import about, reworded
@@ -21,15 +19,14 @@ from flux_cmd.framework.values import results_within
 from flux_common.errors import plain
 from flux_common.formats.eventlog import compact_json
 from flux_common.formats.units import parse_fsd
+from flux_common.options import argument, option
 from flux_common.protocol.kvs import Change
-
-_Key = Annotated[str, Argument(metavar="KEY")]
 
 
 class ReadOptions(EventStyle):
-    namespace: Namespace = None
-    waitcreate: Waitcreate = False
-    unformatted: Annotated[bool, Option("-u", "--unformatted", help="Print JSON.")] = False
+    namespace: str | None = NAMESPACE
+    waitcreate: bool = WAITCREATE
+    unformatted: bool = option("-u --unformatted", "Print JSON.")
 
     def formatter(self) -> EventFormatter:
         return EventFormatter(
@@ -65,14 +62,10 @@ def _parse(line: bytes) -> dict[str, Any]:
 
 def get(
     options: ReadOptions,
-    key: _Key,
-    watch: Annotated[bool, Option("-w", "--watch", help="Print later events too.")] = False,
-    count: Annotated[
-        int, Option("-c", "--count", metavar="N", min=0, help="With --watch, stop after N events.")
-    ] = 0,
-    stream: Annotated[
-        bool, Option("-S", "--stream", help="Fetch the log in pieces, as is always done.")
-    ] = False,
+    key: str = argument("KEY"),
+    watch: bool = option("-w --watch", "Print later events too."),
+    count: int = option("-c --count=N", "With --watch, stop after N events.", 0, min=0),
+    stream: bool = option("-S --stream", "Fetch the log in pieces, as is always done."),
 ) -> None:
     """Print an eventlog.
 
@@ -86,13 +79,11 @@ def get(
 
 def wait_event(
     options: ReadOptions,
-    key: _Key,
-    name: Annotated[str, Argument(metavar="EVENT")],
-    timeout: Annotated[
-        str, Option("-t", "--timeout", metavar="SECONDS", help="Fail after this long.")
-    ] = "inf",
-    quiet: Annotated[bool, Option("-q", "--quiet", help="Do not print the event.")] = False,
-    verbose: Annotated[bool, Option("-v", "--verbose", help="Print earlier events.")] = False,
+    key: str = argument("KEY"),
+    name: str = argument("EVENT"),
+    timeout: str = option("-t --timeout=SECONDS", "Fail after this long.", "inf"),
+    quiet: bool = option("-q --quiet", "Do not print the event."),
+    verbose: bool = option("-v --verbose", "Print earlier events."),
 ) -> None:
     """Wait until an eventlog has an event of some name.
 
@@ -109,16 +100,13 @@ def wait_event(
 
 
 def append(
-    key: _Key,
-    name: Annotated[str, Argument(metavar="NAME")],
-    context: Annotated[list[str] | None, Argument(metavar="[CONTEXT...]")] = None,
-    namespace: Namespace = None,
-    timestamp: Annotated[
-        float | None,
-        Option(
-            "-t", "--timestamp", metavar="SECONDS", min=0, max=LAST_DATE, help="By default, now."
-        ),
-    ] = None,
+    key: str = argument("KEY"),
+    name: str = argument("NAME"),
+    context: list[str] | None = argument("[CONTEXT...]", None),
+    namespace: str | None = NAMESPACE,
+    timestamp: float | None = option(
+        "-t --timestamp=SECONDS", "By default, now.", min=0, max=LAST_DATE
+    ),
 ) -> None:
     """Add an event to an eventlog. Its context is a JSON object.
 
@@ -137,6 +125,3 @@ def append(
     handle = flux.Flux()
     with about(key):
         CommitFuture(handle, [line], namespace).get()
-
-
-COMMANDS = {"get": get, "append": append, "wait-event": wait_event}

@@ -5,23 +5,19 @@ import re
 import shutil
 import sys
 from collections.abc import Iterator
-from typing import Annotated
-
-from typer import Argument, Option
 
 import flux
 from flux.core.handle import Flux
 from flux.kvs._requests import key_in, kind_of, list_directory, read_link, read_value
-from flux_cmd.commands.kvs.options import Namespace
+from flux_cmd.commands.kvs.options import NAMESPACE
 from flux_cmd.display.terminal import remark, shown_name, shown_value
 from flux_cmd.framework.cli import about
 from flux_common.errors import describe, plain
+from flux_common.options import argument, option
 from flux_common.protocol.kvs import Change
 
-_Recursive = Annotated[bool, Option("-R", "--recursive", help="Go into subdirectories.")]
-_Width = Annotated[
-    int | None, Option("-w", "--width", metavar="N", min=0, help="Fit N columns; 0 is no limit.")
-]
+_RECURSIVE = option("-R --recursive", "Go into subdirectories.")
+_WIDTH = option("-w --width=N", "Fit N columns; 0 is no limit.", min=0)
 _MARKS = {Change.MKDIR: ".", Change.LINK: "@"}
 _GAP = 4
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
@@ -32,17 +28,13 @@ def _columns(width: int | None) -> int:
 
 
 def ls(
-    keys: Annotated[list[str] | None, Argument(metavar="KEY...")] = None,
-    namespace: Namespace = None,
-    recursive: _Recursive = False,
-    directory: Annotated[
-        bool, Option("-d", "--directory", help="List directories, not what is in them.")
-    ] = False,
-    width: _Width = None,
-    single: Annotated[bool, Option("-1", "--1", help="One name on each line.")] = False,
-    classify: Annotated[
-        bool, Option("-F", "--classify", help="Mark directories with . and links with @.")
-    ] = False,
+    keys: list[str] | None = argument("KEY...", None),
+    namespace: str | None = NAMESPACE,
+    recursive: bool = _RECURSIVE,
+    directory: bool = option("-d --directory", "List directories, not what is in them."),
+    width: int | None = _WIDTH,
+    single: bool = option("-1 --1", "One name on each line."),
+    classify: bool = option("-F --classify", "Mark directories with . and links with @."),
 ) -> int:
     """List the names in directories, as ls does.
 
@@ -108,11 +100,11 @@ def _listings(
 
 
 def dir_(
-    key: Annotated[str, Argument(metavar="[KEY]")] = ".",
-    namespace: Namespace = None,
-    recursive: _Recursive = False,
-    directory: Annotated[bool, Option("-d", "--directory", help="Show no values.")] = False,
-    width: _Width = None,
+    key: str = argument("[KEY]", "."),
+    namespace: str | None = NAMESPACE,
+    recursive: bool = _RECURSIVE,
+    directory: bool = option("-d --directory", "Show no values."),
+    width: int | None = _WIDTH,
 ) -> None:
     """List the keys in a directory with their values, each cut to one line.
 

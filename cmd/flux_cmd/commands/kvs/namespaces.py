@@ -1,22 +1,15 @@
 """Make, remove and list namespaces: separate trees of keys."""
 
-from typing import Annotated
-
-from typer import Argument, Option
-
 import flux
 from flux.kvs import namespace_create, namespace_list, namespace_remove
 from flux_cmd.display.terminal import shown_name
 from flux_cmd.framework.cli import about
-
-_Names = Annotated[list[str], Argument(metavar="NAME...")]
+from flux_common.options import argument, option
 
 
 def create(
-    names: _Names,
-    owner: Annotated[
-        int | None, Option("-o", "--owner", metavar="UID", help="The owner, who must be you.")
-    ] = None,
+    names: list[str] = argument("NAME..."),
+    owner: int | None = option("-o --owner=UID", "The owner, who must be you."),
 ) -> None:
     """Make empty namespaces.
 
@@ -28,7 +21,7 @@ def create(
             namespace_create(handle, name, owner)
 
 
-def remove(names: _Names) -> None:
+def remove(names: list[str] = argument("NAME...")) -> None:
     """Delete namespaces, with their keys.
 
     Example: flux kvs namespace remove scratch
@@ -49,6 +42,3 @@ def list_() -> None:
     print(f"{'NAMESPACE':<36} {'OWNER':>10} {'FLAGS':>10}")
     for name in namespace_list(handle):
         print(f"{shown_name(name):<36} {owner:>10} 0x00000000")
-
-
-COMMANDS = {"create": create, "remove": remove, "list": list_}

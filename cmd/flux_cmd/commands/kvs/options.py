@@ -1,13 +1,7 @@
 """The options and arguments that the subcommands of ``flux kvs`` share."""
 
-from typing import Annotated
+from flux_common.options import option
 
-from typer import Argument, Option
-
-Namespace = Annotated[
-    str | None,
-    Option("-N", "--namespace", metavar="NAME", help="By default FLUX_KVS_NAMESPACE, or primary."),
-]
-Keys = Annotated[list[str], Argument(metavar="KEY...")]
-Waitcreate = Annotated[bool, Option("-W", "--waitcreate", help="Wait for the key to exist.")]
-Sequence = Annotated[bool, Option("-s", "--sequence", help="Print the version of the KVS.")]
+NAMESPACE = option("-N --namespace=NAME", "By default FLUX_KVS_NAMESPACE, or primary.")
+WAITCREATE = option("-W --waitcreate", "Wait for the key to exist.")
+SEQUENCE = option("-s --sequence", "Print the version of the KVS.")

@@ -5,45 +5,36 @@ import os
 import sys
 from collections.abc import Iterator
 from itertools import islice
-from typing import Annotated
-
-from typer import Argument, Option
 
 import flux
 from flux.kvs import KVSChange, get_version, wait_version
 from flux.kvs._changes import ChangeDecoder
 from flux.kvs._requests import ChangeStream, read_link
-from flux_cmd.commands.kvs.options import Keys, Namespace, Sequence, Waitcreate
+from flux_cmd.commands.kvs.options import NAMESPACE, SEQUENCE, WAITCREATE
 from flux_cmd.display.terminal import shown_name, write_value
 from flux_cmd.framework.cli import about, warn
 from flux_common.errors import plain
+from flux_common.options import argument, option
 
 
 def get(
-    keys: Keys,
-    namespace: Namespace = None,
-    raw: Annotated[bool, Option("-r", "--raw", help="Exact bytes, no newline.")] = False,
-    label: Annotated[bool, Option("-l", "--label", help="Print KEY= before the value.")] = False,
-    waitcreate: Waitcreate = False,
-    watch: Annotated[bool, Option("-w", "--watch", help="Print each later value too.")] = False,
-    from_version: Annotated[
-        int | None,
-        Option("--from-version", metavar="V", help="With --watch, print every change after V."),
-    ] = None,
-    show_version: Annotated[
-        bool, Option("--show-version", help="Print the version and a space before the value.")
-    ] = False,
-    count: Annotated[
-        int, Option("-c", "--count", metavar="N", min=0, help="With --watch, stop after N values.")
-    ] = 0,
-    uniq: Annotated[bool, Option("-u", "--uniq", help="Skip a value equal to the last.")] = False,
-    append: Annotated[bool, Option("-A", "--append", help="Print only what is new.")] = False,
-    full: Annotated[
-        bool, Option("-f", "--full", help="See changes through parents, as is always done.")
-    ] = False,
-    stream: Annotated[
-        bool, Option("-S", "--stream", help="Fetch the value in pieces, as is always done.")
-    ] = False,
+    keys: list[str] = argument("KEY..."),
+    namespace: str | None = NAMESPACE,
+    raw: bool = option("-r --raw", "Exact bytes, no newline."),
+    label: bool = option("-l --label", "Print KEY= before the value."),
+    waitcreate: bool = WAITCREATE,
+    watch: bool = option("-w --watch", "Print each later value too."),
+    from_version: int | None = option(
+        "--from-version=V", "With --watch, print every change after V."
+    ),
+    show_version: bool = option(
+        "--show-version", "Print the version and a space before the value."
+    ),
+    count: int = option("-c --count=N", "With --watch, stop after N values.", 0, min=0),
+    uniq: bool = option("-u --uniq", "Skip a value equal to the last."),
+    append: bool = option("-A --append", "Print only what is new."),
+    full: bool = option("-f --full", "See changes through parents, as is always done."),
+    stream: bool = option("-S --stream", "Fetch the value in pieces, as is always done."),
 ) -> None:
     """Print the values of keys, or watch a key change.
 
@@ -88,12 +79,10 @@ def _values(
 
 
 def readlink(
-    keys: Keys,
-    namespace: Namespace = None,
-    namespace_only: Annotated[
-        bool, Option("-o", "--namespace-only", help="Print just the target's namespace.")
-    ] = False,
-    key_only: Annotated[bool, Option("-k", "--key-only", help="Print just its key.")] = False,
+    keys: list[str] = argument("KEY..."),
+    namespace: str | None = NAMESPACE,
+    namespace_only: bool = option("-o --namespace-only", "Print just the target's namespace."),
+    key_only: bool = option("-k --key-only", "Print just its key."),
 ) -> None:
     """Print the targets of links.
 
@@ -109,7 +98,7 @@ def readlink(
             print(shown_name(target.namespace))
 
 
-def version(namespace: Namespace = None) -> None:
+def version(namespace: str | None = NAMESPACE) -> None:
     """Print the version of the latest commit. All namespaces share one count.
 
     Example: flux kvs version
@@ -117,7 +106,7 @@ def version(namespace: Namespace = None) -> None:
     print(get_version(flux.Flux(), namespace))
 
 
-def wait(version: Annotated[int, Argument(metavar="VERSION")], namespace: Namespace = None) -> None:
+def wait(version: int = argument("VERSION"), namespace: str | None = NAMESPACE) -> None:
     """Wait until the KVS has reached a version.
 
     Example: flux kvs wait 42
@@ -126,9 +115,9 @@ def wait(version: Annotated[int, Argument(metavar="VERSION")], namespace: Namesp
 
 
 def getroot(
-    namespace: Namespace = None,
-    sequence: Sequence = False,
-    owner: Annotated[bool, Option("-o", "--owner", help="Print the owner's user id.")] = False,
+    namespace: str | None = NAMESPACE,
+    sequence: bool = SEQUENCE,
+    owner: bool = option("-o --owner", "Print the owner's user id."),
 ) -> None:
     """Print the version or the owner of a namespace.
 

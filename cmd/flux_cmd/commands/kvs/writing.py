@@ -1,37 +1,31 @@
 """The subcommands that commit. Each makes one commit, however many keys it is given."""
 
 import os
-from typing import Annotated
-
-from typer import Argument, Option
 
 import flux
 from flux.core.handle import Flux
 from flux.kvs._changes import namespace_or_default
 from flux.kvs._requests import CommitFuture, Operation, kind_of, list_directory
-from flux_cmd.commands.kvs.options import Keys, Namespace, Sequence
-from flux_cmd.framework.cli import Options, about
+from flux_cmd.commands.kvs.options import NAMESPACE, SEQUENCE
+from flux_cmd.framework.cli import about
 from flux_common.host.reading import read_bytes
+from flux_common.options import Options, argument, option
 from flux_common.protocol.kvs import PRIMARY_NAMESPACE, Change, Target
 from flux_common.protocol.wire import MAX_MESSAGE
 
 
 class CommitOptions(Options):
-    namespace: Namespace = None
-    sequence: Sequence = False
+    namespace: str | None = NAMESPACE
+    sequence: bool = SEQUENCE
 
 
 class Transfer(Options):
     """The parameters of ``copy`` and ``move``."""
 
-    source: Annotated[str, Argument(metavar="SOURCE")]
-    destination: Annotated[str, Argument(metavar="DESTINATION")]
-    source_namespace: Annotated[
-        str | None, Option("-S", "--src-namespace", metavar="NAME", help="The source's namespace.")
-    ] = None
-    destination_namespace: Annotated[
-        str | None, Option("-D", "--dst-namespace", metavar="NAME", help="The destination's.")
-    ] = None
+    source: str = argument("SOURCE")
+    destination: str = argument("DESTINATION")
+    source_namespace: str | None = option("-S --src-namespace=NAME", "The source's namespace.")
+    destination_namespace: str | None = option("-D --dst-namespace=NAME", "The destination's.")
 
     def commit(self, kind: Change) -> None:
         source = Target(namespace_or_default(self.source_namespace), self.source)
@@ -51,13 +45,11 @@ def _commit(
 
 def put(
     options: CommitOptions,
-    settings: Annotated[list[str], Argument(metavar="KEY=VALUE...")],
-    raw: Annotated[bool, Option("-r", "--raw", help="Read a VALUE of - from stdin.")] = False,
-    append: Annotated[bool, Option("-A", "--append", help="Add to the values' ends.")] = False,
-    sync: Annotated[bool, Option("-S", "--sync", help="Wait until it is on disk.")] = False,
-    no_merge: Annotated[
-        bool, Option("-n", "--no-merge", help="Commit on its own, as is always done.")
-    ] = False,
+    settings: list[str] = argument("KEY=VALUE..."),
+    raw: bool = option("-r --raw", "Read a VALUE of - from stdin."),
+    append: bool = option("-A --append", "Add to the values' ends."),
+    sync: bool = option("-S --sync", "Wait until it is on disk."),
+    no_merge: bool = option("-n --no-merge", "Commit on its own, as is always done."),
 ) -> None:
     """Store values, all of them or none.
 
@@ -82,7 +74,7 @@ def _standard_input() -> bytes:
         raise ValueError(f"{error} for a commit; add more with --append") from None
 
 
-def mkdir(options: CommitOptions, keys: Keys) -> None:
+def mkdir(options: CommitOptions, keys: list[str] = argument("KEY...")) -> None:
     """Make empty directories, in the place of whatever is there.
 
     Example: flux kvs mkdir results
@@ -92,11 +84,9 @@ def mkdir(options: CommitOptions, keys: Keys) -> None:
 
 def unlink(
     options: CommitOptions,
-    keys: Keys,
-    recursive: Annotated[
-        bool, Option("-R", "--recursive", help="Remove directories that hold keys too.")
-    ] = False,
-    force: Annotated[bool, Option("-f", "--force", help="Accept keys that do not exist.")] = False,
+    keys: list[str] = argument("KEY..."),
+    recursive: bool = option("-R --recursive", "Remove directories that hold keys too."),
+    force: bool = option("-f --force", "Accept keys that do not exist."),
 ) -> None:
     """Remove keys.
 
@@ -114,11 +104,9 @@ def unlink(
 
 def link(
     options: CommitOptions,
-    target: Annotated[str, Argument(metavar="TARGET")],
-    name: Annotated[str, Argument(metavar="LINKNAME")],
-    target_namespace: Annotated[
-        str, Option("-T", "--target-namespace", metavar="NAME", help="The target's namespace.")
-    ] = "",
+    target: str = argument("TARGET"),
+    name: str = argument("LINKNAME"),
+    target_namespace: str = option("-T --target-namespace=NAME", "The target's namespace.", ""),
 ) -> None:
     """Give a key, which need not exist, another name.
 

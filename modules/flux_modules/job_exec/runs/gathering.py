@@ -5,12 +5,7 @@ from typing import Any
 
 from flux_common.module import Module, Request
 from flux_common.protocol.channel import Broadcast
-from flux_common.protocol.launcher import (
-    MAX_PMI_EXCHANGE,
-    ORDERS,
-    LeaveBarrier,
-    pmi_size,
-)
+from flux_common.protocol.launcher import MAX_PMI_EXCHANGE, ORDERS, LeaveBarrier, pmi_size
 from flux_common.protocol.wire import dumps
 from flux_modules.job_exec.channel import Channel
 

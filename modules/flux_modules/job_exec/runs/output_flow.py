@@ -6,12 +6,7 @@ Either way, the node that it came from gets credit for more only once it is stor
 from collections.abc import Mapping
 from functools import partial
 
-from flux_common.protocol.launcher import (
-    CREDIT_STEP,
-    Credit,
-    Mute,
-    Write,
-)
+from flux_common.protocol.launcher import CREDIT_STEP, Credit, Mute, Write
 from flux_modules.job_exec.channel import RemoteLaunch
 from flux_modules.job_exec.recorder import UnsentReport
 from flux_modules.job_exec.runs import logs

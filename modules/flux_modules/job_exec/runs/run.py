@@ -9,13 +9,7 @@ from typing import Any
 
 from flux_common.formats import eventlog
 from flux_common.module import Module
-from flux_common.protocol.execution import (
-    RunEvent,
-    RunFinished,
-    RunStarted,
-    Setback,
-    StartRun,
-)
+from flux_common.protocol.execution import RunEvent, RunFinished, RunStarted, Setback, StartRun
 from flux_modules.job_exec.channel import Channel
 from flux_modules.job_exec.recorder import Recorder, UnsentReport
 

@@ -15,9 +15,7 @@ from typing import Any, NoReturn
 
 from flux_common.errors import invalid
 from flux_common.module import LATER, Module, Request, request
-from flux_common.protocol.execution import (
-    SignalRun,
-)
+from flux_common.protocol.execution import SignalRun
 from flux_modules.job_manager.intake.ingest import check_urgency
 from flux_modules.job_manager.job import CLEANUP, INACTIVE, RUN, SCHED, Execution, Job
 from flux_modules.job_manager.lifecycle import Lifecycle, priority_context

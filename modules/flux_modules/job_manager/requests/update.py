@@ -16,14 +16,9 @@ from flux_common.formats.allocation import encode_r
 from flux_common.formats.jobspec.spec import Spec, load_json
 from flux_common.formats.units import parse_fsd
 from flux_common.module import Module, Request, event, request
-from flux_common.protocol.execution import (
-    MoveExpiration,
-)
+from flux_common.protocol.execution import MoveExpiration
 from flux_common.protocol.kvs import Change
-from flux_common.protocol.sched import (
-    CheckDemands,
-    SetExpiration,
-)
+from flux_common.protocol.sched import CheckDemands, SetExpiration
 from flux_modules.job_manager.intake.queues import Queues
 from flux_modules.job_manager.job import RUN, SCHED, Context, Job, merged, updated
 from flux_modules.job_manager.lifecycle import Lifecycle, priority_context
