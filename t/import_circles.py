@@ -1,0 +1,21 @@
+"""A contract for import-linter: no file imports itself, by however long a way.
+
+Imports inside functions and under TYPE_CHECKING count too.
+"""
+
+from graphlib import CycleError, TopologicalSorter
+
+from importlinter import Contract, ContractCheck, output
+
+
+class NoCircles(Contract):
+    def check(self, graph, verbose):
+        imports = {name: graph.find_modules_directly_imported_by(name) for name in graph.modules}
+        try:
+            TopologicalSorter(imports).prepare()
+        except CycleError as error:
+            return ContractCheck(kept=False, metadata={"circle": error.args[1]})
+        return ContractCheck(kept=True)
+
+    def render_broken_contract(self, check):
+        output.print_error(" imports ".join(reversed(check.metadata["circle"])))
