@@ -10,7 +10,7 @@ from harness import inside, is_inside, output, report, seconds
 
 RUNS = 3
 SECONDS_PER_RUN = 20
-IMPORTS = "import typer, cbor2, json, socket"
+IMPORTS = "import cbor2, json, socket"
 
 
 def jobs_per_second(count, *options):

@@ -19,17 +19,7 @@ from typing import Protocol
 
 from flux_common.errors import describe
 from flux_common.module.base import no_service
-from flux_common.protocol.wire import (
-    ANY_RANK,
-    CONTROL,
-    REQUEST,
-    RESPONSE,
-    STREAM_WINDOW,
-    STREAMING,
-    UPSTREAM,
-    Message,
-    error_response,
-)
+from flux_common.protocol import wire
 
 #: With this many bytes waiting for a port, those who feed it are made to wait.
 CONGESTED = 8 << 20
@@ -51,7 +41,7 @@ class Port:
         self.on_relief: list[Callable[[], None]] = []
         self._writers: list[Callable[[], None]] = []
 
-    def deliver(self, message: Message) -> None:
+    def deliver(self, message: wire.Message) -> None:
         """Queue a message, without calling the router. ``OSError`` if it cannot be encoded."""
 
     def wants(self, topic: str) -> bool:
@@ -135,24 +125,24 @@ class Router:
         for name in [name for name, owner in self.services.items() if owner is port]:
             del self.services[name]
 
-    def distribute(self, event: Message) -> None:
+    def distribute(self, event: wire.Message) -> None:
         """Hand an event to the subscribers on this rank."""
         for port in self._ports:
             if port.wants(event.topic):
                 port.deliver(event)
 
-    def receive(self, origin: Port, message: Message) -> None:
-        if message.kind == REQUEST:
+    def receive(self, origin: Port, message: wire.Message) -> None:
+        if message.kind == wire.REQUEST:
             self._request(origin, message)
-        elif message.kind == RESPONSE:
+        elif message.kind == wire.RESPONSE:
             self._response(origin, message)
-        elif message.kind == CONTROL and (call := origin.made.get(message.tag)):
+        elif message.kind == wire.CONTROL and (call := origin.made.get(message.tag)):
             if message.topic == "cancel":
                 self._control(call, "cancel")
             elif message.topic == "credit" and isinstance(message.payload, int):
                 self._control(call, "credit", message.payload)
 
-    def _request(self, origin: Port, message: Message) -> None:
+    def _request(self, origin: Port, message: wire.Message) -> None:
         origin_tag, rank = message.tag, message.rank
         try:
             target = outlet = self._target(origin, message)
@@ -168,10 +158,14 @@ class Router:
                 origin.deliver(_refusal(origin_tag, error))
             return
         if origin_tag:
-            call = Call(origin, origin_tag, target, message.tag, bool(message.flags & STREAMING))
+            call = Call(
+                origin, origin_tag, target, message.tag, bool(message.flags & wire.STREAMING)
+            )
             origin.made[origin_tag] = target.served[call.tag] = call
         if target is self._receipts:
-            answer = partial(self._response, target, Message(RESPONSE, "", None, message.tag))
+            answer = partial(
+                self._response, target, wire.Message(wire.RESPONSE, "", None, message.tag)
+            )
             if outlet.congested:
                 outlet.hold(answer)
             else:
@@ -182,11 +176,11 @@ class Router:
         if target.remote:
             origin.note_remote_request(rank, message.topic)
 
-    def _target(self, origin: Port, message: Message) -> Port:
+    def _target(self, origin: Port, message: wire.Message) -> Port:
         rank = message.rank
-        if rank == UPSTREAM:
-            message.rank = ANY_RANK
-        elif rank != ANY_RANK and rank != self.rank:
+        if rank == wire.UPSTREAM:
+            message.rank = wire.ANY_RANK
+        elif rank != wire.ANY_RANK and rank != self.rank:
             return self.paths.toward(rank, origin)
         elif port := self.services.get(message.topic.partition(".")[0]):
             return port
@@ -194,7 +188,7 @@ class Router:
             return port
         raise no_service(message.topic)
 
-    def _response(self, target: Port, message: Message) -> None:
+    def _response(self, target: Port, message: wire.Message) -> None:
         call = target.served.get(message.tag)
         if call is None:
             return
@@ -218,10 +212,10 @@ class Router:
     def _throttle(self, call: Call, throttled: bool) -> None:
         call.throttled = throttled
         if call.tag in call.target.served:
-            self._control(call, "credit", -STREAM_WINDOW if throttled else STREAM_WINDOW)
+            self._control(call, "credit", -wire.STREAM_WINDOW if throttled else wire.STREAM_WINDOW)
 
     def _control(self, call: Call, topic: str, payload: int | None = None) -> None:
-        call.target.deliver(Message(CONTROL, topic, payload, call.tag))
+        call.target.deliver(wire.Message(wire.CONTROL, topic, payload, call.tag))
 
     def _abandon(self, call: Call) -> None:
         self._forget(call)
@@ -236,6 +230,6 @@ class Router:
         call.target.served.pop(call.tag, None)
 
 
-def _refusal(tag: int, error: OSError) -> Message:
+def _refusal(tag: int, error: OSError) -> wire.Message:
     # The sentence may quote a topic, which may be as long as a message.
-    return error_response(tag, error.errno or errno.EIO, describe(error)[:1000])
+    return wire.error_response(tag, error.errno or errno.EIO, describe(error)[:1000])

@@ -13,20 +13,6 @@ if TYPE_CHECKING:
 else:
     __getattr__, __dir__ = lazy_attributes(
         globals(),
-        {
-            "core.handle": "Flux",
-            "aio": "",
-            "brokermod": "",
-            "constants": "",
-            "eventlog": "",
-            "future": "",
-            "hostlist": "",
-            "idset": "",
-            "job": "",
-            "kvs": "",
-            "message": "",
-            "resource": "",
-            "rpc": "",
-            "util": "",
-        },
+        {"core.handle": "Flux"},
+        "aio brokermod constants eventlog future hostlist idset job kvs message resource rpc util",
     )

@@ -6,15 +6,15 @@ from typing import Any
 
 
 def lazy_attributes(
-    package: dict[str, Any], homes: dict[str, str]
+    package: dict[str, Any], homes: dict[str, str], others: str = ""
 ) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
     """Return a package's ``__getattr__`` and ``__dir__``.
 
     ``homes`` maps each submodule to the names that it exports, separated by spaces. The
-    submodules themselves are reachable too.
+    submodules themselves are reachable too, and so are the ``others``.
     """
     home_of = {name: home for home, names in homes.items() for name in names.split()}
-    submodules = {home.partition(".")[0] for home in homes}
+    submodules = {home.partition(".")[0] for home in [*homes, *others.split()]}
     package["__all__"] = sorted(home_of)
 
     def get(name: str) -> Any:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 from flux_common.errors import describe
+from flux_common.host.reading import MAX_SETTINGS
 from flux_common.protocol import launcher as protocol
 from flux_common.protocol.wire import loads
 from flux_launcher.environment import BaseEnvironment
@@ -14,8 +15,6 @@ from flux_launcher.launch.local_launch import LocalLaunch
 from flux_launcher.launch.task_context import NodeFacts, TaskContext
 from flux_launcher.reporter import Reporter
 from flux_launcher.seam import System
-
-_MAX_HOSTFILE = 4 << 20
 
 
 class Launcher:
@@ -75,8 +74,8 @@ class Launcher:
     def _read_hostfile(self, serial: int, path: str) -> None:
         report: protocol.Report
         try:
-            if len(text := self._system.files.read_text(path, _MAX_HOSTFILE + 1)) > _MAX_HOSTFILE:
-                raise ValueError(f"it is over the limit of {_MAX_HOSTFILE >> 20} MiB")
+            if len(text := self._system.files.read_text(path, MAX_SETTINGS + 1)) > MAX_SETTINGS:
+                raise ValueError(f"it is over the limit of {MAX_SETTINGS >> 20} MiB")
             report = protocol.HostfileRead(serial, text)
         except Exception as error:
             cause = error.strerror if isinstance(error, OSError) else describe(error)

@@ -11,7 +11,7 @@ from flux_common.errors import invalid
 from flux_common.host.reading import read_text
 
 _KEY = re.compile(r"""(public|secret)-key\s*=\s*["']([!-~]{40})["']""")
-_MAX_SIZE = 64 << 10
+_MAX_CERTIFICATE = 64 << 10
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ def load(path: str) -> Keys:
     if os.stat(path).st_mode & 0o077:
         raise OSError(errno.EPERM, f"{path}: others have access to this secret key: chmod 600 it")
     try:
-        lines = read_text(os.path.abspath(path), _MAX_SIZE).split("\n")
+        lines = read_text(os.path.abspath(path), _MAX_CERTIFICATE).split("\n")
     except ValueError as error:
         raise invalid(str(error)) from None
     found = {key[1]: key[2] for line in lines if (key := _KEY.fullmatch(line.strip()))}

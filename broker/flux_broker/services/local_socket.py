@@ -23,14 +23,7 @@ from flux_broker.router import CONGESTED, RECEIPT, Port, Router
 from flux_broker.system.frame_socket import FrameSocket
 from flux_common.errors import describe
 from flux_common.module import Host, Stage
-from flux_common.protocol.wire import (
-    CONTROL,
-    MAX_BACKLOG,
-    REQUEST,
-    RESPONSE,
-    Message,
-    error_response,
-)
+from flux_common.protocol import wire
 
 _CREDENTIALS = struct.Struct("iII")
 _ACCEPT_RETRY = 0.1
@@ -86,9 +79,11 @@ class _RemoteWindow(Port):
         for (rank, topic), size in recent.items():
             self._last_tag += 1
             self._asked[self._last_tag] = (rank, topic), size
-            self._router.receive(self, Message(REQUEST, topic, None, self._last_tag, rank, RECEIPT))
+            self._router.receive(
+                self, wire.Message(wire.REQUEST, topic, None, self._last_tag, rank, RECEIPT)
+            )
 
-    def deliver(self, message: Message) -> None:
+    def deliver(self, message: wire.Message) -> None:
         """An error is as good as a receipt: those requests are no longer under way."""
         destination, size = self._asked.pop(message.tag)
         self._total -= size
@@ -121,18 +116,18 @@ class Client(Port):
             host.loop, host.turn, connection, self._on_frame, self._on_close, self.note_backlog
         )
 
-    def deliver(self, message: Message) -> None:
-        if self.congested and message.kind == REQUEST and message.tag and self._stalled:
+    def deliver(self, message: wire.Message) -> None:
+        if self.congested and message.kind == wire.REQUEST and message.tag and self._stalled:
             raise OSError(
                 errno.ENOBUFS,
                 f"the service of {message.topic} has over {CONGESTED >> 20} MiB waiting, and has "
                 f"read none of it for {_PATIENCE_SECONDS} seconds",
             )
-        if self._socket.memory <= MAX_BACKLOG:
+        if self._socket.memory <= wire.MAX_BACKLOG:
             self._socket.send(message.encode())
             self.note_backlog(self._socket.backlog)
         elif not self._dropped:
-            sentence = f"this client fell more than {MAX_BACKLOG >> 20} MiB behind its broker"
+            sentence = f"this client fell more than {wire.MAX_BACKLOG >> 20} MiB behind its broker"
             self._send_bye(OSError(errno.ENOBUFS, sentence))
             self._host.turn.later(Stage.WORK, self._detach)
 
@@ -199,7 +194,7 @@ class Client(Port):
     def _send_bye(self, error: OSError) -> None:
         self._dropped = True
         self._host.log("broker", syslog.LOG_WARNING, f"dropped a client: {describe(error)}")
-        bye = Message(CONTROL, "bye", describe(error), errnum=error.errno or errno.EPROTO)
+        bye = wire.Message(wire.CONTROL, "bye", describe(error), errnum=error.errno or errno.EPROTO)
         self._socket.finish(bye.encode())
 
     def _on_close(self, error: OSError | None) -> None:
@@ -214,21 +209,21 @@ class Client(Port):
         self._router.detach(self._window, error)
 
     def _on_frame(self, body: bytes) -> None:
-        message = Message.decode(body)
+        message = wire.Message.decode(body)
         self.last_active = self._host.loop.time()
         self._cost_of_message = len(body) + _MESSAGE_COST
-        if message.kind != REQUEST or message.topic not in _OWN_TOPICS:
+        if message.kind != wire.REQUEST or message.topic not in _OWN_TOPICS:
             self._router.receive(self, message)
             return
-        reply = Message(RESPONSE, "", None, message.tag)
+        reply = wire.Message(wire.RESPONSE, "", None, message.tag)
         try:
             self._handle_own_topic(message)
         except OSError as error:
-            reply = error_response(message.tag, error.errno or errno.EINVAL, describe(error))
+            reply = wire.error_response(message.tag, error.errno or errno.EINVAL, describe(error))
         if message.tag:
             self.deliver(reply)
 
-    def _handle_own_topic(self, message: Message) -> None:
+    def _handle_own_topic(self, message: wire.Message) -> None:
         match message.topic, message.payload:
             case "event.subscribe", {"topic": str(prefix)}:
                 self._prefixes.append(prefix)

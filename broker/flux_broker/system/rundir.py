@@ -13,7 +13,7 @@ from flux_common.host.leftovers import remove_tree
 
 # A socket's path holds 107 bytes, and ours end in something like /local-1048575.
 _MAX_SOCKET_PATH = 107
-_MAX_PATH = _MAX_SOCKET_PATH - len("/local-1048575")
+_MAX_DIR = _MAX_SOCKET_PATH - len("/local-1048575")
 
 
 @contextmanager
@@ -29,12 +29,12 @@ def rundir(requested: str | None, cleanup: str | None) -> Iterator[tuple[str, bo
         of_job = "FLUX_JOB_ID" in os.environ and os.environ.get("FLUX_JOB_TMPDIR")
         usual = of_job if of_job and os.path.isdir(of_job) else tempfile.gettempdir()
         parent = os.path.abspath(requested or usual)
-        fits = len(os.fsencode(f"{parent}/flux-12345678")) <= _MAX_PATH
+        fits = len(os.fsencode(f"{parent}/flux-12345678")) <= _MAX_DIR
         path = tempfile.mkdtemp(prefix="flux-", dir=parent if fits else "/tmp")
     else:
         path = os.path.abspath(requested)
-        if len(os.fsencode(path)) > _MAX_PATH:
-            raise invalid(f"rundir {path} is too long for sockets: the limit is {_MAX_PATH} bytes")
+        if len(os.fsencode(path)) > _MAX_DIR:
+            raise invalid(f"rundir {path} is too long for sockets: the limit is {_MAX_DIR} bytes")
         try:
             os.mkdir(path, 0o700)
         except FileExistsError:

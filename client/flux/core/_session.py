@@ -5,27 +5,18 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
-from flux_common.protocol.wire import (
-    CONTROL,
-    MAX_BACKLOG,
-    REQUEST,
-    RESPONSE,
-    STREAMING,
-    FrameReader,
-    Message,
-    error_response,
-)
+from flux_common.protocol import wire
 
-Receiver = Callable[[Message], None]
+Receiver = Callable[[wire.Message], None]
 #: A listener also gets an estimate of the memory that the message takes.
-Listener = Callable[[Message, int], None]
+Listener = Callable[[wire.Message, int], None]
 
 # The bytes that a message takes in memory besides its encoded size.
 _MESSAGE_COST = 512
 
 
 def too_much_unread(what: str) -> OSError:
-    return OSError(errno.ENOBUFS, f"over {MAX_BACKLOG >> 20} MiB of {what} were left unread")
+    return OSError(errno.ENOBUFS, f"over {wire.MAX_BACKLOG >> 20} MiB of {what} were left unread")
 
 
 class Session:
@@ -40,7 +31,7 @@ class Session:
         self._write = write
         self.on_message = on_message
         self.on_failure: Callable[[OSError], None] | None = None
-        self._reader = FrameReader()
+        self._reader = wire.FrameReader()
         self._pending: dict[int, tuple[Receiver, bool]] = {}
         self._tags = itertools.count(1)
 
@@ -48,7 +39,7 @@ class Session:
         if self.error:
             raise OSError(self.error.errno, self.error.strerror)
 
-    def send(self, message: Message) -> None:
+    def send(self, message: wire.Message) -> None:
         self.check()
         self._write(message.encode())
 
@@ -56,35 +47,35 @@ class Session:
         """Returns the request's tag. ``receiver`` always gets a last response, or an error."""
         self.check()
         tag = next(self._tags)
-        frame = Message(REQUEST, topic, payload, tag, rank, flags).encode()
-        self._pending[tag] = (receiver, bool(flags & STREAMING))
+        frame = wire.Message(wire.REQUEST, topic, payload, tag, rank, flags).encode()
+        self._pending[tag] = (receiver, bool(flags & wire.STREAMING))
         self._write(frame)
         return tag
 
     def grant(self, tag: int, credit: int) -> None:
         if tag in self._pending:
-            self._write(Message(CONTROL, "credit", credit, tag).encode())
+            self._write(wire.Message(wire.CONTROL, "credit", credit, tag).encode())
 
     def cancel(self, tag: int) -> None:
         """Ask the server to give a request up. It still sends a last response."""
         if tag in self._pending:
-            self._write(Message(CONTROL, "cancel", None, tag).encode())
+            self._write(wire.Message(wire.CONTROL, "cancel", None, tag).encode())
 
     def feed(self, data: bytes) -> None:
         """Take bytes from the broker. No bytes mean that it has gone."""
         try:
             if not data:
                 raise OSError(errno.ECONNRESET, "the connection to the Flux broker was lost")
-            messages = [(Message.decode(body), len(body)) for body in self._reader.feed(data)]
+            messages = [(wire.Message.decode(body), len(body)) for body in self._reader.feed(data)]
         except OSError as error:
             self.fail(error)
             return
         for message, size in messages:
             if self.error:
                 break
-            if message.kind == CONTROL and message.topic == "bye":
+            if message.kind == wire.CONTROL and message.topic == "bye":
                 self.fail(message.error())
-            elif message.kind != RESPONSE:
+            elif message.kind != wire.RESPONSE:
                 self.on_message(message, size + _MESSAGE_COST)
             elif pending := self._pending.get(message.tag):
                 receiver, streaming = pending
@@ -100,4 +91,4 @@ class Session:
             self.on_failure(error)
         pending, self._pending = self._pending, {}
         for tag, (receiver, _) in pending.items():
-            receiver(error_response(tag, error.errno or errno.EIO, str(error.strerror)))
+            receiver(wire.error_response(tag, error.errno or errno.EIO, str(error.strerror)))

@@ -9,7 +9,7 @@ from flux_common.errors import describe
 from flux_common.formats.fields import get_treedict
 from flux_common.host.user_environment import user_environment
 
-J = TypeVar("J", bound="JobspecV1")
+_J = TypeVar("_J", bound="JobspecV1")
 
 
 def _at_least_one(name: str, value: Any) -> int:
@@ -45,15 +45,15 @@ class JobspecV1(Jobspec):
 
     @classmethod
     def _from_parts(
-        cls: type[J], command: Sequence[str], resources: list[Table], count: Table
-    ) -> J:
+        cls: type[_J], command: Sequence[str], resources: list[Table], count: Table
+    ) -> _J:
         check_command(command)
         tasks = [{"command": list(command), "slot": "task", "count": count}]
         return cls(resources, tasks, {"system": {"duration": 0}})
 
     @classmethod
     def from_command(
-        cls: type[J],
+        cls: type[_J],
         command: Sequence[str],
         num_tasks: int = 1,
         cores_per_task: int = 1,
@@ -73,7 +73,7 @@ class JobspecV1(Jobspec):
         unbuffered: bool = False,
         queue: str | None = None,
         bank: str | None = None,
-    ) -> J:
+    ) -> _J:
         """A job of ``num_tasks`` copies of a command, by default in this process's environment."""
         slots, count = _at_least_one("the task count", num_tasks), {"per_slot": 1}
         if num_nodes is not None:
@@ -112,7 +112,7 @@ class JobspecV1(Jobspec):
 
     @classmethod
     def per_resource(
-        cls: type[J],
+        cls: type[_J],
         command: Sequence[str],
         ncores: int | None = None,
         nnodes: int | None = None,
@@ -121,7 +121,7 @@ class JobspecV1(Jobspec):
         gpus_per_node: int | None = None,
         exclusive: bool = False,
         **kwargs: Any,
-    ) -> J:
+    ) -> _J:
         """A job of so many nodes or cores, with so many tasks on each ``node`` or ``core``.
 
         The other keyword arguments are those of ``from_command``, from ``duration`` on.
@@ -150,7 +150,7 @@ class JobspecV1(Jobspec):
 
     @classmethod
     def from_nest_command(
-        cls: type[J],
+        cls: type[_J],
         command: Sequence[str],
         num_slots: int = 1,
         cores_per_slot: int = 1,
@@ -160,7 +160,7 @@ class JobspecV1(Jobspec):
         exclusive: bool = False,
         conf: Mapping[str, Any] | str | None = None,
         **kwargs: Any,
-    ) -> J:
+    ) -> _J:
         """A job that is an instance of its own, with ``command`` as its initial program.
 
         ``conf`` is its configuration: a mapping, or what ``flux batch --conf`` takes. The other
@@ -187,7 +187,7 @@ class JobspecV1(Jobspec):
 
     @classmethod
     def from_batch_command(
-        cls: type[J],
+        cls: type[_J],
         script: str,
         jobname: str | None,
         args: Sequence[str] | None = None,
@@ -199,7 +199,7 @@ class JobspecV1(Jobspec):
         exclusive: bool = False,
         conf: Mapping[str, Any] | str | None = None,
         **kwargs: Any,
-    ) -> J:
+    ) -> _J:
         """As ``from_nest_command``, for the text of a script, which travels in the jobspec."""
         script = script.removeprefix("\ufeff")
         if not script.startswith("#!"):

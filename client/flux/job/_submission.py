@@ -5,12 +5,7 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from flux_common.constants import (
-    FLUX_JOB_DEBUG,
-    FLUX_JOB_NOVALIDATE,
-    FLUX_JOB_URGENCY_DEFAULT,
-    FLUX_JOB_WAITABLE,
-)
+from flux_common import constants
 from flux_common.errors import invalid
 from flux_common.formats.eventlog import compact_json
 from flux_common.formats.fields import get_treedict
@@ -28,7 +23,7 @@ class Submission(NamedTuple):
     spec: str
     environment: str | None
     overrides: dict[str, str]
-    urgency: int = FLUX_JOB_URGENCY_DEFAULT
+    urgency: int = constants.FLUX_JOB_URGENCY_DEFAULT
     flags: int = 0
 
 
@@ -69,7 +64,7 @@ def split(jobspec: Any) -> tuple[str, str | None]:
 
 def prepare(
     jobspec: Any,
-    urgency: int = FLUX_JOB_URGENCY_DEFAULT,
+    urgency: int = constants.FLUX_JOB_URGENCY_DEFAULT,
     waitable: bool = False,
     debug: bool = False,
     pre_signed: bool = False,
@@ -87,9 +82,9 @@ def prepare(
         sentence = f"a jobspec of {size} bytes is over the limit of {MAX_SUBMISSION >> 20} MiB"
         raise OSError(errno.EMSGSIZE, sentence)
     flags = (
-        (FLUX_JOB_WAITABLE if waitable else 0)
-        | (FLUX_JOB_DEBUG if debug else 0)
-        | (FLUX_JOB_NOVALIDATE if novalidate else 0)
+        (constants.FLUX_JOB_WAITABLE if waitable else 0)
+        | (constants.FLUX_JOB_DEBUG if debug else 0)
+        | (constants.FLUX_JOB_NOVALIDATE if novalidate else 0)
     )
     return Submission(spec, environment, {}, int(urgency), flags)
 

@@ -73,30 +73,6 @@ class JobListIdsFuture(JobListRPC):
         return jobs
 
 
-def _constraint(
-    userid: int,
-    states: int,
-    results: int,
-    name: _Names,
-    queue: _Names,
-    constraint: Mapping[str, Any] | None,
-) -> dict[str, Any]:
-    terms: list[Any] = [{"userid": [userid]}]
-    terms += [{key: _names(value)} for key, value in (("name", name), ("queue", queue)) if value]
-    masks = {"states": states, "results": results}
-    terms.append({"or": [{key: [mask]} for key, mask in masks.items() if mask]})
-    return {"and": [*terms, constraint or {}]}
-
-
-def _request(most: int, attrs: Iterable[str], since: float, constraint: object) -> dict[str, Any]:
-    return {
-        "max_entries": int(most),
-        "attrs": list(attrs),
-        "since": since,
-        "constraint": constraint,
-    }
-
-
 def job_list(
     flux_handle: Flux,
     max_entries: int = 1000,
@@ -113,8 +89,9 @@ def job_list(
 
     ``max_entries`` of 0 is no limit. ``since`` leaves out the jobs that had ended by then.
     """
-    conditions = userid, states, results, name, queue, constraint
-    return JobListRPC(flux_handle, _request(max_entries, attrs, since, _constraint(*conditions)))
+    query = JobList(flux_handle, attrs, (), (), None, max_entries, since, name, queue, constraint)
+    query.userid, query.states, query.results = userid, states, results
+    return query.fetch_jobs()
 
 
 def job_list_inactive(
@@ -222,8 +199,16 @@ class JobList:
         return JobListRPC(self.handle, self._request())
 
     def _request(self) -> dict[str, Any]:
-        conditions = self.userid, self.states, self.results, self.name, self.queue, self.constraint
-        return _request(self.max_entries, self.attrs, self.since, _constraint(*conditions))
+        names = {"name": self.name, "queue": self.queue}
+        masks = {"states": self.states, "results": self.results}
+        terms: list[Any] = [{"userid": [self.userid]}]
+        terms += [{key: _names(value)} for key, value in names.items() if value]
+        terms += [{"or": [{k: [mask]} for k, mask in masks.items() if mask]}, self.constraint or {}]
+        request = {"max_entries": int(self.max_entries), "attrs": list(self.attrs)}
+        return request | {
+            "since": self.since,
+            "constraint": {"and": terms},
+        }
 
     def _each(self) -> Iterator[_Job]:
         """The jobs that pass the conditions, with only a few pages in memory at a time."""

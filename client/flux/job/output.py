@@ -8,38 +8,15 @@ from typing import Any, NamedTuple
 from flux.core.handle import Flux
 from flux.future import Future
 from flux.job._id import JobID
-from flux.job._output_events import (
-    JobExceptionEvent,
-    LogEvent,
-    OutputEvent,
-    OutputHeaderEvent,
-    RedirectEvent,
-    Taskset,
-    lines_of,
-    typed,
-)
+from flux.job._output_events import JobExceptionEvent as JobExceptionEvent
+from flux.job._output_events import LogEvent as LogEvent
+from flux.job._output_events import OutputEvent as OutputEvent
+from flux.job._output_events import OutputHeaderEvent as OutputHeaderEvent
+from flux.job._output_events import RedirectEvent as RedirectEvent
+from flux.job._output_events import Taskset as Taskset
+from flux.job._output_events import lines_of, typed
 from flux.job.event import EventLogEvent, JobEventWatchFuture, JobException, event_watch_async
 from flux_common.errors import plain
-
-__all__ = [
-    "JobExceptionEvent",
-    "JobOutput",
-    "JobOutputEventWatch",
-    "JobOutputWatch",
-    "JobOutputWatchLines",
-    "LogEvent",
-    "OutputEvent",
-    "OutputHeaderEvent",
-    "RedirectEvent",
-    "Taskset",
-    "job_output",
-    "output_event_watch",
-    "output_event_watch_async",
-    "output_watch",
-    "output_watch_async",
-    "output_watch_lines",
-    "output_watch_lines_async",
-]
 
 Output = tuple[str, str]
 

@@ -2,11 +2,9 @@ from typing import Literal
 
 from flux_broker.start import BrokerArguments, start
 from flux_broker.system.supervisor import LocalInstance
-from flux_common.formats.hostlist import Hostlist
+from flux_common.formats.hostlist import MAX_HOSTS, Hostlist
 from flux_common.formats.units import parse_fsd
 from flux_common.options import Options, argument, option
-
-_MAX_SIZE = 1 << 20
 
 
 class BrokerOptions(Options):
@@ -21,7 +19,7 @@ class BrokerOptions(Options):
 
 
 class TestOptions(Options):
-    size: int | None = option("-s --test-size=N", "Start N brokers here.", min=1, max=_MAX_SIZE)
+    size: int | None = option("-s --test-size=N", "Start N brokers here.", min=1, max=MAX_HOSTS)
     hosts: str | None = option("--test-hosts=HOSTLIST", "Their host names, by rank.")
     start_mode: Literal["all", "leader"] = option(
         "--test-start-mode=MODE", "Which brokers are started.", "all"

@@ -24,16 +24,7 @@ from flux_common.errors import invalid
 from flux_common.module.handlers import LATER, Request
 from flux_common.module.seams import Host
 from flux_common.module.turn import Stage
-from flux_common.protocol.wire import (
-    ANY_RANK,
-    CONTROL,
-    EVENT,
-    REQUEST,
-    RESPONSE,
-    STREAM_WINDOW,
-    STREAMING,
-    Message,
-)
+from flux_common.protocol import wire
 
 #: The topic of the event that a broker gives its own modules when one has been loaded.
 LOADED = "module.loaded"
@@ -58,12 +49,12 @@ class _Call:
 class Module:
     """A service inside a broker. ``emit`` hands a message to the broker's router."""
 
-    def __init__(self, name: str, host: Host, emit: Callable[[Message], None]) -> None:
+    def __init__(self, name: str, host: Host, emit: Callable[[wire.Message], None]) -> None:
         self.name = name
         self.host = host
         self.now = host.machine.now
         self._emit = emit
-        self._inbox: deque[Message] = deque()
+        self._inbox: deque[wire.Message] = deque()
         #: The key is the topic and whether the handler streams. A topic may have both kinds.
         self._handlers: dict[tuple[str, bool], Callable[[Request], Any]] = {}
         self._listeners: list[tuple[str, Callable[[Any], None]]] = []
@@ -71,7 +62,7 @@ class Module:
         self._calls: dict[int, _Call] = {}
         self._last_tag = 0
         self._tasks: dict[asyncio.Task[None], None] = {}
-        self._counts = dict.fromkeys((REQUEST, RESPONSE, EVENT, CONTROL), 0)
+        self._counts = dict.fromkeys((wire.REQUEST, wire.RESPONSE, wire.EVENT, wire.CONTROL), 0)
         self._closed = False
         self.last_active = host.loop.time()
         #: Call this with the bytes of accepted work that wait here, so that senders are held back.
@@ -114,9 +105,9 @@ class Module:
     def listen(self, prefix: str, on_event: Callable[[Any], None]) -> None:
         self._listeners.append((prefix, on_event))
 
-    def send(self, topic: str, payload: Any = None, rank: int = ANY_RANK) -> None:
+    def send(self, topic: str, payload: Any = None, rank: int = wire.ANY_RANK) -> None:
         """Make a request that gets no answer."""
-        self._emit(Message(REQUEST, topic, payload, 0, rank))
+        self._emit(wire.Message(wire.REQUEST, topic, payload, 0, rank))
 
     def publish(self, topic: str, payload: Any = None) -> None:
         self.send("event.publish", {"topic": topic, "payload": payload}, 0)
@@ -127,21 +118,25 @@ class Module:
         payload: Any,
         on_reply: Callable[[Any], None],
         on_error: Callable[[OSError], None],
-        rank: int = ANY_RANK,
+        rank: int = wire.ANY_RANK,
         streaming: bool = False,
     ) -> int:
         """Make a request. A stream always ends in ``on_error``. Returns a tag for ``cancel``."""
         tag = self._last_tag = self._last_tag + 1
         self._calls[tag] = _Call(on_reply, on_error, streaming)
-        self._emit(Message(REQUEST, topic, payload, tag, rank, STREAMING if streaming else 0))
+        self._emit(
+            wire.Message(
+                wire.REQUEST, topic, payload, tag, rank, wire.STREAMING if streaming else 0
+            )
+        )
         return tag
 
     def cancel(self, tag: int) -> None:
         """Give up a call. Neither of its callbacks runs again."""
         if self._calls.pop(tag, None):
-            self._emit(Message(CONTROL, "cancel", None, tag))
+            self._emit(wire.Message(wire.CONTROL, "cancel", None, tag))
 
-    async def rpc(self, topic: str, payload: Any = None, rank: int = ANY_RANK) -> Any:
+    async def rpc(self, topic: str, payload: Any = None, rank: int = wire.ANY_RANK) -> Any:
         answer = self.host.loop.create_future()
         tag = self.call(
             topic,
@@ -196,7 +191,7 @@ class Module:
     def wants(self, topic: str) -> bool:
         return any(topic.startswith(prefix) for prefix, _ in self._listeners)
 
-    def deliver(self, message: Message) -> None:
+    def deliver(self, message: wire.Message) -> None:
         self._inbox.append(message)
         self.host.turn.later(Stage.WORK, self.handle_inbox)
 
@@ -207,11 +202,11 @@ class Module:
             message = inbox.popleft()
             self._counts[message.kind] += 1
             try:
-                if message.kind == REQUEST:
+                if message.kind == wire.REQUEST:
                     self._on_request(message)
-                elif message.kind == RESPONSE:
+                elif message.kind == wire.RESPONSE:
                     self._on_response(message)
-                elif message.kind == EVENT:
+                elif message.kind == wire.EVENT:
                     self._on_event(message)
                 else:
                     self._on_control(message)
@@ -228,7 +223,7 @@ class Module:
 
     # Dispatch
 
-    def _on_request(self, message: Message) -> None:
+    def _on_request(self, message: wire.Message) -> None:
         pending = Request(message, self._emit, self._requests)
         try:
             streams = pending.streaming
@@ -273,7 +268,7 @@ class Module:
             error = OSError(errno.EPROTO, f"{self.name} could not handle the request: {error!a}")
         pending.fail(error)
 
-    def _on_response(self, message: Message) -> None:
+    def _on_response(self, message: wire.Message) -> None:
         call = self._calls.get(message.tag)
         if call is None:
             return
@@ -281,15 +276,15 @@ class Module:
             del self._calls[message.tag]
         else:
             call.replies += 1
-            if call.replies == STREAM_WINDOW // 2:
-                self._emit(Message(CONTROL, "credit", call.replies, message.tag))
+            if call.replies == wire.STREAM_WINDOW // 2:
+                self._emit(wire.Message(wire.CONTROL, "credit", call.replies, message.tag))
                 call.replies = 0
         if message.errnum:
             call.on_error(message.error())
         else:
             call.on_reply(message.payload)
 
-    def _on_event(self, message: Message) -> None:
+    def _on_event(self, message: wire.Message) -> None:
         for prefix, on_event in self._listeners:
             if message.topic.startswith(prefix):
                 try:
@@ -298,7 +293,7 @@ class Module:
                     # Only the broker sends these two events, so no sender can be to blame.
                     (self.fault if message.topic in (LOADED, ENDING) else self.log_fault)(error)
 
-    def _on_control(self, message: Message) -> None:
+    def _on_control(self, message: wire.Message) -> None:
         if pending := self._requests.get(message.tag):
             if message.topic == "cancel":
                 pending.cancel()

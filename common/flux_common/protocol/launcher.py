@@ -263,38 +263,12 @@ class Finished(NamedTuple):
     maxrss: int = 0
 
 
+_StreamOrder = SendInput | Resize | Credit | Mute | Write | OthersDone | LeaveBarrier
 #: The orders for a launch that has had its ``Start``.
-LaunchOrder = (
-    Signal
-    | Terminate
-    | Abandon
-    | SendInput
-    | Resize
-    | Credit
-    | Mute
-    | Write
-    | OthersDone
-    | LeaveBarrier
-    | Ping
-    | Inspect
-)
+LaunchOrder = Signal | Terminate | Abandon | Ping | Inspect | _StreamOrder
 Order = KeepEnvironment | ReadHostfile | Start | LaunchOrder
-Report = (
-    HostfileRead
-    | Started
-    | OutputEvents
-    | Relay
-    | Written
-    | InputTaken
-    | EnteredBarrier
-    | Exited
-    | Deserted
-    | Signalled
-    | CutShort
-    | StillRunning
-    | Inspected
-    | Failed
-    | Finished
-)
+_LifeReport = Started | Exited | Deserted | Signalled | CutShort | Failed | Finished
+_StreamReport = OutputEvents | Relay | Written | InputTaken | EnteredBarrier
+Report = _LifeReport | _StreamReport | HostfileRead | StillRunning | Inspected
 ORDERS: Codec[Order] = Codec(Order)
 REPORTS: Codec[Report] = Codec(Report)

@@ -17,7 +17,7 @@ from contextlib import suppress
 from flux_common.host.leftovers import remove_tree
 
 _MODE = 0o700
-_MAX_SPARES = 256
+_MAX_SPARE_TMPDIRS = 256
 _TO_LOOK = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW | os.O_NOATIME
 
 
@@ -56,7 +56,7 @@ class ReusedTmpdirs:
                 os.close(directory)
         except OSError as error:
             return isinstance(error, FileNotFoundError)
-        if used or len(self._spares) >= _MAX_SPARES:
+        if used or len(self._spares) >= _MAX_SPARE_TMPDIRS:
             return False
         self._spares.append(path)
         return True

@@ -16,7 +16,7 @@ _SOONEST_SECONDS, _LATEST_SECONDS = 0.1, 5.0
 # The wait after a search is at least this many times as long as the CPU time that it took.
 _REST_FACTOR = 500
 # Each tripwire takes two descriptors, which tasks need more.
-_MAX_SPARES = 8
+_MAX_SPARE_TRIPWIRES = 8
 _MAX_FOUND = 128
 
 
@@ -85,7 +85,7 @@ class Tripwires:
 
     def _put_back(self, tripwire: Tripwire) -> None:
         # A spare stays aimed, which can hit nothing but what a task has left behind.
-        if len(self._spares) < _MAX_SPARES:
+        if len(self._spares) < _MAX_SPARE_TRIPWIRES:
             self._spares.append(tripwire)
         else:
             tripwire.remove()

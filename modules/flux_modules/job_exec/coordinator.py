@@ -13,17 +13,8 @@ from typing import Any
 from flux_common.formats.config.settings import kill_timeouts
 from flux_common.module import LATER, Module, Request, Subscription, event, request
 from flux_common.module.base import ENDING, LOADED
+from flux_common.protocol import execution
 from flux_common.protocol.channel import AbandonSessions
-from flux_common.protocol.execution import (
-    Cause,
-    KnownRuns,
-    MoveExpiration,
-    RunOrder,
-    Setback,
-    SignalRun,
-    StartRun,
-    TerminateRun,
-)
 from flux_common.protocol.launcher import Report
 from flux_common.protocol.membership import MembershipChange
 from flux_common.protocol.messages import unreachable
@@ -35,8 +26,8 @@ from flux_modules.job_exec.runs.run import Run, RunServices, SimulatedRun
 # When a broker gets SIGTERM, the same may be on its way to every task. We wait this long before we
 # send our own, so that a task does not get two.
 _OWN_SIGTERM_DELAY = 0.5
-_INSTANCE_ENDING = Setback("cancel", "the instance is ending", Cause.END)
-_UNLOADING = Setback("cancel", "job execution is shutting down", Cause.END)
+_INSTANCE_ENDING = execution.Setback("cancel", "the instance is ending", execution.Cause.END)
+_UNLOADING = execution.Setback("cancel", "job execution is shutting down", execution.Cause.END)
 
 
 class Coordinator:
@@ -105,7 +96,7 @@ class Coordinator:
         if not self._module.host.ending:
             host = next(share.host for share in run.order.shares if share.rank == rank)
             note = f"node failure on {host} (rank {rank}): its broker was told to end"
-            setback = Setback("node-failure", note, Cause.END)
+            setback = execution.Setback("node-failure", note, execution.Cause.END)
             run.guarded(run.interrupt, setback, signal.SIGTERM, _OWN_SIGTERM_DELAY)
 
     def _let_go(self, rank: int) -> None:
@@ -117,8 +108,8 @@ class Coordinator:
     def _runs_on(self, rank: int) -> list[RealRun]:
         return [run for run in self._by_serial.values() if rank in run.launches]
 
-    def _greeting(self) -> KnownRuns:
-        return KnownRuns([run.key for run in self.runs.values()])
+    def _greeting(self) -> execution.KnownRuns:
+        return execution.KnownRuns([run.key for run in self.runs.values()])
 
     def _forget(self, run: Run) -> None:
         if self.runs.get(run.order.jobid) is run:
@@ -130,22 +121,22 @@ class Coordinator:
 
     # The job manager
 
-    def _on_orders(self, orders: list[RunOrder]) -> None:
+    def _on_orders(self, orders: list[execution.RunOrder]) -> None:
         for order in orders:
-            if isinstance(order, StartRun):
+            if isinstance(order, execution.StartRun):
                 self._start(order)
             elif run := self.runs.get(order.jobid):
                 match order:
-                    case SignalRun():
+                    case execution.SignalRun():
                         run.guarded(run.signal, order.number)
-                    case TerminateRun():
+                    case execution.TerminateRun():
                         run.guarded(run.terminate, order.number)
-                    case MoveExpiration():
+                    case execution.MoveExpiration():
                         run.guarded(run.expire_at, order.expiration)
                     case _:
                         unreachable(order)
 
-    def _start(self, order: StartRun) -> None:
+    def _start(self, order: execution.StartRun) -> None:
         run: Run
         if order.spec.exec_options.simulation:
             run = SimulatedRun(order, self._services)
@@ -186,7 +177,9 @@ class Coordinator:
             if channel := self._channels.get(rank):
                 channel.attach()
 
-    def _node_failed(self, rank: int, reason: str, cause: Cause = Cause.NODE_LOST) -> None:
+    def _node_failed(
+        self, rank: int, reason: str, cause: execution.Cause = execution.Cause.NODE_LOST
+    ) -> None:
         if channel := self._channels.pop(rank, None):
             channel.close()
             for run in self._runs_on(rank):

@@ -34,7 +34,7 @@ from flux_common.protocol.wire import dumps, loads
 from flux_modules.launcher_process import LauncherProcess
 
 # A note may quote the command, and must still fit in a message.
-_MAX_NOTE = 8192
+_MAX_ERROR = 8192
 
 
 @dataclass(slots=True)
@@ -131,7 +131,7 @@ class Rexec(Module):
     def _fail(self, command: _Command, note: str, exit_code: int) -> None:
         self._order(protocol.Terminate(command.serial, int(signal.SIGKILL)))
         if not command.outcome:
-            self._end(command, {"error": note[:_MAX_NOTE], "exit_code": exit_code})
+            self._end(command, {"error": note[:_MAX_ERROR], "exit_code": exit_code})
 
     def _on_death(self) -> None:
         self._launcher = None

@@ -7,19 +7,8 @@ from typing import Any
 
 from flux_common.formats.jobspec.spec import Demand
 from flux_common.module import Module, Request, Subscription, request
+from flux_common.protocol import sched
 from flux_common.protocol.messages import expect, unreachable
-from flux_common.protocol.sched import (
-    CheckDemands,
-    Decisions,
-    Dequeue,
-    Enqueue,
-    Free,
-    Hold,
-    JobUpdate,
-    QueueStates,
-    Resources,
-    SetExpiration,
-)
 from flux_modules.sched.explain import why_never, why_waiting
 from flux_modules.sched.scheduler import Scheduler
 
@@ -43,7 +32,7 @@ class Sched(Module):
         pending, grants = self._scheduler.pending, self._scheduler.pool.grants
         return {"pending_jobs": len(pending), "allocated_jobs": len(grants)}
 
-    def _on_resources(self, update: Resources) -> None:
+    def _on_resources(self, update: sched.Resources) -> None:
         scheduler = self._scheduler
         if update.nodes or update.forget or update.whole != scheduler.inventory_is_whole:
             scheduler.define_nodes(update.nodes, update.forget, update.whole)
@@ -54,25 +43,25 @@ class Sched(Module):
     def _on_resources_gone(self) -> None:
         self._scheduler.define_nodes((), forget=True, whole=False)
 
-    def _on_queues(self, update: QueueStates) -> None:
+    def _on_queues(self, update: sched.QueueStates) -> None:
         self._scheduler.define_queues(update.queues, update.started)
         self.later(self._schedule)
 
-    def _on_updates(self, updates: list[JobUpdate]) -> None:
+    def _on_updates(self, updates: list[sched.JobUpdate]) -> None:
         scheduler = self._scheduler
         for update in updates:
             try:
                 match update:
-                    case Free():
+                    case sched.Free():
                         scheduler.free(update.jobid)
-                    case Enqueue():
+                    case sched.Enqueue():
                         if update.jobid not in scheduler.pool.grants:
                             scheduler.enqueue(update.jobid, update.priority, update.demand)
-                    case Dequeue():
+                    case sched.Dequeue():
                         scheduler.dequeue(update.jobid)
-                    case Hold():
+                    case sched.Hold():
                         scheduler.hold(*update)
-                    case SetExpiration():
+                    case sched.SetExpiration():
                         scheduler.set_expiration(update.jobid, update.expiration)
                     case _:
                         unreachable(update)
@@ -82,7 +71,7 @@ class Sched(Module):
 
     def _blame(self, jobid: int, error: Exception) -> None:
         """Deny the job that caused a fault. It may have left the scheduler half changed."""
-        self.send("job-manager.alloc", Decisions({}, {jobid: self.log_fault(error)}))
+        self.send("job-manager.alloc", sched.Decisions({}, {jobid: self.log_fault(error)}))
         self.start_again(blamed=True)
 
     def _why_never(self, demand: Demand) -> str | None:
@@ -107,7 +96,7 @@ class Sched(Module):
             demands = {demand: None for _, demand in decisions.denied}
             reasons = {demand: self._why_never(demand) for demand in demands}
             denied = {jobid: reasons[demand] or "" for jobid, demand in decisions.denied}
-            self.send("job-manager.alloc", Decisions(dict(decisions.granted), denied))
+            self.send("job-manager.alloc", sched.Decisions(dict(decisions.granted), denied))
         if decisions.waste >= _WASTE_BEFORE_REST and self._backfills:
             self._backfills = False
             self.after(decisions.waste * _REST_PER_TRY, self._resume_backfill)
@@ -120,7 +109,7 @@ class Sched(Module):
 
     @request("sched.check")
     def _check(self, request: Request) -> list[str | None]:
-        return list(map(self._why_never, expect(CheckDemands, request.payload).demands))
+        return list(map(self._why_never, expect(sched.CheckDemands, request.payload).demands))
 
     @request("sched.why")
     def _why(self, request: Request) -> dict[str, Any] | None:

@@ -11,13 +11,12 @@ from typing import Any
 from flux_common.errors import describe
 from flux_common.formats.hostlist import Hostlist
 from flux_common.formats.idset import IDset
-from flux_common.formats.jobspec.constraints import check_property
+from flux_common.formats.jobspec.constraints import MAX_CONSTRAINT_DEPTH, check_property
 
 Constraint = dict[str, list[Any]]
 #: Makes a term's constraint from its operator, which may be empty, and its operand.
 Term = Callable[[str, str], Constraint]
 
-_MAX_DEPTH = 32
 _SPELLINGS = {"&": "and", "&&": "and", "|": "or", "||": "or", "and": "and", "or": "or"}
 _TOKEN = re.compile(
     r"""\s*(?:
@@ -114,8 +113,8 @@ def _all_of(tokens: deque[str | Constraint], depth: int) -> Constraint:
 
 
 def _one(tokens: deque[str | Constraint], depth: int) -> Constraint:
-    if depth > _MAX_DEPTH:
-        raise ValueError(f"it is nested more than {_MAX_DEPTH} deep")
+    if depth > MAX_CONSTRAINT_DEPTH:
+        raise ValueError(f"it is nested more than {MAX_CONSTRAINT_DEPTH} deep")
     if not tokens:
         raise ValueError("a term is missing at the end")
     token = tokens.popleft()

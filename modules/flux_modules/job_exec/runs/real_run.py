@@ -13,44 +13,7 @@ from flux_common.formats.config.settings import kill_timeouts
 from flux_common.formats.exit_status import SIGNAL_BASE
 from flux_common.formats.idset import IDset
 from flux_common.module import Request
-from flux_common.protocol.execution import (
-    SIGTERM_SPREAD_SECONDS,
-    Cause,
-    RunStarted,
-    Setback,
-    SignalCause,
-    StartRun,
-)
-from flux_common.protocol.launcher import (
-    PMI_TOO_MUCH,
-    Abandon,
-    CutShort,
-    Deserted,
-    EnteredBarrier,
-    Exited,
-    Failed,
-    Finished,
-    HostfileRead,
-    InputTaken,
-    Inspect,
-    Inspected,
-    LaunchOrder,
-    LeaveBarrier,
-    OthersDone,
-    OutputEvents,
-    Ping,
-    ReadHostfile,
-    Relay,
-    Report,
-    SendInput,
-    Signal,
-    Signalled,
-    Start,
-    Started,
-    StillRunning,
-    Terminate,
-    Written,
-)
+from flux_common.protocol import execution, launcher
 from flux_common.protocol.messages import unreachable
 from flux_modules.job_exec.channel import RemoteLaunch
 from flux_modules.job_exec.runs import logs
@@ -72,7 +35,7 @@ class RealRun(Run):
     _cputime = 0.0
     _maxrss = 0
     #: For ``shell.task-exit``, which is logged only after ``shell.start``.
-    _first_exit: Exited | None = None
+    _first_exit: launcher.Exited | None = None
     _terminating = False
     #: When we last passed SIGTERM on to the tasks.
     _sigterm_passed_at = 0.0
@@ -85,7 +48,7 @@ class RealRun(Run):
     _barrier: Barrier | None = None
     _inspection: PendingInspection | None = None
 
-    def __init__(self, order: StartRun, services: RunServices, serial: int) -> None:
+    def __init__(self, order: execution.StartRun, services: RunServices, serial: int) -> None:
         super().__init__(order, services)
         self.serial = serial
         #: The launches that have not finished, by broker rank.
@@ -113,7 +76,7 @@ class RealRun(Run):
             self._recorder.record(self.key, urgent=False).output.append(opening)
         if exec_options.hostfile:
             path = os.path.join(order.spec.program.cwd, exec_options.hostfile)
-            self.launches[self._leader].channel.order(ReadHostfile(serial, path))
+            self.launches[self._leader].channel.order(launcher.ReadHostfile(serial, path))
         elif exec_options.manual_map:
             size = len(self.launches), self.ntasks
             self._launch_as(
@@ -134,7 +97,10 @@ class RealRun(Run):
     @cached_property
     def _early_exits(self) -> EarlyExits:
         return EarlyExits(
-            self.order.spec, self._after, partial(self.order_all, Ping(self.serial)), self._blame
+            self.order.spec,
+            self._after,
+            partial(self.order_all, launcher.Ping(self.serial)),
+            self._blame,
         )
 
     def _launch(self, task_ranks: list[list[int]]) -> None:
@@ -143,7 +109,7 @@ class RealRun(Run):
         attempt = order.attempt if order.spec.exec_options.may_run_again else None
         for node, launch in enumerate(self._all_launches):
             share = order.shares[node]
-            start = Start(
+            start = launcher.Start(
                 self.serial,
                 order.spec.program_data,
                 None if base is None else launch.channel.environment_slot(base),
@@ -168,19 +134,21 @@ class RealRun(Run):
         self._passed_signal = number
         if number == signal.SIGTERM:
             self._sigterm_passed_at = self._services.module.now()
-        self.order_all(Signal(self.serial, int(number)))
+        self.order_all(launcher.Signal(self.serial, int(number)))
 
-    def explain_signal(self, number: int) -> SignalCause:
+    def explain_signal(self, number: int) -> execution.SignalCause:
         """For an instance that is this job, and has just got that signal."""
         passed, self._passed_signal = self._passed_signal, 0
         if self._terminating or self._doubt.interruption:
-            return SignalCause.JOB_ENDING
-        return SignalCause.PASSED_ON if passed == number else SignalCause.UNKNOWN
+            return execution.SignalCause.JOB_ENDING
+        return (
+            execution.SignalCause.PASSED_ON if passed == number else execution.SignalCause.UNKNOWN
+        )
 
     def _expire(self) -> None:
         is_instances_limit = self._expiration == self._services.deadline()
         if is_instances_limit and self._is_kept:
-            self.interrupt(TIMEOUT._replace(cause=Cause.END), signal.SIGTERM, 0.0)
+            self.interrupt(TIMEOUT._replace(cause=execution.Cause.END), signal.SIGTERM, 0.0)
         else:
             super()._expire()
 
@@ -192,7 +160,7 @@ class RealRun(Run):
         self._doomed = True
         self._end_tasks(number)
 
-    def interrupt(self, setback: Setback, number: int, delay: float) -> None:
+    def interrupt(self, setback: execution.Setback, number: int, delay: float) -> None:
         """Whether that has cost the job its result is known only when the tasks have exited."""
         is_first, self._doubt.interruption = not self._doubt.interruption, setback
         self.expire_at(0)  # Its own time limit must not break off the saving of its work.
@@ -203,14 +171,16 @@ class RealRun(Run):
             self._after(delay, partial(self._end_interrupted_tasks, number))
 
     def _end_interrupted_tasks(self, number: int) -> None:
-        just_passed = self._services.module.now() - self._sigterm_passed_at < SIGTERM_SPREAD_SECONDS
+        just_passed = (
+            self._services.module.now() - self._sigterm_passed_at < execution.SIGTERM_SPREAD_SECONDS
+        )
         if not (just_passed or self._doubt.signalled):
             self._end_tasks(number)
             return
         # A second signal could break off the handler that is saving a task's work.
         for launch in self.launches.values():
             if not (just_passed or launch.signalled):
-                launch.channel.order(Terminate(self.serial, int(number)))
+                launch.channel.order(launcher.Terminate(self.serial, int(number)))
         self._after(self._services.kill_seconds, partial(self._end_tasks, number))
 
     def _end_tasks(self, number: int) -> None:
@@ -220,10 +190,10 @@ class RealRun(Run):
             self._end_launches(SIGNAL_BASE + number)
         elif not self._terminating:
             self._terminating = True
-            self.order_all(Terminate(self.serial, int(number)))
+            self.order_all(launcher.Terminate(self.serial, int(number)))
             self._after(self._services.kill_seconds, self._kill)
 
-    def order_all(self, order: LaunchOrder) -> None:
+    def order_all(self, order: launcher.LaunchOrder) -> None:
         for launch in self.launches.values():
             launch.channel.order(order)
 
@@ -232,7 +202,7 @@ class RealRun(Run):
         if self._unstarted or self.finished or attempt != self.order.attempt:
             raise OSError(errno.EPIPE, "the job is not running")
         self._input = self._input or InputQueue(
-            self.launches, lambda *piece: self.order_all(SendInput(self.serial, *piece))
+            self.launches, lambda *piece: self.order_all(launcher.SendInput(self.serial, *piece))
         )
         self._input.add(request, data, end, ranks)
 
@@ -258,12 +228,12 @@ class RealRun(Run):
         if not (self._inspection and self._inspection.requests):
             hosts = {rank: launch.host for rank, launch in self.launches.items()}
             self._inspection = PendingInspection(self._services.module, hosts)
-            self.order_all(Inspect(self.serial))
+            self.order_all(launcher.Inspect(self.serial))
         self._inspection.requests.append(request)
 
     # From the nodes
 
-    def on_report(self, rank: int, report: Report) -> None:
+    def on_report(self, rank: int, report: launcher.Report) -> None:
         if not (launch := self.launches.get(rank)):
             return
         try:
@@ -272,52 +242,52 @@ class RealRun(Run):
                 return
         except Exception as error:
             self.abort(error)
-        if isinstance(report, Finished):
+        if isinstance(report, launcher.Finished):
             self._drop_launches([rank])
 
-    def _dispatch(self, launch: RemoteLaunch, report: Report) -> None:
+    def _dispatch(self, launch: RemoteLaunch, report: launcher.Report) -> None:
         match report:
-            case Started():
+            case launcher.Started():
                 self._on_started(launch, report.pids)
-            case Exited():
+            case launcher.Exited():
                 self._on_exited(launch, report)
-            case Finished():
+            case launcher.Finished():
                 self._on_finished(launch, report)
-            case OutputEvents():
+            case launcher.OutputEvents():
                 self._on_output(launch, report)
-            case Relay():
+            case launcher.Relay():
                 self._output.relay(launch.rank, report.stream, report.data)
-            case Written():
+            case launcher.Written():
                 self._output.credit(report.source_rank, report.size)
-            case InputTaken():
+            case launcher.InputTaken():
                 if self._input:
                     self._input.took(launch.rank)
-            case EnteredBarrier():
+            case launcher.EnteredBarrier():
                 self._on_barrier(launch, report.values)
-            case HostfileRead():
+            case launcher.HostfileRead():
                 self._on_hostfile(report.text)
-            case Inspected():
+            case launcher.Inspected():
                 if self._inspection:
                     self._inspection.answer(launch.rank, report.state)
-            case Deserted():
+            case launcher.Deserted():
                 self._early_exits.deserted(launch.host, report.task_rank, report.wait_status)
-            case StillRunning():
+            case launcher.StillRunning():
                 self._early_exits.others_run()
-            case Signalled():
+            case launcher.Signalled():
                 self._doubt.signalled = launch.signalled = True
-            case CutShort():
+            case launcher.CutShort():
                 self._doubt.cut_short = True
-            case Failed():
+            case launcher.Failed():
                 self._blame(report.note, report.exit_code)
             case _:
                 unreachable(report)
 
-    def node_failed(self, rank: int, reason: str, cause: Cause) -> None:
+    def node_failed(self, rank: int, reason: str, cause: execution.Cause) -> None:
         launch = self.launches[rank]
         if not self._doubt.interruption:
             note = f"node failure on {launch.host} (rank {rank}): {reason}"
-            self.fail(Setback("node-failure", note, cause))
-        self.on_report(rank, Finished(self.serial, _KILLED))
+            self.fail(execution.Setback("node-failure", note, cause))
+        self.on_report(rank, launcher.Finished(self.serial, _KILLED))
 
     def _on_hostfile(self, text: str) -> None:
         if not (self._doomed or self._doubt.interruption):
@@ -332,38 +302,38 @@ class RealRun(Run):
             record.exec_lines.append(
                 logs.tasks_started(now, self._leader, len(self._all_launches), self._taskmap)
             )
-            record.events.append(RunStarted())
+            record.events.append(execution.RunStarted())
             if self._first_exit:
                 self._log_first_exit(self._first_exit)
             self._answer_pid_requests()
 
-    def _on_output(self, launch: RemoteLaunch, events: OutputEvents) -> None:
+    def _on_output(self, launch: RemoteLaunch, events: launcher.OutputEvents) -> None:
         record = self._recorder.record(self.key)
         self._output.store(record, launch.rank, events.lines, events.stream, events.size)
 
     def _on_barrier(self, launch: RemoteLaunch, values: dict[str, str]) -> None:
         if self._first_exit:
-            launch.channel.order(LeaveBarrier(self.serial, None))
+            launch.channel.order(launcher.LeaveBarrier(self.serial, None))
             return
         barrier = self._barrier = self._barrier or Barrier()
         if not barrier.enter(values):
-            self._blame(PMI_TOO_MUCH, 1)
+            self._blame(launcher.PMI_TOO_MUCH, 1)
         elif barrier.arrivals == len(self._all_launches):
             channels = [launch.channel for launch in self.launches.values()]
             barrier.release(self._services.module, channels, self.serial)
             self._barrier = None
 
-    def _on_exited(self, launch: RemoteLaunch, exited: Exited) -> None:
+    def _on_exited(self, launch: RemoteLaunch, exited: launcher.Exited) -> None:
         if first := not self._first_exit:
             self._first_exit = exited
             if not self._unstarted:
                 self._log_first_exit(exited)
             if self._barrier:
-                self.order_all(LeaveBarrier(self.serial, None))
+                self.order_all(launcher.LeaveBarrier(self.serial, None))
         if self.ntasks > 1:
             self._early_exits.exited(launch.host, exited.task_rank, exited.wait_status, first)
 
-    def _on_finished(self, launch: RemoteLaunch, finished: Finished) -> None:
+    def _on_finished(self, launch: RemoteLaunch, finished: launcher.Finished) -> None:
         del self.launches[launch.rank]
         self._exit_code = max(self._exit_code, finished.exit_code)
         self._cputime += finished.cputime
@@ -377,7 +347,7 @@ class RealRun(Run):
             self.expire_at(0)
             self._unless_interrupted(self._exit_code, self._conclude)
         elif len(self.launches) == 1 and self._leader in self.launches:
-            self.launches[self._leader].channel.order(OthersDone(self.serial))
+            self.launches[self._leader].channel.order(launcher.OthersDone(self.serial))
 
     # The verdict
 
@@ -398,7 +368,7 @@ class RealRun(Run):
     def _confirm_blame(self) -> None:
         if self._suspicion and not (self._doomed or self._doubt.interruption):
             note, self._cause = self._suspicion
-            self.fail(Setback("exec", note))
+            self.fail(execution.Setback("exec", note))
 
     def _conclude(self) -> None:
         if self.finished:
@@ -416,7 +386,7 @@ class RealRun(Run):
 
     def _end_after_fault(self) -> None:
         self._aborted = True
-        self.order_all(Terminate(self.serial, int(signal.SIGKILL)))
+        self.order_all(launcher.Terminate(self.serial, int(signal.SIGKILL)))
         self._after(kill_timeouts(self._services.module.host.config).give_up, self._give_up)
         self._drop_launches([rank for rank, it in self.launches.items() if not it.task_ranks])
 
@@ -431,7 +401,7 @@ class RealRun(Run):
     # Tasks that will not die
 
     def _kill(self) -> None:
-        self.order_all(Terminate(self.serial, int(signal.SIGKILL)))
+        self.order_all(launcher.Terminate(self.serial, int(signal.SIGKILL)))
         self._after(kill_timeouts(self._services.module.host.config).give_up, self._give_up)
 
     def _give_up(self) -> None:
@@ -442,7 +412,7 @@ class RealRun(Run):
         def end(error: object) -> None:
             if isinstance(error, OSError):
                 module.log(syslog.LOG_ERR, f"cannot drain rank {ranks}: {describe(error)}")
-            self.order_all(Abandon(self.serial))
+            self.order_all(launcher.Abandon(self.serial))
             self._end_launches(_KILLED)
 
         module.log(syslog.LOG_ERR, f"draining rank {ranks}: {reason}")
@@ -450,13 +420,13 @@ class RealRun(Run):
 
     # Details
 
-    def _log_first_exit(self, first: Exited) -> None:
+    def _log_first_exit(self, first: launcher.Exited) -> None:
         line = eventlog.task_exit_line(self._services.module.now(), *first[1:])
         self._recorder.record(self.key).exec_lines.append(line)
 
     def _end_launches(self, code: int) -> None:
         for rank in list(self.launches):
-            self.on_report(rank, Finished(self.serial, code))
+            self.on_report(rank, launcher.Finished(self.serial, code))
 
     def _answer_pid_requests(self) -> None:
         while self._pid_requests:

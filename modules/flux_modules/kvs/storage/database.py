@@ -16,16 +16,9 @@ from typing import Any
 
 from flux_common.errors import plain
 from flux_common.protocol.kvs import Change
+from flux_modules.kvs.storage import soundness
 from flux_modules.kvs.storage.claim import Claim, in_use
 from flux_modules.kvs.storage.reserve import NO_ROOM, Need, Reserve
-from flux_modules.kvs.storage.soundness import (
-    PAGE_BYTES,
-    check_still_there,
-    check_whole,
-    damaged,
-    prepare_directory,
-    size_of,
-)
 
 FORMAT = 1
 FILE_NAME = "kvs.sqlite"
@@ -102,8 +95,8 @@ class Database:
         self._over_quota = False
         self._opened = False
         if reopening:
-            check_still_there(self._path)
-        prepare_directory(directory)
+            soundness.check_still_there(self._path)
+        soundness.prepare_directory(directory)
         # Nobody comes back to a temporary directory, nor does another host share it.
         self._claim = None if temporary else Claim(directory)
         with ExitStack() as undo:
@@ -118,7 +111,7 @@ class Database:
             self._claim.remove_ended()
 
     def _open(self, undo: ExitStack) -> None:
-        check_whole(self._path)
+        soundness.check_whole(self._path)
         if not os.path.exists(self._path):
             self._create()
         self._connection = sqlite3.connect(
@@ -128,13 +121,15 @@ class Database:
             check_same_thread=False,
             cached_statements=512,
         )
-        undo.callback(self._abandon if size_of(self._log) else self._connection.close)
+        undo.callback(self._abandon if soundness.size_of(self._log) else self._connection.close)
         self.execute = self._connection.execute
         self._prepare()
         self._identities = {path: _identity(path) for path in (self._path, self._log)}
-        self.reserve = Reserve(self._directory, size_of(self._path) + size_of(self._log))
+        self.reserve = Reserve(
+            self._directory, soundness.size_of(self._path) + soundness.size_of(self._log)
+        )
         self._opened = True
-        log_pages = self.reserve.size * 3 // 4 // PAGE_BYTES
+        log_pages = self.reserve.size * 3 // 4 // soundness.PAGE_BYTES
         self.execute(f"PRAGMA wal_autocheckpoint = {log_pages}")
         self.execute(f"PRAGMA journal_size_limit = {self.reserve.size}")
         if not self.reserve.refill():
@@ -149,7 +144,7 @@ class Database:
             connection.executescript(
                 f"PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = OFF;"
                 f"PRAGMA synchronous = {'OFF' if self.temporary else 'NORMAL'};"
-                f"PRAGMA page_size = {PAGE_BYTES}; PRAGMA auto_vacuum = INCREMENTAL;"
+                f"PRAGMA page_size = {soundness.PAGE_BYTES}; PRAGMA auto_vacuum = INCREMENTAL;"
                 f"PRAGMA journal_mode = WAL;"
             )
         os.rename(draft, self._path)
@@ -196,7 +191,7 @@ class Database:
         if "locked" in text:
             return in_use(self._directory)
         if "malformed" in text or "not a database" in text:
-            return damaged(self._path, text)
+            return soundness.damaged(self._path, text)
         # To SQLite a quota that is used up is just an I/O error.
         if "full" in text or ("I/O" in text and self._lacks_room()):
             return self.no_room()
@@ -312,7 +307,7 @@ class Database:
             if self.value("PRAGMA freelist_count") < _PAGES_WORTH_FREEING:
                 return
             # Only a script runs this pragma to its end.
-            step = f"PRAGMA incremental_vacuum({2 * self.reserve.step // PAGE_BYTES})"
+            step = f"PRAGMA incremental_vacuum({2 * self.reserve.step // soundness.PAGE_BYTES})"
             while self._insist("PRAGMA wal_checkpoint(RESTART)"):
                 if not (self.value("PRAGMA freelist_count") and self._insist(step)):
                     break
