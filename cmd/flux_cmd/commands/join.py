@@ -1,28 +1,18 @@
 import math
 import os
-from typing import Annotated
-
-from typer import Argument, Option
 
 from flux_broker.served.node_process import JoinOptions, join
 from flux_common.formats.units import parse_fsd
+from flux_common.options import argument, option
 
 
 def main(
-    directory: Annotated[str, Argument(metavar="DIR")],
-    time_limit: Annotated[
-        str, Option("-t", "--time-limit", metavar="FSD", help="Be gone after this long.")
-    ] = "inf",
-    idle_timeout: Annotated[
-        str, Option("--idle-timeout", metavar="FSD", help="Leave after this long with no job.")
-    ] = "inf",
-    allocation: Annotated[
-        str, Option("--allocation", metavar="NAME", help="The name that flux provision gave it.")
-    ] = "",
-    settings: Annotated[
-        list[str] | None, Option("-S", "--setattr", metavar="NAME=VALUE", help="Set an attribute.")
-    ] = None,
-    verbose: Annotated[bool, Option("-v", "--verbose", help="Print each broker's rank.")] = False,
+    directory: str = argument("DIR"),
+    time_limit: str = option("-t --time-limit=FSD", "Be gone after this long.", "inf"),
+    idle_timeout: str = option("--idle-timeout=FSD", "Leave after this long with no job.", "inf"),
+    allocation: str = option("--allocation=NAME", "The name that flux provision gave it.", ""),
+    settings: list[str] | None = option("-S --setattr=NAME=VALUE", "Set an attribute."),
+    verbose: bool = option("-v --verbose", "Print each broker's rank."),
 ) -> int:
     """Add this node to the instance that 'flux serve DIR' has started, and run its jobs.
 

@@ -1,26 +1,19 @@
 import os
-from typing import Annotated
-
-from typer import Argument, Option
 
 from flux_broker.served.leader_process import AlreadyServed, serve
 from flux_broker.start import BrokerArguments
 from flux_cmd.commands.start import BrokerOptions
 from flux_cmd.framework.cli import warn
 from flux_common.formats.units import parse_fsd
+from flux_common.options import argument, option
 
 
 def main(
     options: BrokerOptions,
-    directory: Annotated[str, Argument(metavar="DIR")],
-    run_jobs: Annotated[bool, Option("--run-jobs", help="Run jobs on this host too.")] = False,
-    grace: Annotated[
-        str,
-        Option("--grace", metavar="FSD", help="How long nodes keep their tasks with no leader."),
-    ] = "10m",
-    foreground: Annotated[
-        bool, Option("--foreground", help="Stay in the foreground, and show the log.")
-    ] = False,
+    directory: str = argument("DIR"),
+    run_jobs: bool = option("--run-jobs", "Run jobs on this host too."),
+    grace: str = option("--grace=FSD", "How long nodes keep their tasks with no leader.", "10m"),
+    foreground: bool = option("--foreground", "Stay in the foreground, and show the log."),
 ) -> int:
     """Start a leader in the background, with its state and its log in DIR.
 

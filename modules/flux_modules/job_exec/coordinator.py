@@ -206,8 +206,8 @@ class Coordinator:
             for name in stale_output_marks(self._recorder.marks, present):
                 self._recorder.mark(name, None)
 
-    def _node_failed(self, rank: int, reason: str) -> None:
+    def _node_failed(self, rank: int, reason: str, cause: Cause = Cause.NODE_LOST) -> None:
         if channel := self._channels.pop(rank, None):
             channel.close()
             for run in self._runs_on(rank):
-                run.guarded(run.node_failed, rank, reason)
+                run.guarded(run.node_failed, rank, reason, cause)

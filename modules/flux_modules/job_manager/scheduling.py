@@ -11,12 +11,8 @@ from flux_common.formats.eventlog import Encoded
 from flux_common.module import Request, request, stream
 from flux_common.protocol.kvs import Change
 from flux_common.protocol.messages import expect
-from flux_common.protocol.sched import (
-    Decisions,
-    Free,
-    Hold,
-)
-from flux_modules.job_manager.job import Job
+from flux_common.protocol.sched import Decisions, Free, Hold
+from flux_modules.job_manager.job import RUN, Job
 from flux_modules.job_manager.lifecycle import Lifecycle
 
 _PUT = Change.PUT.value
@@ -74,7 +70,7 @@ class SchedConversation:
                     jobs.to_scheduler.put(Free(jobid))
                 jobs.fail_alone(job, error)
         for jobid, reason in decisions.denied.items():
-            if (job := jobs.active.get(jobid)) and job.queued_priority:
+            if (job := jobs.active.get(jobid)) and (job.queued_priority or job.state == RUN):
                 jobs.raise_exception(job, "alloc", reason)
 
     def _grant(self, job: Job, shares: Shares) -> None:

@@ -18,6 +18,7 @@ from flux_common.protocol.adoption import (
     RelayedWrite,
     TakeOver,
 )
+from flux_common.protocol.execution import Cause
 from flux_common.protocol.launcher import OutputEvents, Relay
 from flux_common.protocol.messages import decoded
 from flux_modules.job_exec.channel import Channel
@@ -44,7 +45,7 @@ class AdoptingChannel(Channel):
         module: Module,
         rank: int,
         on_reports: Callable[[int, Iterable[AgentReport]], None],
-        on_failure: Callable[[int, str], None],
+        on_failure: Callable[[int, str, Cause], None],
         recorder: Recorder,
         launches: Callable[[], dict[int, bool]],
     ) -> None:
