@@ -345,7 +345,7 @@ class RealRun(Run):
             case TimedOut():
                 super()._expire()
             case LauncherLost():
-                self.node_failed(launch.rank, "its launcher has died")
+                self.node_failed(launch.rank, "its launcher has died", Cause.NODE_LOST)
             case LeftBarrier():
                 self._on_left_barrier(launch, report)
             case _:
