@@ -137,7 +137,8 @@ class Broker:
                 if answer["ending"]:
                     return  # Rank 0 is about to shut the whole tree down, in order.
             except OSError as error:
-                if error.errno == errno.EHOSTUNREACH:
+                # A served leader that hands over has unloaded job-exec, but the next will answer.
+                if error.errno == errno.EHOSTUNREACH or self.served:
                     await asyncio.sleep(_ASK_AGAIN_SECONDS)
                     continue
             self.stop(0)

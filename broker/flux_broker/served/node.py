@@ -97,6 +97,10 @@ class Node(Broker):
         for rank in range(first, first + size):
             self._builtin.send("broker.time-limit", {"seconds": seconds_left}, rank)
 
+    def leave(self, exit_code: int) -> None:
+        super().leave(exit_code)
+        self._uplink.report_leaving()
+
     def greeting(self, last_event: int) -> protocol.Welcome:
         return protocol.Welcome(last_event, attributes.for_nodes(self.attrs), self.config)
 
@@ -203,6 +207,11 @@ class _NodeOverlay(Overlay):
             if self.joined:
                 self._me = self._me._replace(ends_at=ends_at)
                 self._tell_parent(protocol.Joined(self._subtree()))
+
+    def report_leaving(self) -> None:
+        if self.joined and not self._me.leaving:
+            self._me = self._me._replace(leaving=True)
+            self._tell_parent(protocol.Joined(self._subtree()))
 
     def _describe(self) -> protocol.BrokerInfo:
         (first, size, life), allocation, idle_timeout, _ = self._terms

@@ -60,6 +60,8 @@ class BrokerInfo(NamedTuple):
     ends_at: float = 0.0
     #: The group leaves once it has had no job for so many seconds. Zero is never.
     idle_timeout: float = 0.0
+    #: Whether it has begun to leave, which it may have told an earlier leader.
+    leaving: bool = False
 
 
 class Hello(NamedTuple):

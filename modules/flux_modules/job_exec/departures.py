@@ -56,7 +56,9 @@ class Departures:
         if change.lost and self._groups:
             self._groups = {first: group for first, group in self._groups.items() if group.ranks}
         for rank, info in change.up.items():
-            if rank in self.leaving:
+            if info.leaving:
+                self.leaving.add(rank)
+            elif rank in self.leaving:
                 self._dismiss(rank)  # It may have been out of touch when it was first told.
             elif info.idle_timeout and rank not in self._group_of:
                 group = self._groups.setdefault(info.group, _Group(info.idle_timeout))

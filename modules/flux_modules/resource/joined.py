@@ -82,6 +82,9 @@ class JoinedNodes(Nodes):
         for rank, report in reports.items():
             if rank not in change.lost or rank in change.up:
                 self._learn(rank, report)
+        if leaving := {rank for rank, report in change.up.items() if report.leaving}:
+            self._leaving |= leaving
+            self._set_offline(leaving)
         if arrived := change.up.keys() - self._leaving - self._online:
             self._online |= arrived
             self._journal.post("online", {rank: reports[rank].host for rank in arrived})
