@@ -72,8 +72,15 @@ class WriteTaken(NamedTuple):
     source_rank: int
 
 
+class LimitReached(NamedTuple):
+    """The time limit has passed before ``Finished``. The launch may only be waiting for rank 0."""
+
+    serial: int
+    expiration: float
+
+
 class TimedOut(NamedTuple):
-    """The time limit has passed, and the agent is ending the tasks."""
+    """Tasks were still running at the time limit, and the agent is ending them."""
 
     serial: int
 
@@ -94,6 +101,6 @@ class LeftBarrier(NamedTuple):
 
 
 AgentOrder = Order | Forget | SetTimeLimit | RelayedWrite
-AgentReport = Report | WriteTaken | TimedOut | LauncherLost | LeftBarrier
+AgentReport = Report | WriteTaken | LimitReached | TimedOut | LauncherLost | LeftBarrier
 AGENT_ORDERS: Codec[AgentOrder] = Codec(AgentOrder)
 AGENT_REPORTS: Codec[AgentReport] = Codec(AgentReport)

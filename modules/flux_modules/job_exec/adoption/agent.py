@@ -23,6 +23,7 @@ from flux_common.protocol.adoption import (
     Handover,
     LauncherLost,
     LeftBarrier,
+    LimitReached,
     RelayedWrite,
     SetTimeLimit,
     TakeOver,
@@ -63,6 +64,8 @@ class _KeptLaunch:
     #: For each other node of the job, the position of the last ``RelayedWrite``.
     written: dict[int, int] = field(default_factory=dict)
     expiration: float = 0.0
+    limit_reached: bool = False
+    timed_out: bool = False
     timers: list[asyncio.TimerHandle] = field(default_factory=list)
 
     @property
@@ -211,25 +214,41 @@ class KeepingAgent(Agent):
                 self._tell_launcher(launcher.Terminate(serial, int(signal.SIGKILL)))
 
     def _set_time_limit(self, launch: _KeptLaunch, limit: SetTimeLimit) -> None:
-        timed_out = any(isinstance(report, TimedOut) for report in launch.reports)
-        if limit.expiration == launch.expiration or launch.finished or timed_out:
+        if launch.finished or launch.timed_out:
+            return
+        if limit.expiration == launch.expiration:
+            if launch.limit_reached:  # This is a new leader, which has not heard yet.
+                self._report(LimitReached(limit.serial, limit.expiration))
             return
         launch.cancel_timers()
-        launch.expiration, after = limit.expiration, self._module.after
+        launch.expiration, launch.limit_reached = limit.expiration, False
+        after = self._module.after
         if limit.expiration:
-            launch.timers.append(after(limit.seconds_left, partial(self._time_out, limit.serial)))
+            reach = partial(self._reach_limit, limit.serial)
+            launch.timers.append(after(limit.seconds_left, reach))
         if limit.expiration and limit.warning:
             number, seconds_before = limit.warning
             warn = partial(self._tell_launcher, launcher.Signal(limit.serial, number))
             launch.timers.append(after(limit.seconds_left - seconds_before, warn))
 
+    def _reach_limit(self, serial: int) -> None:
+        """Tasks that have exited in time are not blamed for output that waits for a leader."""
+        launch = self._launches[serial]
+        launch.limit_reached = True
+        self._tell_launcher(launcher.Ping(serial))
+        self._report(LimitReached(serial, launch.expiration))
+
     def _time_out(self, serial: int) -> None:
+        launch = self._launches[serial]
+        if launch.finished or launch.timed_out or not launch.limit_reached:
+            return
+        launch.timed_out = True
         self._report(TimedOut(serial))
         if alarm := self._note_order(launcher.Terminate(serial, int(signal.SIGALRM))):
             self._tell_launcher(alarm)
         kill = partial(self._tell_launcher, launcher.Terminate(serial, int(signal.SIGKILL)))
         seconds = kill_timeouts(self._module.host.config).kill
-        self._launches[serial].timers.append(self._module.after(seconds, kill))
+        launch.timers.append(self._module.after(seconds, kill))
 
     def _spool_more(self) -> None:
         if self._kept_bytes < _MAX_SPOOL:
@@ -270,6 +289,8 @@ class KeepingAgent(Agent):
             launch.owed += len(report.data)
         elif isinstance(report, launcher.EnteredBarrier):
             launch.in_barrier = report
+        elif isinstance(report, launcher.StillRunning) and launch.limit_reached:
+            launch.timers.append(self._module.after(0, partial(self._time_out, report.serial)))
 
     def _send_waiting(self) -> None:
         while self._stream and self._unsent and self._sequence.held_bytes < _WINDOW:

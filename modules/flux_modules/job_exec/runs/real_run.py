@@ -19,6 +19,7 @@ from flux_common.protocol.adoption import (
     AgentReport,
     LauncherLost,
     LeftBarrier,
+    LimitReached,
     SetTimeLimit,
     TimedOut,
     WriteTaken,
@@ -70,6 +71,8 @@ from flux_modules.job_exec.runs.output_flow import OutputFlow
 from flux_modules.job_exec.runs.run import TIMEOUT, Logged, Run, RunServices
 
 _KILLED = SIGNAL_BASE + signal.SIGKILL
+# How long the nodes of an adopted run get to deliver the output that they have held.
+_CATCH_UP_SECONDS = 30.0
 
 
 class RealRun(Run):
@@ -342,6 +345,8 @@ class RealRun(Run):
             case WriteTaken():
                 source = self._launch_by_rank[report.source_rank]
                 source.channel.relayed(self.serial, report.position)
+            case LimitReached():
+                self._on_limit_reached(report.expiration, may_wait=self.order.adopted)
             case TimedOut():
                 super()._expire()
             case LauncherLost():
@@ -358,6 +363,20 @@ class RealRun(Run):
     @cached_property
     def _launch_by_rank(self) -> dict[int, RemoteLaunch]:
         return {launch.rank: launch for launch in self._all_launches}
+
+    def _on_limit_reached(self, expiration: float, may_wait: bool) -> None:
+        """The node itself ends tasks that still run. This is for a launch that lingers."""
+        if expiration != self._expiration:
+            return
+        if may_wait:
+            again = partial(self._on_limit_reached, expiration, may_wait=not self._in_touch)
+            self._after(_CATCH_UP_SECONDS, again)
+        else:
+            super()._expire()
+
+    @property
+    def _in_touch(self) -> bool:
+        return all(launch.channel.in_touch for launch in self.launches.values())
 
     def _on_cut_short(self) -> None:
         self._doubt.cut_short = True
@@ -507,7 +526,7 @@ class RealRun(Run):
     def _give_up(self) -> None:
         """The nodes are drained first, so that no other job gets the cores."""
         module, ranks = self._services.module, str(IDset(list(self.launches)))
-        if module.host.served and not all(it.channel.in_touch for it in self.launches.values()):
+        if module.host.served and not self._in_touch:
             # Nothing is wrong with a node that has yet to find this leader. It comes, or is lost.
             self._give_up_later()
             return
