@@ -5,21 +5,22 @@ python t/sim/run.py --replay 1234
 """
 
 import argparse
+import itertools
 import multiprocessing
 import os
 import sys
 import time
 import traceback
 
-from simulator.scenario import Scenario
+from simulator.served import is_served, scenario_of
 from simulator.world import Violation
 
 
 def play(seed):
     """The scenario once it has run, and what was wrong with it or None."""
-    scenario = Scenario(seed)
+    scenario = scenario_of(seed)
     try:
-        scenario.run(Scenario.random_plot)
+        scenario.run(type(scenario).random_plot)
     except Violation as violation:
         return scenario, str(violation)
     except Exception:
@@ -61,12 +62,14 @@ def main():
     parser.add_argument("--first", type=int, default=0, help="the seed to start from")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="how many at a time")
     parser.add_argument("--replay", type=int, metavar="SEED", help="tell the story of one seed")
+    parser.add_argument("--served", action="store_true", help="skip the seeds of flux start")
     args = parser.parse_args()
     if args.replay is not None:
         return replay(args.replay)
     if args.seeds < 1 or args.jobs < 1:
         parser.error("--seeds and --jobs must be at least 1")
-    return sweep(range(args.first, args.first + args.seeds), args.jobs)
+    seeds = filter(is_served if args.served else lambda _: True, itertools.count(args.first))
+    return sweep(list(itertools.islice(seeds, args.seeds)), args.jobs)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from simulator.scenario import Scenario
+from simulator.served import scenario_of
 
 SEEDS_PER_TEST = 25
 
@@ -16,7 +16,8 @@ SEEDS_PER_TEST = 25
 def test_the_invariants_hold(first):
     for seed in range(first, first + SEEDS_PER_TEST):
         print(f"python t/sim/run.py --replay {seed}")
-        Scenario(seed).run(Scenario.random_plot)
+        scenario = scenario_of(seed)
+        scenario.run(type(scenario).random_plot)
 
 
 def test_a_seed_replays_exactly_whatever_ran_before_it_and_however_python_hashes():

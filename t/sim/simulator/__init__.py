@@ -14,6 +14,8 @@ faults         what goes wrong
 throwing       exceptions, planted in the real modules and launcher
 invariants     what must hold all the same
 scenario       one seed, from start to shutdown
+campaign       the leaders and the nodes of a served instance
+served         a scenario for that: nodes come and go, and leaders adopt the running jobs
 
 Only the KVS's SQLite file is outside: it is real, and a crash keeps just what is in it.
 """

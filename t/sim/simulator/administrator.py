@@ -6,6 +6,7 @@ from simulator.world import require
 
 class Administrator:
     def __init__(self, scenario):
+        self.drains = True
         self.cancelled_all = False
         #: The names of each job's events, by id, as the journal has told them.
         self.journal = {}
@@ -16,7 +17,7 @@ class Administrator:
         self._queue_stopped = False
 
     def errands(self):
-        every = (self._drain_a_node, self._stop_queue, self._cancel_all)
+        every = (self._drain_a_node,) * self.drains + (self._stop_queue, self._cancel_all)
         return [errand for errand in every if self._world.chance(0.1)]
 
     async def read_journal(self, client):

@@ -26,7 +26,9 @@ class Shape:
     launched: bool = False
 
 
-class _TalkingBroker(Broker):
+class Talking:
+    """Makes a broker tell its log to the world."""
+
     def log(self, source, level, text):
         world = self.machine.world
         if text.startswith("Traceback") and PlantedFault.__name__ in text.splitlines()[-1]:
@@ -38,23 +40,26 @@ class _TalkingBroker(Broker):
         super().log(source, level, text)
 
 
+class _Broker(Talking, Broker):
+    pass
+
+
 class Process:
-    def __init__(self, allocation, rank):
-        world, shape = allocation.world, allocation.shape
+    """``make_broker`` takes what every kind of broker needs first, and then its attributes."""
+
+    def __init__(self, allocation, rank, make_broker, name=None):
+        world, name = allocation.world, name or f"{allocation.name}{rank}"
         self.rank = rank
         self.clients = {}
-        self.loop = loop = world.new_loop(f"{allocation.name}{rank}")
-        self.machine = Machine(world, loop, shape.cores, allocation.scripts)
-        self.transport = Transport(allocation.network, loop, rank)
+        self.exit_code = None
+        self.loop = loop = world.new_loop(name)
+        self.machine = Machine(world, loop, allocation.shape.cores, allocation.scripts)
+        endpoint = allocation.endpoint(rank)
+        self.transport = Transport(allocation.network, loop, rank, endpoint)
         self._allocation = allocation
         self._program_ended = asyncio.Event()
-        ancestors = [BrokerAddress(r, f"sim://{r}") for r in allocation.topology.ancestors(rank)]
-        hosts = [] if rank else [f"node{r}" for r in range(shape.size)]
-        position = TreePosition(rank, allocation.topology, ancestors, hosts)
-        attrs = allocation.attrs | {"hostname": f"node{rank}", "tbon.endpoint": f"sim://{rank}"}
-        self.broker = _TalkingBroker(
-            loop, Turn(loop), self.machine, self.transport, position, attrs, {}, lambda line: None
-        )
+        attrs = allocation.attrs | {"hostname": f"node{rank}", "tbon.endpoint": endpoint}
+        self.broker = make_broker((loop, Turn(loop), self.machine, self.transport), attrs)
         loop.create_task(self.broker.run(self._program)).add_done_callback(self._returned)
 
     @property
@@ -86,7 +91,8 @@ class Process:
         if self.alive:
             if error and not (self.rank and isinstance(error, TimeoutError)):
                 self.loop.call_exception_handler({"exception": error})
-            self._allocation.world.note(f"{self.loop.name} exits: {error or task.result()}")
+            self.exit_code = 1 if error else task.result()
+            self._allocation.world.note(f"{self.loop.name} exits: {error or self.exit_code}")
             self._end()
 
     def _end(self):
@@ -127,8 +133,16 @@ class Allocation:
         for rank in range(shape.size):
             world.after(world.span(1e-4, 0.5), self.start, rank)
 
+    def endpoint(self, rank):
+        return f"sim://{rank}"
+
     def start(self, rank):
-        self.processes[rank] = Process(self, rank)
+        ancestors = [BrokerAddress(r, self.endpoint(r)) for r in self.topology.ancestors(rank)]
+        hosts = [] if rank else [f"node{r}" for r in range(self.shape.size)]
+        position = TreePosition(rank, self.topology, ancestors, hosts)
+        self.processes[rank] = Process(
+            self, rank, lambda first, attrs: _Broker(*first, position, attrs, {}, lambda line: None)
+        )
 
     def alive(self):
         return sorted(rank for rank, process in self.processes.items() if process.alive)

@@ -17,6 +17,8 @@ _BRIEF = 0.1
 
 
 class Faults:
+    mild, harsh = _MILD, _HARSH
+
     def __init__(self, scenario):
         #: The ranks of the present allocation that may be gone at the end.
         self.victims = set()
@@ -24,6 +26,8 @@ class Faults:
         self.tasks_lost = set()
         #: Whether all running jobs may have been ended, by a restart or by reloading job-exec.
         self.all_interrupted = False
+        #: For how long brokers were paused or cut off, all added up.
+        self.seconds_held_up = 0.0
         #: What has been planted in the real code, to be taken out when the seed ends.
         self.patches = ExitStack()
         self._scenario = scenario
@@ -36,7 +40,7 @@ class Faults:
         """``only`` names the one kind of fault that is to come."""
         world = self._world
         style = world.random.choice(["one at a time", "mild, together", "storm"])
-        names = [only] if only else _MILD if style == "mild, together" else _MILD + _HARSH
+        names = [only] if only else self.mild + self.harsh * (style != "mild, together")
         kinds = [getattr(self, f"_{name}") for name in names]
         chosen = world.random.choices(kinds, k=world.random.randint(1, 4))
         world.note(f"faults come: {style}")
@@ -47,9 +51,12 @@ class Faults:
                 await self._scenario.settle()
         else:
             await asyncio.gather(*map(self._at_random_point, chosen))
-        if style == "storm" or (only in _HARSH and style != "one at a time"):
-            # Delays add up past the timeout, and a rank cannot reconnect while it is paused.
-            self.victims.update(range(1, self._allocation.shape.size))
+        if style == "storm" or (only in self.harsh and style != "one at a time"):
+            self._excuse_storm(chosen)
+
+    def _excuse_storm(self, faults):
+        """Delays add up past the timeout, and a rank cannot reconnect while it is paused."""
+        self.victims.update(range(1, self._allocation.shape.size))
 
     @property
     def _allocation(self):
@@ -60,8 +67,11 @@ class Faults:
         world.after_steps(int(world.span(1, 400)), reached.set)
         self._scenario.loop.call_later(world.span(0.1, 10), reached.set)
         await reached.wait()
-        if self._allocation.started and self._allocation.processes[0].alive:
+        if self._can_come(fault):
             await fault()
+
+    def _can_come(self, fault):
+        return self._allocation.started and self._allocation.processes[0].alive
 
     def _pick(self, lowest=0):
         """A live broker. Inner ones are favoured, since more hangs on them."""
@@ -120,6 +130,7 @@ class Faults:
         network, uplink = self._allocation.network, process.transport.uplink
         how = self._world.random.choice(["paused", "cut off", "cut from its parent"])
         self._world.note(f"FAULT: {process.loop.name} is {how} for {seconds:.3f}s; dies: {dies}")
+        self.seconds_held_up += seconds
         if how == "paused":
             process.loop.pause()
             mend = process.loop.resume
@@ -181,24 +192,28 @@ class Faults:
                 )
 
     async def _end_of_allocation(self):
-        """As Slurm does it: SIGTERM to every process, in no order, and perhaps SIGKILL later."""
         world, old = self._world, self._allocation
         leader = old.processes[0]
         self.all_interrupted = True
         async with self._storage:
             world.note(f"FAULT: allocation {old.name} ends")
-            for process in old.processes.values():
-                world.after(world.span(1e-5, 0.1), process.loop.post, process.get_sigterm)
-                for launcher in process.machine.launchers:
-                    world.after(world.span(1e-5, 0.1), launcher.get_sigterm)
-                    for task in launcher.tasks:
-                        world.after(world.span(1e-5, 0.1), task.signal, signal.SIGTERM)
-            if world.chance(0.3):
-                await asyncio.sleep(world.span(0.1, 30))
-                for process in old.processes.values():
-                    process.kill()
+            await self._signal_everything(old.processes.values())
             await self._scenario.until(lambda: not leader.alive, "shutdown ends")
         await self._boot_after(old)
+
+    async def _signal_everything(self, processes):
+        """As Slurm does it: SIGTERM to every process, in no order, and perhaps SIGKILL later."""
+        world = self._world
+        for process in processes:
+            world.after(world.span(1e-5, 0.1), process.loop.post, process.get_sigterm)
+            for launcher in process.machine.launchers:
+                world.after(world.span(1e-5, 0.1), launcher.get_sigterm)
+                for task in launcher.tasks:
+                    world.after(world.span(1e-5, 0.1), task.signal, signal.SIGTERM)
+        if world.chance(0.3):
+            await asyncio.sleep(world.span(0.1, 30))
+            for process in processes:
+                process.kill()
 
     async def _restart(self):
         """Rank 0 is killed or shut down, and its state is taken up in another allocation."""

@@ -5,7 +5,7 @@ from collections import Counter
 
 from flux import constants
 from simulator.users import parse_log
-from simulator.world import require
+from simulator.world import EPOCH, require
 
 # A job's eventlog, less the events that change no state.
 _LIFE = re.compile(
@@ -14,6 +14,11 @@ _LIFE = re.compile(
     r"(alloc (start )?(finish )?release free )?clean "
 )
 _GENTLE = re.compile("is ending|told to end|is shutting down|was unloaded")
+_KILL_SECONDS = 5
+# More than the simulated calls of one launch hang for.
+_HANGING_SECONDS = 4
+# This costs a job nothing, since it had not started.
+_PUT_BACK = "a node that it was granted has left"
 _OF_LIFE = {"submit", "validate", "depend", "alloc", "start", "retry", "finish", "release", "free"}
 
 
@@ -106,7 +111,8 @@ def dependency_was_obeyed(record, parent):
 def harmed_only_by_a_fault(record, faults, gone, cancelled_all):
     """``gone`` holds the ranks whose brokers did not last."""
     job = record.job
-    mishaps = record.contexts("exception") + [c for c in record.contexts("retry") if c.get("note")]
+    retries = [c for c in record.contexts("retry") if c.get("note", _PUT_BACK) != _PUT_BACK]
+    mishaps = record.contexts("exception") + retries
     for mishap in mishaps:
         kind, node = mishap.get("type"), re.search(r"\(rank (\d+)\)", mishap["note"])
         if "PlantedFault" in mishap["note"]:
@@ -115,6 +121,9 @@ def harmed_only_by_a_fault(record, faults, gone, cancelled_all):
             excused = gone
         elif node:
             excused = int(node[1]) in gone | faults.tasks_lost
+        elif "was being ended when its leader stopped" in mishap["note"]:
+            excused = gone | faults.tasks_lost or job.cancel_sent or cancelled_all or job.cursed
+            excused = excused or faults.all_interrupted
         elif "exit-timeout=30s" in mishap["note"]:
             excused = job.script.latest_start > 20
         elif kind == "cancel":
@@ -132,7 +141,7 @@ def harmed_only_by_a_fault(record, faults, gone, cancelled_all):
 
 def _ran_as_scripted(record):
     job, script = record.job, record.job.script
-    attempts, tasks = min(script.failures, job.retries) + 1, range(job.nodes * job.tasks_per_node)
+    attempts, tasks = min(script.failures, job.retries) + 1, range(job.ntasks)
     record.require(script.starts == Counter(dict.fromkeys(tasks, attempts)), "every task runs")
     status = record.contexts("finish")[0]["status"]
     record.require(status == (script.failures > job.retries) << 8, "the exit status is recorded")
@@ -148,6 +157,34 @@ def _ran_as_scripted(record):
     if script.puts:
         met = {task: [len(tasks)] * attempts for task in tasks}
         record.require(script.barriers == met, "a barrier shows every task what all have put")
+
+
+def nodes_had_time(record):
+    job, grants = record.job, []
+    for event in record.events:
+        if event["name"] == "alloc":
+            grants.append(event["timestamp"])
+        elif event["name"] == "retry" and event["context"].get("started") is False:
+            grants.pop()
+    for task, machine in job.script.placed if job.time_limit and not job.limited else ():
+        granted = grants[-1 if task.attempt is None else int(task.attempt)]
+        fits = granted + job.time_limit <= machine.ends_at
+        record.require(fits, "no job starts on a node that has no time for it")
+
+
+def time_limit_was_kept(record, seconds_held_up):
+    """With a leader or without one."""
+    job, tasks = record.job, [task for task, _ in record.job.script.placed]
+    if not (job.time_limit and tasks) or job.limited or job.cursed:
+        return
+    longest = job.time_limit + _KILL_SECONDS + _HANGING_SECONDS + seconds_held_up
+    record.require(all(t.ended - t.began < longest for t in tasks), "a time limit is kept")
+    timed_out = any(context["type"] == "timeout" for context in record.contexts("exception"))
+    if timed_out and record.names.count("alloc") == 1 and len(tasks) == job.ntasks:
+        spare = record.time_of("alloc") + job.time_limit - EPOCH - max(t.ended for t in tasks)
+        record.require(
+            spare < _HANGING_SECONDS + seconds_held_up, "a job in time does not time out"
+        )
 
 
 def commits_are_kept(users, data):

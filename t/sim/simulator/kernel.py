@@ -175,6 +175,7 @@ class Processes:
         variables, script = _read_environment(what.environment.pointers), machine.scripts[name]
         task = Task(machine.world, name, script, variables, ends, self._affinity, self._on_exit)
         machine.world.note(f"{machine.loop.name} starts {task}")
+        script.placed.append((task, machine))
         for other in machine.tasks():
             siblings = other in self.running and (other.name, other.attempt) == (name, task.attempt)
             if other.cpus & task.cpus and not (siblings and other.rank != task.rank):

@@ -1,5 +1,7 @@
 """The ``Machine`` of a simulated broker: its clock, its threads and its launcher."""
 
+import math
+
 from simulator.launcher import LauncherProcess
 from simulator.world import EPOCH
 
@@ -34,6 +36,8 @@ class Machine:
         self.scripts = scripts
         self.launchers = []
         self.cores = cores
+        #: When the batch system takes it away, by ``now``.
+        self.ends_at = math.inf
 
     def tasks(self):
         return [task for launcher in self.launchers for task in launcher.tasks]

@@ -86,8 +86,9 @@ class Connection:
 class Transport:
     """The ``flux_broker.overlay.overlay.Transport`` of one simulated process."""
 
-    def __init__(self, network, loop, rank):
+    def __init__(self, network, loop, rank, endpoint):
         self.rank = rank
+        self.endpoint = endpoint
         self.uplink = None
         self._network = network
         self._world = network.world
@@ -99,7 +100,7 @@ class Transport:
 
     def start(self, receiver):
         self._receiver = receiver
-        self._network.listening[self.rank] = self
+        self._network.listening[self.endpoint] = self
 
     def connect(self, parent):
         self._hang_up_on_parent()
@@ -120,8 +121,8 @@ class Transport:
         return connection is not None
 
     def close(self):
-        if self._network.listening.get(self.rank) is self:
-            del self._network.listening[self.rank]
+        if self._network.listening.get(self.endpoint) is self:
+            del self._network.listening[self.endpoint]
         self._wanted = None
         self._hang_up_on_parent()
         for connection in self._children.values():
@@ -141,6 +142,12 @@ class Transport:
                 connection.down.broken = True
                 connection.down = Pipe(self._network, self, connection.child)
 
+    def vanish(self):
+        """Its host has died, so its children are not told that their connections have closed."""
+        for connection in self._children.values():
+            connection.up.broken = connection.down.broken = True
+        self._children = {}
+
     def _count(self, packet):
         if len(packet) > _HEADER_BYTES and b"heartbeat.pulse" not in packet:
             self._world.step(packet)
@@ -153,7 +160,7 @@ class Transport:
     def _dial(self, address):
         if self._wanted is not address or self.uplink:
             return
-        parent = self._network.listening.get(address.rank)
+        parent = self._network.listening.get(address.endpoint)
         if not parent or self._network.separates(self.rank, address.rank):
             self._world.after(0.2, self._dial, address)
             return

@@ -64,6 +64,9 @@ class Scenario:
         await self._expect(self._cancel_what_cannot_run(leader))
         await self._expect(leader.rpc("job-manager.drain"), "a job ends")
         await self.finish(self.users.waits)
+        for process in self.allocation.processes.values():
+            tasks = process.machine.tasks()
+            require(not tasks, "no task outlives its job", f"{tasks} on {process.loop.name}")
         await self._expect(self._fill(leader), "every core is free")
         await asyncio.sleep(1)  # The last events are on their way to the journal's reader.
         await self._expect(self._check(leader))
@@ -79,15 +82,20 @@ class Scenario:
     async def boot(self, shape):
         """Start an allocation, with the files that the last one has left, as they are."""
         name = "abcdefgh"[len(self.allocations)]
+        statedir = self._make_statedir(name, self.allocations and self.allocation.statedir)
+        allocation = Allocation(self.world, name, shape, statedir, self.scripts)
+        self.allocations.append(allocation)
+        await self.until(lambda: allocation.started, "the instance starts")
+
+    def _make_statedir(self, name, last):
+        """It is a copy, since a simulated process that was killed still has its files open."""
         statedir = Path(self._directory, name)
         statedir.mkdir()
         # Allocating the KVS's real reserve of disk space would take a third of a seed's time.
         (statedir / "reserve").touch()
-        if self.allocations:
-            shutil.copytree(self.allocation.statedir, statedir, dirs_exist_ok=True)
-        allocation = Allocation(self.world, name, shape, statedir, self.scripts)
-        self.allocations.append(allocation)
-        await self.until(lambda: allocation.started, "the instance starts")
+        if last:
+            shutil.copytree(last, statedir, dirs_exist_ok=True)
+        return statedir
 
     def connect(self, rank=None, prefix=None):
         """To a rank, or to any that is alive."""
@@ -168,9 +176,6 @@ class Scenario:
 
     async def _fill(self, leader):
         """Only a job that takes every core can show that all are free."""
-        for process in self.allocation.processes.values():
-            tasks = process.machine.tasks()
-            require(not tasks, "no task outlives its job", f"{tasks} on {process.loop.name}")
         nodes, cores = len(self.allocation.alive()), self.allocation.shape.cores
         job = self.users.add(Job("filler", Script(), nodes, cores))
         await self.users.submit(job, leader)
@@ -206,12 +211,7 @@ class Scenario:
             keys = [f"{job_key(summary['id'])}.{log}" for log in LOGS]
             logs = await asyncio.gather(*(self._read(leader, key) for key in keys))
             records[job] = invariants.Record(job, summary, dict(zip(LOGS, logs, strict=True)))
-        gone = {
-            rank
-            for allocation in self.allocations
-            for rank, process in allocation.processes.items()
-            if not process.alive
-        }
+        gone = self._gone()
         for job, record in records.items():
             invariants.ended_exactly_once(record)
             invariants.started_only_as_asked(record)
@@ -221,9 +221,21 @@ class Scenario:
             invariants.harmed_only_by_a_fault(
                 record, self.faults, gone, administrator.cancelled_all
             )
+            self._check_further(record)
             if job.dependency:
                 invariants.dependency_was_obeyed(record, records[job.dependency[1]])
         invariants.commits_are_kept(self.users, await self._read(leader, APPENDED_KEY))
+        self._check_brokers()
+
+    def _gone(self):
+        """The ranks whose end may have cost jobs."""
+        processes = [p for allocation in self.allocations for p in allocation.processes.values()]
+        return {process.rank for process in processes if not process.alive}
+
+    def _check_further(self, record):
+        """For the promises that only some kinds of instance make."""
+
+    def _check_brokers(self):
         for subscribers in self.users.subscribers:
             invariants.events_came_in_one_order(subscribers)
         lost = set(self.allocation.processes) - set(self.allocation.alive())

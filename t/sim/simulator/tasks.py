@@ -27,6 +27,8 @@ class Script:
     #: The job's output file, if it has one. All nodes see it.
     file: bytearray = field(default_factory=bytearray, repr=False)
     starts: Counter = field(default_factory=Counter)
+    #: Every task that was started, with its machine.
+    placed: list = field(default_factory=list, repr=False)
     #: How often the first task has run to its end and succeeded.
     completions: int = 0
     #: When each attempt first started or left its barrier anywhere, and the most that another
@@ -47,6 +49,7 @@ class Task:
         self.attempt = environment.get("FLUX_JOB_ATTEMPT")
         self.cpus = cpus
         self.status = None
+        self.began = self.ended = world.now
         self._world = world
         self._script = script
         self._size = int(environment["FLUX_JOB_SIZE"])
@@ -70,7 +73,7 @@ class Task:
 
     def exit(self, status):
         if self.status is None:
-            self.status, self._program = status, None
+            self.status, self._program, self.ended = status, None, self._world.now
             for end in self._ends:
                 end.close()
             self._on_exit(self)

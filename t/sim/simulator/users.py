@@ -57,10 +57,12 @@ class Job:
     #: What ``job-manager.wait`` said.
     succeeded: bool | None = None
 
+    @property
+    def ntasks(self):
+        return self.nodes * self.tasks_per_node
+
     def submission(self):
-        jobspec = JobspecV1.from_command(
-            [self.name], self.nodes * self.tasks_per_node, num_nodes=self.nodes
-        )
+        jobspec = JobspecV1.from_command([self.name], self.ntasks, num_nodes=self.nodes)
         system = jobspec.jobspec["attributes"]["system"] = {"duration": self.time_limit}
         system["environment"] = {"SHARED": "by all jobs"}
         if self.to_file:
