@@ -20,6 +20,7 @@ from flux_common.host.contact import SECRET_FILE, Contact, join_secret, read_con
 from flux_common.protocol.door import END, OPEN, PROBE_SECONDS, SILENCE_SECONDS, Bridge
 
 _CONNECT_SECONDS = 10
+_DAY_MILLISECONDS = 86_400_000
 # ZeroMQ tells of a closed connection a moment before it hands over the last packets.
 _LAST_PACKETS_MILLISECONDS = 200
 
@@ -43,7 +44,9 @@ def _dial(directory: str) -> tuple[zmq.Socket[bytes], zmq.Socket[bytes]]:
     contact = read_contact(directory)
     door: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
     door.sndhwm = door.rcvhwm = 0  # Credit bounds the queues.
-    door.reconnect_ivl = -1  # A new connection would have lost what was under way.
+    # A new connection would have lost what was under way, so we exit before one is tried. With
+    # reconnection turned off, ZeroMQ would drop the packets that came just before a hangup.
+    door.reconnect_ivl = _DAY_MILLISECONDS
     door.heartbeat_ivl = PROBE_SECONDS * 1000
     door.heartbeat_timeout = SILENCE_SECONDS * 1000
     door.ipv6 = "[" in contact.door_address
