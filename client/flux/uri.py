@@ -59,9 +59,9 @@ class FluxURIResolver:
         elif scheme in ("pid", "slurm"):
             from flux.core import _broker_search
 
-            if not path.isdecimal():
-                raise invalid(f"{uri}: {path!r} is not a number")
             if scheme == "pid":
+                if not path.isdecimal():
+                    raise invalid(f"{uri}: {path!r} is not a number")
                 found = JobURI(_broker_search.of_process(int(path)))
             else:
                 found = JobURI(_broker_search.of_slurm_job(path, "here" in flags))

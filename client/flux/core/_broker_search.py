@@ -9,7 +9,10 @@ from pathlib import Path
 
 import psutil
 
+from flux_common.errors import invalid
+from flux_common.formats.hostlist import Hostlist
 from flux_common.host.helper_python import python_command
+from flux_common.host.time_limit import SLURM_JOB, output_of
 
 _SRUN_SECONDS = 60
 
@@ -37,15 +40,30 @@ def of_process(pid: int) -> str:
 
 
 def of_slurm_job(jobid: str, here: bool) -> str:
-    """Looks on the job's first node, by running ourselves there with ``here`` set."""
+    """Looks on the first node of a job or step, by running ourselves there with ``here`` set."""
+    if not (match := SLURM_JOB.fullmatch(jobid)):
+        forms = "such as 7, 7_3, 7+1 or 7.0"
+        raise invalid(f"slurm:{jobid}: {jobid!r} is not a number of a running job or step, {forms}")
+    job, step = match["job"], match["step"]
     if here:
-        for process in psutil.process_iter(["environ"]):
-            if (process.info["environ"] or {}).get("SLURM_JOB_ID") == jobid:
-                for path in _broker_sockets(process.pid):
-                    if path.endswith("/local-0"):
-                        return f"local://{path}"
-        raise OSError(errno.ENOENT, f"Slurm job {jobid} has no Flux instance on its first node")
-    srun = ["srun", "--overlap", f"--jobid={jobid}", "-N1", "-n1", "--relative=0", "--mpi=none"]
+        return _of_slurm_job_here(job, step)
+    # Each member of an array, and each component of a heterogeneous job, has a plain number too.
+    jobs = _squeue(jobid, f"--jobs={job}", "--states=RUNNING", "--format=%i %A")
+    if not (found := next((pair for pair in jobs.items() if job in pair), None)):
+        raise OSError(errno.ENOENT, f"Slurm runs no job or step {jobid}")
+    name, number = found
+    where = ["--relative=0"]
+    if step and step[0].isdecimal():
+        steps = _squeue(jobid, f"--jobs={number}", "--steps", "--format=%i %N")
+        if not (hosts := steps.get(f"{name}.{step}") or steps.get(f"{number}.{step}")):
+            raise OSError(errno.ENOENT, f"Slurm runs no job or step {jobid}")
+        where = [f"--nodelist={Hostlist(hosts)[0]}"]
+    if "+" in name:
+        # The tasks of every component have the first one's number in their environment.
+        number, component = name.split("+")
+        where.append(f"--het-group={component}")
+    jobid = f"{number}.{step}" if step else number
+    srun = ["srun", "--overlap", f"--jobid={number}", *where, "-N1", "-n1", "--mpi=none"]
     flux = python_command("from flux_cmd.main import main; main()")
     search = [*flux, "uri", f"slurm:{jobid}?here&remote"]
     result = subprocess.run(
@@ -57,6 +75,32 @@ def of_slurm_job(jobid: str, here: bool) -> str:
         reason = os.fsdecode(result.stderr).partition("\n")[0]
         raise OSError(errno.ENOENT, re.sub("^flux-uri: (ERROR: )?", "", reason))
     return os.fsdecode(result.stdout).splitlines()[-1]
+
+
+def _of_slurm_job_here(job: str, step: str | None) -> str:
+    node = os.environ.get("SLURMD_NODENAME")
+    for process in psutil.process_iter(["environ"]):
+        variables = process.info["environ"] or {}
+        in_step = not step or variables.get("SLURM_STEP_ID", "batch") == step.partition("+")[0]
+        # One machine may be several of Slurm's nodes.
+        on_node = not node or variables.get("SLURMD_NODENAME", node) == node
+        if variables.get("SLURM_JOB_ID") == job and in_step and on_node:
+            for path in _broker_sockets(process.pid):
+                if path.endswith("/local-0"):
+                    return f"local://{path}"
+    which = f"step {job}.{step}" if step else f"job {job}"
+    raise OSError(errno.ENOENT, f"Slurm {which} has no Flux instance on its first node")
+
+
+def _squeue(jobid: str, *options: str) -> dict[str, str]:
+    """The second field of each line that squeue prints, by the first."""
+    try:
+        lines = output_of(["squeue", "--noheader", *options], os.environ, _SRUN_SECONDS)
+    except subprocess.CalledProcessError as error:
+        raise OSError(errno.ENOENT, f"slurm:{jobid}: {os.fsdecode(error.stderr).strip()}") from None
+    except subprocess.TimeoutExpired:
+        raise OSError(errno.ETIMEDOUT, f"slurm:{jobid}: squeue does not answer") from None
+    return dict(line.strip().partition(" ")[::2] for line in lines.splitlines())
 
 
 def _broker_sockets(pid: int) -> list[str]:

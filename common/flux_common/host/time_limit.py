@@ -49,7 +49,10 @@ def ask_batch_system(environment: Mapping[str, str]) -> float | None:
 
 
 def follow(
-    ask: Callable[[], float | None], left: float | None, on_change: Callable[[float], None]
+    ask: Callable[[], float | None],
+    left: float | None,
+    on_change: Callable[[float], None],
+    period: float = POLL_SECONDS,
 ) -> None:
     """Tell ``on_change`` the seconds left whenever the limit moves. This never returns.
 
@@ -57,7 +60,7 @@ def follow(
     """
     end = math.inf if left is None else time.time() + left
     while True:
-        time.sleep(POLL_SECONDS)
+        time.sleep(period)
         if (left := ask()) is None:
             continue
         if not math.isclose(time.time() + left, end, rel_tol=0, abs_tol=_NOISE_SECONDS):
@@ -74,11 +77,11 @@ def _ask_slurm(environment: Mapping[str, str]) -> float | None:
         job += f"_{environment['SLURM_ARRAY_TASK_ID']}"
     command = ["squeue", "--noheader", f"--jobs={job}", "--states=RUNNING", "--format=%L"]
     # A heterogeneous job has a line for each component.
-    return min(map(_seconds, _output(command, environment).split()), default=None)
+    return min(map(_seconds, output_of(command, environment).split()), default=None)
 
 
 def _ask_pbs(environment: Mapping[str, str]) -> float | None:
-    text = _output(["qstat", "-f", environment["PBS_JOBID"]], environment)
+    text = output_of(["qstat", "-f", environment["PBS_JOBID"]], environment)
     fields = dict(re.findall(r"^ +(\S+) = (.*\S)", text, re.MULTILINE))
     if fields.get("job_state") != "R":
         return None
@@ -91,7 +94,10 @@ def _ask_pbs(environment: Mapping[str, str]) -> float | None:
     return max(limit - used, 0.0)
 
 
-def _output(command: list[str], environment: Mapping[str, str]) -> str:
+def output_of(
+    command: list[str], environment: Mapping[str, str], seconds: float = _PATIENCE_SECONDS
+) -> str:
+    """Run a command of the batch system. A failure raises as in ``subprocess.run``."""
     # Users set SQUEUE_ variables to choose which jobs they see, and those could hide ours.
     plain = {name: value for name, value in environment.items() if not name.startswith("SQUEUE_")}
     result = subprocess.run(
@@ -99,7 +105,7 @@ def _output(command: list[str], environment: Mapping[str, str]) -> str:
         env=plain,
         stdin=subprocess.DEVNULL,
         capture_output=True,
-        timeout=_PATIENCE_SECONDS,
+        timeout=seconds,
         check=True,
     )
     return os.fsdecode(result.stdout)
