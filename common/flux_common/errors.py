@@ -3,6 +3,9 @@
 import errno
 import os
 
+#: A wait for a job fails with this if only a later instance can run the job.
+JOB_IS_PARKED = errno.EDEADLK
+
 
 def invalid(sentence: str) -> OSError:
     """The error for bad input."""

@@ -7,19 +7,27 @@ An instance that runs as a job has these attributes, on rank 0:
 * ``resource.expiration``: when the job's time runs out, if ever.
 * ``resource.memory``: the bytes that the job reserved on each rank, if any, as a JSON list.
 
-When the job's time limit is changed, the attribute is too, and the event ``instance.expiration``
-is published.
+Under Slurm or PBS, directly or through parents, rank 0 also has ``resource.batch-expiration``: when
+the batch job ends, or zero. It is only a forecast, since the limit may have been raised since we
+last asked, and a site may let jobs overrun it. So nothing is ended at that time. A node of
+a served instance has the same attribute, for the time at which it will leave.
+
+When either limit is changed, its attribute is too, and ``instance.expiration`` is published.
+A served leader has none of these attributes, because it outlives whatever started it.
 
 Everything here blocks, so it runs before the broker's loop does, or on another thread.
 """
 
 import json
+import math
 import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import flux
@@ -28,6 +36,7 @@ from flux_common.constants import FLUX_RPC_STREAMING
 from flux_common.errors import describe
 from flux_common.formats.allocation import decode_r, encode_r
 from flux_common.formats.idset import IDset
+from flux_common.formats.units import parse_fsd
 from flux_common.protocol.execution import SIGTERM_SPREAD_SECONDS, SignalCause
 
 _OUTER_JOB_VARIABLES = (
@@ -37,6 +46,8 @@ _OUTER_JOB_VARIABLES = (
 )
 _LAUNCHER_PREFIXES = ("PMI_", "PMIX_", "SLURM_", "PALS_")
 _PATIENCE_SECONDS = 60.0
+_MIN_POLL_SECONDS = 1.0
+_BATCH_END = "resource.batch-expiration"
 
 
 def enter(attrs: dict[str, str], rank: int) -> None:
@@ -46,8 +57,17 @@ def enter(attrs: dict[str, str], rank: int) -> None:
         for name in list(os.environ)
         if name in _OUTER_JOB_VARIABLES or name.startswith(_LAUNCHER_PREFIXES)
     }
+    if attrs.get("broker.boot-method") == "serve":
+        # This one says where Slurm is, which a leader must know to ask it for allocations.
+        os.environ.update({name: outer[name] for name in outer.keys() & {"SLURM_CONF"}})
+        return
     uri = os.environ.get("FLUX_URI")
     if not uri or "FLUX_JOB_ID" not in outer:
+        if rank == 0 and ("SLURM_JOB_ID" in outer or "PBS_JOBID" in os.environ):
+            from flux_common.host.time_limit import ask_batch_system, seconds_left
+
+            whole = {**os.environ, **outer}
+            _follow_batch_job(attrs, seconds_left(whole), partial(ask_batch_system, whole))
         return
     with _or_warn("this instance starts as if it were not a job"), flux.Flux(uri) as parent:
         jobid = JobID(outer["FLUX_JOB_ID"])
@@ -62,6 +82,47 @@ def enter(attrs: dict[str, str], rank: int) -> None:
             "parent-kvs-namespace": f"job-{jobid.dec}",
         }
         os.environ["FLUX_ENCLOSING_ID"] = str(jobid)
+    if rank == 0 and "jobid" in attrs and (left := _ask_parent_of_batch_job(uri)) is not None:
+        _follow_batch_job(attrs, left, partial(_ask_parent_of_batch_job, uri))
+
+
+def _follow_batch_job(
+    attrs: dict[str, str], left: float | None, ask: Callable[[], float | None]
+) -> None:
+    from flux_common.host.time_limit import POLL_SECONDS, follow
+
+    def note(left: float | None) -> None:
+        attrs[_BATCH_END] = "0" if left in (None, math.inf) else f"{time.time() + (left or 0):.0f}"
+
+    def on_change(left: float) -> None:
+        note(left)
+        with suppress(OSError):  # The instance is ending, or its modules have yet to read it.
+            _publish_expiration(attrs)
+
+    note(left)
+    text = attrs.get("resource.batch-poll", str(POLL_SECONDS))
+    try:
+        period = parse_fsd(text)
+    except ValueError as error:
+        raise ValueError(f"resource.batch-poll: {error}") from None
+    if period < math.inf:
+        following = partial(follow, ask, left, on_change, max(period, _MIN_POLL_SECONDS))
+        threading.Thread(target=following, name="batch job", daemon=True).start()
+
+
+def _ask_parent_of_batch_job(uri: str) -> float | None:
+    """A parent knows the seconds left already, so its many jobs need not ask the batch system."""
+    from flux.job.kvslookup import _batch_end
+
+    with suppress(OSError, ValueError), flux.Flux(uri) as parent:
+        if (end := _batch_end(parent, _PATIENCE_SECONDS)) is not None:
+            return (end or math.inf) - time.time()
+    return None
+
+
+def _publish_expiration(attrs: dict[str, str]) -> None:
+    with flux.Flux(attrs["local-uri"]) as ours:
+        _ask(ours, "event.publish", {"topic": "instance.expiration"})
 
 
 def announce(attrs: dict[str, str]) -> None:
@@ -82,8 +143,7 @@ def _follow_time_limit(attrs: dict[str, str]) -> None:
         for event in event_watch(parent, JobID(attrs["jobid"])):
             if event.name == "resource-update" and "expiration" in event.context:
                 attrs["resource.expiration"] = str(event.context["expiration"])
-                with flux.Flux(attrs["local-uri"]) as ours:
-                    _ask(ours, "event.publish", {"topic": "instance.expiration"})
+                _publish_expiration(attrs)
 
 
 def signal_cause(attrs: dict[str, str], number: int) -> SignalCause:

@@ -144,6 +144,7 @@ class Node(Broker):
         while self._timers:
             self._timers.pop().cancel()
         if self._deadline == math.inf:
+            self.attrs["resource.batch-expiration"] = "0"
             self._uplink.report_end(0.0)
             return
         # However short its time is, a node works for half of it.
@@ -154,6 +155,7 @@ class Node(Broker):
             self._builtin.after(left - margin, partial(self._leave_because, "its time is up")),
             self._builtin.after(left, partial(self.stop, 0)),
         ]
+        self.attrs["resource.batch-expiration"] = f"{self.machine.now() + left - margin:.0f}"
         self._uplink.report_end(self.machine.now() + left - margin)
 
     def _give_up(self) -> None:

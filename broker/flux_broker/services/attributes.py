@@ -52,6 +52,7 @@ _SETTINGS: dict[str, tuple[str | None, Callable[[str], object]]] = {
     "broker.quorum-warn": (None, _positive_duration),
     "broker.rc2_none": (None, str),
     "broker.rc2_pgrp": (None, str),
+    "broker.recovery": (None, _switch),
     "broker.shutdown-timeout": (None, _positive_duration),
     "hostname": (None, str),
     "log-filename": (None, _expanded_path),

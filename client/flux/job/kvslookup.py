@@ -5,6 +5,7 @@ import json
 import os
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 from flux.core.handle import Flux
@@ -12,7 +13,7 @@ from flux.future import WaitAllFuture
 from flux.job._id import JobID
 from flux.job.event import EventLogEvent
 from flux.rpc import RPC
-from flux_common.constants import FLUX_RPC_STREAMING
+from flux_common.constants import FLUX_NODEID_ANY, FLUX_RPC_STREAMING
 from flux_common.formats.eventlog import compact_json
 from flux_common.formats.fields import set_treedict
 
@@ -123,7 +124,7 @@ def job_kvs_lookup(
 def timeleft(flux_handle: Flux | None = None) -> float:
     """The seconds until the enclosing job, or the job that is this instance, runs out of time.
 
-    Infinity if there is no limit.
+    The end of a Slurm or PBS job around the instance counts too. Infinity if there is no limit.
     """
     handle = flux_handle or Flux()
     jobid = os.environ.get("FLUX_JOB_ID")
@@ -134,4 +135,19 @@ def timeleft(flux_handle: Flux | None = None) -> float:
     else:
         request = {"id": int(JobID(jobid)), "attrs": ["expiration"]}
         expiration = handle.rpc("job-list.list-id", request).get()["job"].get("expiration")
-    return max(expiration - time.time(), 0.0) if expiration else float("inf")
+    return _seconds_until(expiration, _batch_end(handle))
+
+
+def _seconds_until(*ends: float | None) -> float:
+    """Until the first of these times. Zero and None mean never."""
+    return max(min(filter(None, ends), default=float("inf")) - time.time(), 0.0)
+
+
+def _batch_end(handle: Flux, seconds: float = -1.0) -> float | None:
+    """When the batch job around the handle's broker ends, or zero. None if there is no such job."""
+    # A node that has joined knows its own end. In any other instance, rank 0 knows everyone's.
+    for rank in (FLUX_NODEID_ANY, 0):
+        with suppress(FileNotFoundError):
+            answer = handle.rpc("attr.get", {"name": "resource.batch-expiration"}, rank)
+            return float(answer.wait_for(seconds).get()["value"])
+    return None

@@ -1,3 +1,5 @@
+import os
+import sys
 from typing import Literal
 
 from flux_broker.start import BrokerArguments, start
@@ -45,6 +47,9 @@ def main(
         "-o --broker-opts=OPTIONS", "-S, -c and --conf, between commas."
     ),
     rundir: str | None = option("--rundir=DIR", "Keep the sockets in DIR."),
+    recovery: str | None = option(
+        "-r --recovery=[DIR]", "Look into a state directory, and run no job."
+    ),
     noexec: bool = option("-X --noexec", "Only check the options."),
 ) -> int:
     """Start a Flux instance, and run a command or a shell in it.
@@ -72,7 +77,9 @@ def main(
         arguments.settings.append("rundir-cleanup=1")
     if test.clique != "single":
         arguments.settings.append("tbon.prefertcp=1")
-    if test.size:
+    if recovery is not None:
+        _recover(arguments, recovery)
+    elif test.size:
         arguments.local = LocalInstance(
             size=test.size,
             hosts=None if test.hosts is None else list(Hostlist(test.hosts)),
@@ -82,6 +89,31 @@ def main(
             existing_rundir=test.test_rundir,
         )
     return start(arguments)
+
+
+def _recover(arguments: BrokerArguments, directory: str) -> None:
+    """One broker is enough to read the state, whatever size or launcher the rest asks for."""
+    from flux_modules.kvs.storage.database import FILE_NAME
+
+    settings = dict(setting.partition("=")[::2] for setting in arguments.settings)
+    if not (directory := directory or settings.get("statedir", "")):
+        raise ValueError("--recovery needs a state directory, written as --recovery=DIR")
+    if os.path.abspath(settings.get("statedir", directory)) != os.path.abspath(directory):
+        raise ValueError(f"--recovery={directory} and -Sstatedir name different directories")
+    if os.path.isfile(directory):
+        raise ValueError(f"--recovery: {directory} is a file; give a state directory, not a dump")
+    # Unlike a test for the file, this tells a missing directory from one that we may not read.
+    try:
+        names = os.listdir(directory)
+    except OSError as error:
+        hint = "; write $HOME for the ~" if directory.startswith("~") else ""
+        raise ValueError(f"--recovery: {directory}: {error.strerror}{hint}") from None
+    if FILE_NAME not in names:
+        raise ValueError(f"--recovery: {directory} is not a state directory: it has no {FILE_NAME}")
+    arguments.settings += [f"statedir={directory}", "broker.recovery=1"]
+    arguments.settings += ["broker.boot-method=single", "broker.quorum=1"]
+    if not arguments.command and os.isatty(0):
+        print(f"flux-start: recovery mode on {directory}: no job will run", file=sys.stderr)
 
 
 def _add_broker_options(arguments: BrokerArguments, comma_separated: str) -> None:

@@ -94,7 +94,7 @@ class _LogReader:
             follower.handle.reactor_stop()
 
     def _on_event(self, log: JobEventWatchFuture, jobid: int) -> None:
-        if event := log.get_event():
+        if event := self._follower.next_item(log, [jobid]):
             self._follower.on_event(jobid, event.timestamp, event.name, event.context)
         else:
             self._watched -= 1

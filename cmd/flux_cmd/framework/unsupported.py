@@ -27,7 +27,6 @@ _SUBMITTING = {
 _NESTING = _SUBMITTING | {"--dump": "keep the instance's state with --broker-opts=-Sstatedir=DIR"}
 _STARTING = {
     "--wrap": "brokers are not programs of their own; run flux start itself under the tool",
-    "-r --recovery": "start on the old state with -Sstatedir=DIR",
     "--sysconfig": "there is no system instance; name the configuration with -c",
 }
 _LOADING = dict.fromkeys(("--exec", "--loader"), "a module from a file always has its own process")

@@ -111,7 +111,7 @@ class BulkSubmitter:
     def _on_item(
         self, stream: RPC, follower: "Follower", outlets: list[OutletPair], ids: list[int]
     ) -> None:
-        if (item := stream._next()) is None:
+        if (item := follower.next_item(stream, ids)) is None:
             for jobid in ids:
                 follower.done(jobid)
         elif "ids" in item:

@@ -1,7 +1,7 @@
 """Follows many jobs by their events: counts them, shows their output, and finds the exit code."""
 
 import errno
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -11,12 +11,13 @@ from flux.job import JobID
 from flux.job._control import Hold
 from flux_cmd.display.terminal import printable
 from flux_cmd.submission.outlets import OutletPair
-from flux_common.errors import describe
+from flux_common.errors import JOB_IS_PARKED, describe
 from flux_common.formats.eventlog import compact_json
 from flux_common.formats.exit_status import exit_code, in_words
 
 if TYPE_CHECKING:
     from flux.job.event import JobEventWatchFuture
+    from flux.rpc import RPC
     from flux_cmd.jobs.output import OutputPrinter
 
 #: What a request fails with when its instance, or the module that served it, has gone.
@@ -49,6 +50,7 @@ class Follower:
         self.on_log_end: Callable[[], None] = lambda: None
         self._jobs: dict[int, _Job] = {}
         self._running = self.open_logs = 0
+        self._told_of_parking = False
         self._reads_exec = self.wait_event.startswith("exec.") or self.verbose > 1
         #: Keeps jobs from being purged before their logs are read. Their events need no hold.
         self.hold = Hold(self.handle) if self.show_output or self._reads_exec else None
@@ -99,6 +101,23 @@ class Follower:
             self._running -= job.is_running
             self.count(job.exit_code)
             self._one_less_to_read(jobid, job)
+
+    def next_item(self, stream: "RPC", ids: Iterable[int], autoreset: bool = True) -> Any:
+        """The next item of a stream about these jobs, or None at its end.
+
+        It also ends if they are left to a later instance, and they then count as failed.
+        """
+        try:
+            return stream._next(autoreset)
+        except OSError as error:
+            if error.errno != JOB_IS_PARKED:
+                raise
+            for job in filter(None, map(self._jobs.get, ids)):
+                job.exit_code = job.exit_code or 1
+                if not self._told_of_parking:
+                    self._told_of_parking = True
+                    job.outlets.stderr.say(describe(error))
+            return None
 
     def _one_less_to_read(self, jobid: int, job: _Job) -> None:
         job.unread -= 1
@@ -153,13 +172,13 @@ class Follower:
     def _on_output(
         self, log: "JobEventWatchFuture", jobid: int, job: _Job, printer: "OutputPrinter"
     ) -> None:
-        if event := log.get_event():
+        if event := self.next_item(log, [jobid]):
             printer.show(event)
         else:
             self._log_ended(jobid, job)
 
     def _on_exec(self, log: "JobEventWatchFuture", jobid: int, job: _Job) -> None:
-        if not (event := log.get_event(autoreset=False)):
+        if not (event := self.next_item(log, [jobid], autoreset=False)):
             self._log_ended(jobid, job)
             return
         if self.verbose > 1:

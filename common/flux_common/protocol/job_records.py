@@ -176,3 +176,13 @@ class Purge(NamedTuple):
 class Purged(NamedTuple):
     deleted: int
     held: int
+
+
+class ParkedJobs(NamedTuple):
+    """``kvs.jobs-parked``: all the jobs that only a later instance can run.
+
+    A watch of one of their keys gets what is stored, and then fails with the sentence.
+    """
+
+    ids: list[int]
+    sentence: str

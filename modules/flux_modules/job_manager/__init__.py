@@ -4,4 +4,5 @@ Read ``job`` first: all that a job is follows from its events, and ``Job.apply``
 event is added there. Then read ``ledger``, which commits events, and ``lifecycle``, which acts on
 them. ``scheduling`` and ``execution`` talk to the scheduler and to job-exec. New jobs come in
 through ``intake``, and ``requests`` serves what users ask about jobs that exist.
+``parking`` deals with the jobs that must wait for a later instance.
 """

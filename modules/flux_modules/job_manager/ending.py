@@ -37,6 +37,8 @@ class InstanceEnd:
     @event(ENDING)
     def _begin(self, _: Any) -> None:
         jobs = self._jobs
+        if jobs.recovering:
+            return  # What is stored about the last real end must stand.
         jobs.ending_since = jobs.ledger.timestamp()
         jobs.ledger.listeners.append(self._count)
         if jobs.is_kept and any(job.state == RUN for job in jobs.active.values()):

@@ -47,6 +47,8 @@ class ExecConversation:
         if jobs.to_exec.connected:
             raise OSError(errno.EEXIST, "job-exec is loaded already")
         known = set(expect(KnownRuns, request.payload).runs)
+        if jobs.recovering:
+            return  # job-exec gets no orders, and the jobs that ran stay for the next instance.
         jobs.to_exec.connect(request)
         request.on_cancel = self._disconnect
         for job in jobs.active.values():

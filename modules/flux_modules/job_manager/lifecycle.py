@@ -4,9 +4,13 @@
 is needed after an event, a replay, or the return of the scheduler or job-exec.
 
 Whoever works through many jobs catches a fault for each, and hands it to ``fail_alone``.
+
+In recovery mode (``flux start --recovery``) jobs stay as they were stored. Only a user's request
+adds an event to one, and whatever else follows from that event is left to the next instance.
 """
 
 import signal
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Generic, TypeVar
 
@@ -32,6 +36,9 @@ from flux_modules.job_manager.ledger import Batch, Ledger
 
 M = TypeVar("M")
 
+#: With a job's id, the mark of a waitable job that has ended and has not been waited for. Its
+#: value is when it ended. Only a served instance has these, since only it outlives its leader.
+UNCOLLECTED = "uncollected."
 _RELEASE_ALL = eventlog.Encoded({"ranks": "all", "final": True})
 
 
@@ -76,8 +83,11 @@ class Lifecycle:
         self.active: dict[int, Job] = {}
         #: Set when the module is being unloaded.
         self.closed = False
-        #: When the instance's own allocation ends, or zero.
+        self.recovering = module.host.attrs.get("broker.recovery") == "1"
+        #: When a parent instance ends this one, or zero. Slurm's limit is not enforced on jobs.
         self.deadline = float(module.host.attrs.get("resource.expiration") or 0)
+        #: Whether a job that is ready must wait for a later instance. None if no job has to.
+        self.defers: Callable[[Job], bool] | None = None
         #: How many inactive jobs this module has purged.
         self.purged = 0
         #: Whether a later instance can take the jobs up.
@@ -112,7 +122,7 @@ class Lifecycle:
             return
         note = self._module.log_fault(error)
         job.faulty = True
-        if job.state != INACTIVE:
+        if job.state != INACTIVE and not self.recovering:
             self.raise_exception(job, "internal", note)
 
     def post(self, job: Job, name: str, context: Context | None = None) -> None:
@@ -154,6 +164,8 @@ class Lifecycle:
         self.ledger.write(job, "guest.exec.eventlog", Change.APPEND.value, line.encode())
 
     def advance(self, job: Job) -> None:
+        if self.recovering and job.state != CLEANUP:
+            return
         try:
             if job.state == DEPEND and not job.unmet:
                 self.ledger.post(job, "depend")
@@ -172,6 +184,8 @@ class Lifecycle:
 
     def _update_queue(self, job: Job) -> None:
         ready = job.state == SCHED and job.stored_state != NEW and not job.unsettled
+        if ready and self.defers and self.defers(job):
+            ready = False
         wanted = (job.priority or 0) if ready and self._may_start(job) else 0
         if wanted != job.queued_priority and self.to_scheduler.connected:
             job.queued_priority = wanted
@@ -209,6 +223,8 @@ class Lifecycle:
             # Not after the commit: whoever gets the resources starts only after a later one.
             self.to_scheduler.put(Free(job.id))
         self.ledger.post(job, "clean")
+        if job.flags & constants.FLUX_JOB_WAITABLE and self._module.host.served:
+            self.ledger.mark({f"{UNCOLLECTED}{job.id}": int(job.times["t_inactive"] * 1e6)})
 
     def _on_commit(self, batch: Batch) -> None:
         for job, entry in batch.items():

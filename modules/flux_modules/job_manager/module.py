@@ -12,6 +12,7 @@ from flux_modules.job_manager.intake.ingest import Ingest
 from flux_modules.job_manager.intake.queues import Queues
 from flux_modules.job_manager.ledger import Ledger
 from flux_modules.job_manager.lifecycle import Lifecycle
+from flux_modules.job_manager.parking import Parking
 from flux_modules.job_manager.recovery import recover
 from flux_modules.job_manager.requests.control import JobControl
 from flux_modules.job_manager.requests.journal import Journal
@@ -39,18 +40,23 @@ class JobManager(Module):
             if error.errno == errno.ENOSYS:
                 raise OSError(errno.ENOSYS, "job-manager needs the kvs module") from None
             raise
-        queues = Queues(self, jobs)
+        parking = Parking(self, jobs)
+        queues = Queues(self, jobs, parking)
         await queues.restore()
         executing = ExecConversation(self.host, jobs, await last_end(self))
         await recover(self, jobs)
+        waitable = WaitableJobs(jobs, parking)
+        if self.host.served:
+            await waitable.restore(self)
         for job in jobs.active.values():
             jobs.advance(job)
-        ingest = Ingest(self, jobs, queues, Dependencies(self, jobs), last_id)
+        parking.review_soon()
+        ingest = Ingest(self, jobs, queues, parking, Dependencies(self, jobs), last_id)
         self._ending = InstanceEnd(self, jobs)
         for part in (
             *(ingest, SchedConversation(jobs), executing, JobControl(self, jobs), self._ending),
-            *(WaitableJobs(jobs), queues, Listing(self, jobs)),
-            *(JobEditing(self, jobs, queues), Journal(self, jobs), Purge(self, jobs)),
+            *(waitable, queues, parking, Listing(self, jobs, parking)),
+            *(JobEditing(self, jobs, queues, parking), Journal(self, jobs), Purge(self, jobs)),
         ):
             self.serve(part)
 

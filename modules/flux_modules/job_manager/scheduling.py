@@ -32,6 +32,8 @@ class SchedConversation:
         jobs = self._jobs
         if jobs.to_scheduler.connected:
             raise OSError(errno.EEXIST, "a scheduler is loaded already")
+        if jobs.recovering:
+            return  # The scheduler hears of no job, so it neither grants nor denies any.
         jobs.to_scheduler.connect(request)
         request.on_cancel = self._disconnect
         for job in jobs.active.values():
@@ -49,7 +51,7 @@ class SchedConversation:
     def _allocated(self, _: Request) -> dict[int, tuple[int, int]]:
         used: dict[int, tuple[int, int]] = {}
         for job in self._jobs.active.values():
-            if job.holds_resources:
+            if job.holds_resources and not self._jobs.recovering:
                 for share in job.shares:
                     cores, gpus = used.get(share.rank, (0, 0))
                     used[share.rank] = (cores | share.cores, gpus | share.gpus)

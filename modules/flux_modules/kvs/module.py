@@ -5,6 +5,7 @@ from typing import Any
 
 from flux_common.module import Module
 from flux_modules.kvs.jobs.index import JobIndex
+from flux_modules.kvs.jobs.parked import ParkedWatches
 from flux_modules.kvs.jobs.requests import JobRequests
 from flux_modules.kvs.keys.reader import Readers
 from flux_modules.kvs.keys.requests import KeyRequests
@@ -24,6 +25,7 @@ class Kvs(Module):
         keys = KeyStore(storage.database, tree, index)
         self._readers = readers = Readers(self, storage, keys)
         self.serve(readers)
+        self.serve(ParkedWatches(readers))
         self.serve(KeyRequests(self, storage, keys, readers))
         self.serve(JobRequests(self, storage, index, readers))
 

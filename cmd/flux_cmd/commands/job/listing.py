@@ -1,11 +1,11 @@
 """The subcommands that tell of the present state of jobs."""
 
 import json
-import time
 
 import flux
 import flux.job
 from flux.job import JobID
+from flux.job.kvslookup import _batch_end, _seconds_until
 from flux.job.list import JobList, job_list_id, job_list_inactive
 from flux_cmd.display.id_spelling import respelt_record
 from flux_cmd.jobs.control import COUNT, USER, pipelined
@@ -100,8 +100,7 @@ def _left_to(handle: flux.Flux, jobid: JobID) -> float:
         raise ValueError(f"job {jobid} has not started")
     if job["state"] != constants.FLUX_JOB_STATE_RUN:
         return 0.0
-    expiration: float = job.get("expiration", 0.0)
-    return max(expiration - time.time(), 0.0) if expiration else _NO_LIMIT
+    return _seconds_until(job.get("expiration"), _batch_end(handle))
 
 
 def why(jobid: str = argument("JOBID")) -> None:

@@ -63,7 +63,7 @@ class Dependencies:
         #: Built when the first singleton comes, so that other instances never pay for it.
         self._by_name: dict[str, _Namesakes] | None = None
         jobs.ledger.listeners.append(self._on_commit)
-        for job in sorted(jobs.active.values(), key=lambda job: job.id):
+        for job in () if jobs.recovering else sorted(jobs.active.values(), key=lambda job: job.id):
             self._take_up(job)
 
     async def refusals(self, specs: list[Spec]) -> list[OSError | None]:

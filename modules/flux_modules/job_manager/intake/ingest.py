@@ -8,14 +8,15 @@ that one alone. ``hold`` may name an open ``kvs.jobs-hold``, to which the jobs a
 
 ``job-manager.submit-follow`` is the same as a stream. After the ids come lists of ``[id,
 timestamp, name, context]``: the jobs' events, or only those named in ``events``, where
-``failure`` stands for a ``finish`` with a status above zero. It ends when all the jobs have.
-Nothing can be missed, because the stream is there before the jobs are. Events wait here
-while the caller has no credit, so a slow caller is never dropped for its backlog.
+``failure`` stands for a ``finish`` with a status above zero. It ends when all the jobs have, and
+fails when all that have not are parked. Nothing can be missed, because the stream is there before
+the jobs are. Events wait here while the caller has no credit, so a slow caller is never dropped
+for its backlog.
 """
 
 import errno
 import hashlib
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache, lru_cache, partial
@@ -35,6 +36,7 @@ from flux_modules.job_manager.intake.queues import Queues
 from flux_modules.job_manager.job import INACTIVE, Job, updated
 from flux_modules.job_manager.ledger import Batch, Event
 from flux_modules.job_manager.lifecycle import Lifecycle
+from flux_modules.job_manager.parking import Parking
 
 MAX_JOBS_PER_REQUEST = 1024
 # About what a waiting request, and each job in it, take in memory besides their texts.
@@ -109,6 +111,8 @@ class _Follower:
     #: A list of events for each commit.
     unsent: deque[list[tuple[Any, ...]]] = field(default_factory=deque)
     paused: bool = False
+    #: What the stream ends with, once the jobs that are left have been parked.
+    error: OSError | None = None
 
     def chosen(self, jobid: int, events: list[Event]) -> list[tuple[Any, ...]]:
         names = self.names
@@ -132,8 +136,15 @@ class _Submission:
 
 class Ingest:
     def __init__(
-        self, module: Module, jobs: Lifecycle, queues: Queues, depends: Dependencies, last_id: int
+        self,
+        module: Module,
+        jobs: Lifecycle,
+        queues: Queues,
+        parking: Parking,
+        depends: Dependencies,
+        last_id: int,
     ) -> None:
+        self._parking = parking
         self._queues = queues
         self._dependencies = depends
         self._module = module
@@ -145,6 +156,7 @@ class Ingest:
         self._checking = False
         self._followers: dict[Job, _Follower] = {}
         jobs.ledger.listeners.append(self._on_commit)
+        parking.listeners.append(self._end_parked_streams)
 
     @request("job-manager.submit")
     def _submit(self, request: Request) -> Any:
@@ -158,6 +170,8 @@ class Ingest:
         self._enqueue(request, follower)
 
     def _enqueue(self, request: Request, follower: _Follower | None) -> None:
+        if self._jobs.recovering:
+            raise invalid("the instance is in recovery mode, and takes no new jobs")
         submission = _Submission(request, follower, request.get("hold", str, None), _size(request))
         self._waiting.append(submission)
         self._waiting_bytes += submission.size
@@ -303,6 +317,18 @@ class Ingest:
             if not follower.paused:
                 self._report(follower)
 
+    def _end_parked_streams(self) -> None:
+        parked = [job for job in self._followers if job.id in self._parking.parked]
+        counts = Counter(self._followers[job] for job in parked)
+        ended = [follower for follower, count in counts.items() if count == follower.unfinished]
+        for follower in ended:
+            follower.error = self._parking.error()
+            if not follower.paused:
+                self._report(follower)
+        for job in parked:
+            if self._followers[job].error:
+                del self._followers[job]
+
     def _report(self, follower: _Follower) -> None:
         request, unsent = follower.request, follower.unsent
         while unsent and not request.out_of_credit:
@@ -310,6 +336,8 @@ class Ingest:
         follower.paused = bool(unsent)
         if follower.paused:
             request.on_cancel = self._module.spawn(self._report_later(follower)).cancel
+        elif follower.error:
+            request.fail(follower.error)
         elif not follower.unfinished:
             request.end()
 

@@ -1,8 +1,9 @@
 """Queues: which jobs they admit, and whether they are enabled and started.
 
-job-manager.queue-status  -> {queues: {name: state}, pending, queued, running, scheduler, ending}
+job-manager.queue-status  {id} -> {queues: {name: state}, pending, queued, running, scheduler,
+                          ending, text}, where ``text`` may say why the job of that id waits
 job-manager.queue-set     {names, switch: "submission" | "scheduling", on, reason, checkpoint}
-job-manager.drain         answers when no job is active
+job-manager.drain         answers when no job is active, and fails when jobs are parked
 job-manager.idle          answers when no job runs or could be started -> {pending}
 
 ``job-manager.queues`` is the scheduler's stream, which ``flux_common.protocol.sched`` describes.
@@ -28,6 +29,7 @@ from flux_common.protocol.sched import QueueStates
 from flux_modules.job_manager.job import RUN, Job
 from flux_modules.job_manager.ledger import Batch
 from flux_modules.job_manager.lifecycle import Lifecycle
+from flux_modules.job_manager.parking import Parking
 
 _KEY = "checkpoint.queues"
 
@@ -36,7 +38,8 @@ Switches = dict[str, dict[str, str | None]]
 
 
 class Queues:
-    def __init__(self, module: Module, jobs: Lifecycle) -> None:
+    def __init__(self, module: Module, jobs: Lifecycle, parking: Parking) -> None:
+        self._parking = parking
         self._module = module
         self._jobs = jobs
         self._config = parse_queues(module.host.config)
@@ -49,6 +52,8 @@ class Queues:
         #: The last job that was found busy, which saves a scan for as long as it stays so.
         self._busy_job: Job | None = None
         jobs.ledger.listeners.append(self._on_commit)
+        parking.listeners.append(self._refuse_drains)
+        parking.is_started = self._is_started
 
     async def restore(self) -> None:
         self._stored = await read_stored(self._module, _KEY) or {}
@@ -113,6 +118,7 @@ class Queues:
         queues = {ANONYMOUS: QueueConfig(), **self._config.by_name}
         for scheduler in self._schedulers:
             scheduler.reply(QueueStates(queues, list(filter(self._is_started, queues))))
+        self._parking.review_soon()
         self._on_commit({})
 
     @event("config.changed")
@@ -142,7 +148,7 @@ class Queues:
         self._changed()
 
     @request("job-manager.queue-status")
-    def _status(self, _: Request) -> dict[str, Any]:
+    def _status(self, request: Request) -> dict[str, Any]:
         active = self._jobs.active.values()
         running = sum(job.state >= RUN for job in active)
         return {
@@ -153,7 +159,8 @@ class Queues:
             "pending": len(active) - running,
             "queued": sum(map(self._is_queued, active)),
             "running": running,
-            "scheduler": self._jobs.to_scheduler.connected,
+            "scheduler": self._jobs.to_scheduler.connected or self._jobs.recovering,
+            "text": self._parking.explain(request.get("id", int, 0)),
             "ending": self._jobs.ending,
         }
 
@@ -161,7 +168,12 @@ class Queues:
 
     @request("job-manager.drain")
     def _drain(self, request: Request) -> Any:
+        self._parking.review_soon()
         return self._wait(request, self._draining)
+
+    def _refuse_drains(self) -> None:
+        while self._draining:
+            self._draining.popitem()[0].fail(self._parking.error())
 
     @request("job-manager.idle")
     def _idle(self, request: Request) -> Any:
@@ -177,7 +189,7 @@ class Queues:
         return job.queued_priority > 0 and self._is_started(job.spec.demand.queue)
 
     def _is_busy(self, job: Job) -> bool:
-        return job.state >= RUN or self._is_queued(job)
+        return (job.state >= RUN and not self._jobs.recovering) or self._is_queued(job)
 
     def _on_commit(self, _: Batch) -> None:
         active = self._jobs.active

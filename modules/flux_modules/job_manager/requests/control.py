@@ -34,13 +34,6 @@ def _exception(request: Request) -> tuple[str, str, int]:
     return kind, request.get("note", str, "")[:_MAX_NOTE], severity
 
 
-def _signal_number(request: Request) -> int:
-    number = request.get("signum", int)
-    if not 0 < number < signal.NSIG:
-        raise invalid(f"{number} is not a signal")
-    return number
-
-
 def find_active(jobs: Lifecycle, request: Request) -> Job | None:
     job = jobs.active.get(request.get("id", int))
     return job if job and job.state != INACTIVE else None
@@ -85,9 +78,17 @@ class JobControl:
         await self._jobs.ledger.committed()
         return {"count": len(chosen)}
 
+    def _signal_number(self, request: Request) -> int:
+        number = request.get("signum", int)
+        if not 0 < number < signal.NSIG:
+            raise invalid(f"{number} is not a signal")
+        if self._jobs.recovering:
+            raise invalid("the instance is in recovery mode, and cannot reach any job's tasks")
+        return number
+
     @request("job-manager.kill")
     def _kill(self, request: Request) -> Coroutine[Any, Any, NoReturn] | None:
-        number = _signal_number(request)
+        number = self._signal_number(request)
         if not (job := find_active(self._jobs, request)):
             return explain_absence(self._module, self._jobs, request)
         if job.execution == Execution.NONE:
@@ -97,7 +98,7 @@ class JobControl:
 
     @request("job-manager.killall")
     def _kill_all(self, request: Request) -> dict[str, int]:
-        number = _signal_number(request)
+        number = self._signal_number(request)
         running = [job for job in self._jobs.active.values() if job.execution != Execution.NONE]
         for job in () if request.get("dry_run", bool, False) else running:
             self._jobs.to_exec.put(SignalRun(job.id, number))

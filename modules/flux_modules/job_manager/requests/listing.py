@@ -26,6 +26,7 @@ from flux_common.protocol.job_records import GetLatest, GetPage, GetSummary, Get
 from flux_common.protocol.wire import dumps, loads
 from flux_modules.job_manager.ledger import Batch
 from flux_modules.job_manager.lifecycle import Lifecycle
+from flux_modules.job_manager.parking import Parking
 from flux_modules.job_manager.requests import filters
 from flux_modules.job_manager.requests.filters import Filter, Summary
 from flux_modules.job_manager.stored_jobs import ask_kvs, existing_jobs_held, pages, stored_summary
@@ -87,7 +88,8 @@ def _counts(tallies: list[Tally]) -> dict[str, Any]:
 
 
 class Listing:
-    def __init__(self, module: Module, jobs: Lifecycle) -> None:
+    def __init__(self, module: Module, jobs: Lifecycle, parking: Parking) -> None:
+        self._parking = parking
         self._module = module
         self._jobs = jobs
         self._owner = int(module.host.attrs["security.owner"])
@@ -95,6 +97,7 @@ class Listing:
         #: For each listing under way, the active jobs that may have moved to where it has been.
         self._moved_up: dict[object, set[int]] = {}
         jobs.ledger.listeners.append(self._on_commit)
+        parking.listeners.append(self._refuse_parked)
 
     @request("job-list.list")
     async def _list(self, request: Request) -> dict[str, Any]:
@@ -186,6 +189,8 @@ class Listing:
         job = self._jobs.active.get(jobid)
         if not job or job.stored_state >= state:
             return self._look_up(request, jobid)
+        if jobid in self._parking.parked:
+            raise self._parking.error()
         self._waiters.setdefault(jobid, {})[request] = min(state, constants.FLUX_JOB_STATE_INACTIVE)
         request.on_cancel = partial(self._forget, jobid, request)
         return LATER
@@ -216,6 +221,11 @@ class Listing:
         del self._waiters[jobid][request]
         if not self._waiters[jobid]:
             del self._waiters[jobid]
+
+    def _refuse_parked(self) -> None:
+        for jobid in self._waiters.keys() & self._parking.parked:
+            for waiter in self._waiters.pop(jobid):
+                waiter.fail(self._parking.error())
 
     def _note_moves(self, batch: Batch) -> None:
         moved, ended = [], []

@@ -30,7 +30,8 @@ class Purge:
     def __init__(self, module: Module, jobs: Lifecycle) -> None:
         self._module = module
         self._jobs = jobs
-        module.spawn(self._obey_settings())
+        if not jobs.recovering:
+            module.spawn(self._obey_settings())
 
     @request("job-manager.purge")
     async def _purge(self, request: Request) -> dict[str, int]:

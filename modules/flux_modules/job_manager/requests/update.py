@@ -22,6 +22,7 @@ from flux_common.protocol.sched import CheckDemands, SetExpiration
 from flux_modules.job_manager.intake.queues import Queues
 from flux_modules.job_manager.job import RUN, SCHED, Context, Job, merged, updated
 from flux_modules.job_manager.lifecycle import Lifecycle, priority_context
+from flux_modules.job_manager.parking import Parking
 from flux_modules.job_manager.requests.control import explain_absence, find_active
 
 MAX_MEMO = 1 << 16
@@ -30,7 +31,8 @@ _QUEUE = "attributes.system.queue"
 
 
 class JobEditing:
-    def __init__(self, module: Module, jobs: Lifecycle, queues: Queues) -> None:
+    def __init__(self, module: Module, jobs: Lifecycle, queues: Queues, parking: Parking) -> None:
+        self._parking = parking
         self._queues = queues
         self._module = module
         self._jobs = jobs
@@ -71,6 +73,8 @@ class JobEditing:
 
     async def _check(self, spec: Spec, entering: bool) -> None:
         self._queues.check(spec, entering)
+        if self._jobs.recovering:
+            return  # The job will not run on these nodes.
         try:
             (reason,) = await self._module.rpc("sched.check", CheckDemands([spec.demand]))
         except OSError:
@@ -87,15 +91,17 @@ class JobEditing:
 
     @event("instance.expiration")
     def _on_deadline(self, _: Any) -> None:
-        """The time limit of the job that this instance is has been changed."""
+        """The time limit of the allocation that this instance runs in has been changed."""
         jobs = self._jobs
-        jobs.deadline = float(self._module.host.attrs["resource.expiration"])
+        if jobs.recovering:
+            return
+        jobs.deadline = float(self._module.host.attrs.get("resource.expiration") or 0)
         for job in list(jobs.active.values()):
             before = job.expiration if job.state == RUN else None
             job.deadline = jobs.deadline
             if before is not None and job.expiration != before:
                 self._expiration_moved(job)
-            jobs.advance(job)  # It may have left the queue when the old limit passed.
+        self._parking.follow_new_end()
 
     def _expiration_moved(self, job: Job) -> None:
         began, jobs = job.times["t_run"], self._jobs

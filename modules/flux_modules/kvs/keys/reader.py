@@ -17,7 +17,7 @@ Links are followed once, at the start. A job is not purged while one of its keys
 
 import asyncio
 import errno
-from collections.abc import AsyncIterator, Hashable, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -124,6 +124,8 @@ class Readers:
         self.version = keys.tree.version
         #: By subject: a stored key, or the id of the job whose end also ends the watch.
         self.waiting: dict[Hashable, dict[asyncio.Event, None]] = {}
+        #: Gets the job of a watch that has caught up, and may end the watch by raising.
+        self.before_waiting: Callable[[int | None], None] = lambda _: None
 
     def committed(self, version: int, subjects: Iterable[Hashable]) -> None:
         """Wake those who wait for the subjects that a commit has changed."""
@@ -178,7 +180,8 @@ class Readers:
                 yield response
             while not cursor.finished:
                 page.changes.clear()
-                if cursor.caught_up:
+                if cursor.caught_up and not changed.is_set():
+                    self.before_waiting(cursor.jobid)
                     await changed.wait()
                 changed.clear()
                 page = await self._storage.read(cursor.advance)

@@ -1,0 +1,25 @@
+"""Ends the watches of jobs that cannot get any further in this instance."""
+
+from flux_common.errors import JOB_IS_PARKED
+from flux_common.module import Request, request
+from flux_common.protocol.job_records import ParkedJobs
+from flux_common.protocol.messages import expect
+from flux_modules.kvs.keys.reader import Readers
+
+
+class ParkedWatches:
+    def __init__(self, readers: Readers) -> None:
+        self._readers = readers
+        self._ids: set[int] = set()
+        self._sentence = ""
+        readers.before_waiting = self._refuse_if_parked
+
+    @request("kvs.jobs-parked")
+    def _replace(self, request: Request) -> None:
+        ids, self._sentence = expect(ParkedJobs, request.payload)
+        self._ids = set(ids)
+        self._readers.committed(self._readers.version, ids)
+
+    def _refuse_if_parked(self, jobid: int | None) -> None:
+        if jobid in self._ids:
+            raise OSError(JOB_IS_PARKED, self._sentence)
