@@ -4,6 +4,7 @@ import asyncio
 import errno
 import os
 import shutil
+import socket
 import subprocess
 import sys
 
@@ -18,6 +19,7 @@ import flux.aio
 from flux.constants import FLUX_RPC_NORESPONSE
 from flux.uri import FluxURIResolver
 from flux_common.host.contact import SECRET_FILE, read_contact, write_contact
+from flux_common.protocol.door import WINDOW, Bridge
 
 
 class Campaign:
@@ -163,6 +165,28 @@ def test_large_messages_cross_the_door_whole(shared):
         assert handle.rpc("broker.ping", {"pad": value}).get()["pad"] == value
 
 
+def test_a_writer_waits_for_a_reader_beyond_the_door():
+    (writer, near), (reader, far) = socket.socketpair(), socket.socketpair()
+    with writer, near, reader, far:
+        bridges = [
+            Bridge(near, lambda packet: bridges[1].receive(packet)),
+            Bridge(far, lambda packet: bridges[0].receive(packet)),
+        ]
+        data, sent = os.urandom(8 * WINDOW), 0
+        with pytest.raises(BlockingIOError):
+            while sent < len(data):
+                sent += writer.send(data[sent : sent + 4096], socket.MSG_DONTWAIT)
+                bridges[0].read()
+        writer.close()
+        received = b""
+        while piece := reader.recv(WINDOW):
+            received += piece
+            bridges[1].write()
+            while bridges[0].read():
+                pass
+        assert received == data[:sent] and sent >= WINDOW
+
+
 def test_what_a_client_sent_just_before_it_exited_arrives(shared):
     code = f"""if True:
         import flux, os
@@ -227,6 +251,9 @@ def test_commands_see_only_the_nodes_that_are_there(shared):
     assert shared.flux("overlay", "parentof", "2") == "0"
     assert "no rank 1: the instance now has 0,2" in shared.refusal("overlay", "lookup", "1")
     assert shared.flux("hostlist", "--count", "instance") == "2"
+    assert shared.flux("getattr", "hostlist") == shared.flux("hostlist", host, host)
+    size = shared.run("flux", "getattr", "size")
+    assert size.stdout == "3\n" and "every rank ever given" in size.stderr
     assert shared.flux("uptime").endswith("size 2")
     assert "2!broker.ping" in shared.flux("ping", "--count=1", "2")
     assert shared.flux("jobs", "-ano", "{nodelist}", "--include=1") == host
