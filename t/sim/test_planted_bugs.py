@@ -6,17 +6,22 @@ from functools import partial
 
 import pytest
 import test_plots
+import test_served_plots
 from simulator.scenario import Scenario
+from simulator.served import ServedScenario
 from simulator.world import Violation
 
 from flux_broker.overlay import membership
 from flux_broker.overlay.events import Events
 from flux_broker.router import Router
+from flux_broker.served.node import _NodeOverlay
 from flux_common.protocol.launcher import CutShort, Finished, Terminate
 from flux_common.protocol.sched import Free
 from flux_common.protocol.sequence import Sequence
 from flux_launcher.launch.local_launch import LocalLaunch
 from flux_launcher.streams.streams import Streams
+from flux_modules.job_exec.adoption.agent import KeepingAgent
+from flux_modules.job_exec.adoption.channel import AdoptingChannel
 from flux_modules.job_exec.channel import Channel
 from flux_modules.job_exec.runs.doubt import Doubt
 from flux_modules.job_exec.runs.real_run import RealRun
@@ -26,12 +31,12 @@ from flux_modules.job_manager.ledger import Ledger
 from flux_modules.job_manager.lifecycle import Outbox
 
 
-def assert_caught(promise, fault):
+def assert_caught(promise, fault, kind=Scenario):
     """Some seed, with only that kind of fault, shows the promise broken."""
     others = set()
     for seed in range(300):
         try:
-            Scenario(seed).run(partial(Scenario.random_plot, only=fault))
+            kind(seed).run(partial(kind.random_plot, only=fault))
         except Violation as violation:
             if re.match(promise, str(violation)):
                 return
@@ -188,3 +193,32 @@ def test_the_last_report_to_arrive_is_believed(plant):
     story = test_plots.test_a_late_report_from_a_slow_ancestor_does_not_steal_the_route.story
     with pytest.raises((Violation, AssertionError), match=r"\[0, 1, 3\]|up or gone"):
         Scenario(0).run(story)
+
+
+def test_a_node_obeys_the_start_that_a_new_leader_repeats(plant):
+    @plant(KeepingAgent)
+    def _rewind(real, agent):
+        for launch in agent._launches.values():
+            launch.obeyed.clear()
+        return real(agent)
+
+    assert_caught("no task starts twice|a core runs one job", "kill_leader", ServedScenario)
+
+
+def test_a_new_leader_stores_output_that_the_last_one_has_stored(plant):
+    @plant(AdoptingChannel)
+    def _take(real, channel, number, reports):
+        channel._output_stored = 0
+        real(channel, number, reports)
+
+    assert_caught("all output is stored once", "kill_leader", ServedScenario)
+
+
+def test_a_node_does_not_say_when_its_time_is_up(plant):
+    @plant(_NodeOverlay)
+    def report_end(real, overlay, ends_at):
+        pass
+
+    story = test_served_plots.test_a_job_waits_for_a_node_that_has_time_for_it.story
+    with pytest.raises(Violation, match="no job starts on a node that has no time for it"):
+        ServedScenario(0).run(story)

@@ -17,7 +17,7 @@ from flux_modules.sched.pool import Pool
 CHAIN = Shape(size=4, fanout=1, cores=1)
 
 
-def plot(seeds=3):
+def plot(seeds=3, kind=Scenario):
     def make_test(story):
         async def whole(scenario):
             await story(scenario)
@@ -25,7 +25,7 @@ def plot(seeds=3):
 
         @pytest.mark.parametrize("seed", range(seeds))
         def test(seed):
-            Scenario(seed).run(whole)
+            kind(seed).run(whole)
 
         test.story = whole
         return test

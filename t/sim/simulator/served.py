@@ -4,6 +4,7 @@ The loss of a leader excuses nothing here, except for tasks on the leader's own 
 """
 
 import asyncio
+import itertools
 import math
 
 from simulator import invariants
@@ -32,7 +33,9 @@ class ServedUsers(Users):
         """More jobs last for a while, and more have a limit that a node must have time for."""
         job, world = super()._invent(), self._world
         if world.chance(0.5):
-            job.script.seconds = world.span(0.5, 15)
+            job.script.seconds, job.script.lines = world.span(0.5, 15), world.random.randint(1, 8)
+        if world.chance(0.3):
+            job.script.puts, job.to_file = 10, world.chance(0.5)
         if not job.time_limit and world.chance(0.4):
             job.time_limit = world.span(3, 100)
         return job
@@ -46,6 +49,14 @@ class ServedFaults(Faults):
     def __init__(self, scenario):
         super().__init__(scenario)
         self._succession = asyncio.Lock()
+
+    async def _at_random_point(self, fault):
+        """Most faults wait for a task to start, since adoption has no work before then."""
+        if self._world.chance(0.7):
+            scripts, deadline = self._scenario.scripts.values(), self._world.now + 5
+            while self._world.now < deadline and not any(script.starts for script in scripts):
+                await asyncio.sleep(0.02)
+        await super()._at_random_point(fault)
 
     def _can_come(self, fault):
         """Much can happen to the nodes while there is no leader, too."""
@@ -235,7 +246,7 @@ class ServedScenario(Scenario):
         invariants.time_limit_was_kept(record, self.faults.seconds_held_up)
 
     def _check_brokers(self):
-        for subscriber in self.users.subscribers[0]:
+        for subscriber in itertools.chain(*self.users.subscribers):
             seen = subscriber.events
             require(len(set(seen)) == len(seen), "an event comes once", seen)
         for group in self.allocation.groups:
