@@ -5,8 +5,8 @@ skip_all_without_slurm() {
 	skip_all_unless "Slurm is not installed" sh -c 'which slurmctld && which slurmd && which srun'
 }
 
-# start_slurm N: the controller runs on front, and a slurmd on each of host0 to host(N-1). Their
-# files go in each host's own $TMPDIR, or those of Slurm's PMIx plugin would collide.
+# start_slurm N [LINE OF slurm.conf]: the controller runs on front, and a slurmd on each of host0 to
+# host(N-1). Their files go in each host's own $TMPDIR, or those of Slurm's PMIx plugin would collide.
 start_slurm() {
 	[ -d /run/hosts ] && mkdir /run/slurm && cat >/run/slurm/slurm.conf <<-EOF || return
 		ClusterName=test
@@ -29,6 +29,7 @@ start_slurm() {
 		SlurmdPidFile=/run/slurm/%n.pid
 		NodeName=host[0-$(($1 - 1))] CPUs=2
 		PartitionName=all Nodes=ALL Default=YES
+		$2
 	EOF
 	export SLURM_CONF=/run/slurm/slurm.conf
 	slurmctld -D >slurmctld.log 2>&1 &

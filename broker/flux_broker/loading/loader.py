@@ -77,7 +77,12 @@ class Loader:
         self._spawn = builtin.spawn
         self._host = host = builtin.host
         self._router = router
-        self._listings = [m for m in catalogue() if host.rank == 0 or m.ranks == "all"]
+        roles = {
+            "all": True,
+            "leader": not host.rank,
+            "served-leader": host.served and not host.rank,
+        }
+        self._listings = [listing for listing in catalogue() if roles[listing.ranks]]
         self._loaded: dict[str, ModulePort] = {}
         self._user_modules: dict[str, UserModule] = {}
         self._one_at_a_time = asyncio.Lock()

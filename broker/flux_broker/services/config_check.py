@@ -8,7 +8,7 @@ from flux_common.formats.config.queues import parse_queues
 from flux_common.formats.config.resources import parse_resource_config
 from flux_common.formats.config.settings import kill_timeouts, purge_limits
 
-_OURS = ("bootstrap", "exec", "job-manager", "policy", "queues", "resource", "tbon")
+_OURS = ("bootstrap", "exec", "job-manager", "policy", "provision", "queues", "resource", "tbon")
 _FLUX_CORES = (
     *("access", "fake-resources", "heartbeat", "ingest", "kvs", "sdexec", "systemd"),
     *("sched-fluxion-qmanager", "sched-fluxion-resource"),
@@ -19,6 +19,10 @@ def check_config(config: dict[str, Any]) -> None:
     """Refuse a key of our own tables that is unknown, or has a bad value."""
     for parse in (parse_queues, parse_resource_config, kill_timeouts, purge_limits):
         parse(config)
+    if "provision" in config:
+        from flux_common.formats.config.provision import parse_provision_config
+
+        parse_provision_config(config)
     attributes.initial(attributes.configured(config))
 
 

@@ -28,7 +28,7 @@ _SECTIONS = {
     "Start and reach instances": "start serve join shutdown proxy uri broker keygen",
     "Run jobs": "run submit bulksubmit batch alloc",
     "Follow and control jobs": "jobs top watch cancel job update pgrep pkill pstree",
-    "Resources and queues": "resource queue hostlist R",
+    "Resources and queues": "resource queue provision hostlist R",
     "Share data, and run on nodes": "kvs archive exec event",
     "Look into an instance": (
         "uptime overlay ping dmesg logger config module getattr setattr lsattr"

@@ -1,0 +1,358 @@
+"""Carries out what the pools decide, and keeps them in the KVS for the next leader.
+
+    provision.add      {system, time_limit, ...: see ``settings``} -> {name}
+    provision.list     -> {pools: [see ``report``]}
+    provision.pause    {name}
+    provision.resume   {name}
+    provision.remove   {name, force}
+    provision.why      -> {text}
+
+While there is no pool, the module has no timer and follows no stream.
+"""
+
+import asyncio
+import errno
+import json
+import syslog
+from collections import defaultdict
+from typing import Any
+
+from flux_common.errors import describe, invalid
+from flux_common.formats.config.provision import built_in_systems, parse_provision_config
+from flux_common.formats.config.queues import parse_queues
+from flux_common.formats.config.resources import parse_resource_config
+from flux_common.formats.fields import refusal
+from flux_common.module import Module, Request, Subscription, request
+from flux_common.module.stored import read_stored
+from flux_common.protocol.kvs import Change
+from flux_common.protocol.membership import BrokerInfo, MembershipChange
+from flux_common.protocol.messages import unreachable
+from flux_common.protocol.sched import Waiting
+from flux_common.protocol.wire import dumps, loads
+from flux_modules.provision import batch, report
+from flux_modules.provision.pool import Allocation, Cancel, Nodes, Pool, Query, Record, Submit
+from flux_modules.provision.runner import Outcome, one_line
+from flux_modules.provision.settings import parse_settings
+
+_KEY = "checkpoint.provision"
+# How often the waiting jobs are counted. That asks the scheduler, and never the batch system.
+_PLAN_SECONDS = 1.0
+# A leader that hands over waits this long for a command, to spare the next one the doubt.
+_HANDOVER_SECONDS = 5.0
+
+
+class Provision(Module):
+    async def start(self, args: list[str]) -> None:
+        self._pools: dict[str, Pool] = {}
+        await super().start(args)
+        #: Held while a pool's command runs and its result is taken in, so its steps never overlap.
+        self._turns: dict[Pool, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._adding = asyncio.Lock()
+        self._up: dict[str, dict[int, BrokerInfo]] = {}
+        self._allocation_of: dict[int, str] = {}
+        self._detached: set[int] = set()
+        self._described: dict[frozenset[str], set[str]] = defaultdict(set)
+        self._members_known = asyncio.Event()
+        self._members: Subscription | None = None
+        self._planner: asyncio.Task[None] | None = None
+        self._is_passive = self.host.attrs.get("broker.recovery") == "1"
+        self._stored_text = "[]"
+        timings = parse_provision_config(self.host.config).timings
+        for stored in await read_stored(self, _KEY) or []:
+            try:
+                pool = Pool.restored(stored, timings, self.now())
+            except (KeyError, TypeError) as problem:
+                raise invalid(f"the KVS key {_KEY} is damaged: {problem!r}") from None
+            self._pools[pool.settings.name], self._stored_text = pool, ""
+        self._start_planning()
+
+    async def drain(self) -> None:
+        if self._is_passive:
+            return
+        self._is_passive = True
+        if self.host.ending and not self.host.handing_over:
+            await asyncio.gather(*map(self._close, list(self._pools.values())))
+        elif self._pools:
+            turns = [self.spawn(self._wait_for_turn(pool)) for pool in self._pools.values()]
+            await asyncio.wait(turns, timeout=_HANDOVER_SECONDS)
+        await self._try_to_store()
+
+    def stats(self) -> dict[str, Any]:
+        allocations = sum(len(pool.allocations) for pool in self._pools.values())
+        return {"pools": len(self._pools), "allocations": allocations}
+
+    # Requests
+
+    @request("provision.add")
+    async def _add(self, request: Request) -> dict[str, str]:
+        async with self._adding:
+            config = parse_provision_config(self.host.config)
+            systems, token = built_in_systems() | config.systems, self.host.machine.token()
+            settings = parse_settings(request.payload, systems, set(self._pools), token)
+            pool = Pool(settings, config.timings, Record())
+            self._check_active()
+            if command := batch.check(settings, self.host.attrs["statedir"]):
+                if error := (await self._run(command, pool)).error:
+                    raise refusal(error)
+                self._check_active()
+            self._pools[settings.name] = pool
+            try:
+                async with self._turns[pool]:  # It takes no step until it is stored.
+                    await self._store()
+            except OSError:
+                self._forget(pool)
+                raise
+        self._start_planning()
+        return {"name": settings.name}
+
+    @request("provision.list")
+    def _list(self, _: Request) -> dict[str, Any]:
+        return {"pools": [report.row(pool, self.now()) for pool in self._pools.values()]}
+
+    @request("provision.why")
+    def _why(self, _: Request) -> dict[str, str]:
+        return {"text": report.why(list(self._pools.values()), self.now())}
+
+    @request("provision.pause")
+    async def _pause(self, request: Request) -> None:
+        self._named(request).pause("by 'flux provision pause'")
+        await self._store()
+
+    @request("provision.resume")
+    async def _resume(self, request: Request) -> None:
+        if (pool := self._named(request)).record.is_removed:
+            raise invalid(f"the pool {pool.settings.name} has been removed")
+        pool.resume()
+        await self._store()
+
+    @request("provision.remove")
+    async def _remove(self, request: Request) -> None:
+        pool = self._named(request)
+        pool.record.is_removed = True
+        await self._try_to_store()
+        error = await self._cancel_all(pool)
+        if request.get("force", bool, False) or not pool.allocations:
+            self._forget(pool)
+        await self._store()
+        if error and pool.settings.name in self._pools:
+            advice = "It keeps trying, unless you remove it with --force"
+            raise refusal(
+                f"{pool.settings.name} could not cancel its allocations: {error}. {advice}"
+            )
+
+    def _named(self, request: Request) -> Pool:
+        self._check_active()
+        if (name := request.get("name", str)) not in self._pools:
+            raise OSError(errno.ENOENT, f"there is no pool named {name[:100]!r}")
+        return self._pools[name]
+
+    def _check_active(self) -> None:
+        if self._is_passive:
+            raise OSError(
+                errno.EROFS, "pools cannot be changed: the instance is ending, or in recovery"
+            )
+
+    # Planning
+
+    def _start_planning(self) -> None:
+        if self._pools and not self._is_passive and (not self._planner or self._planner.done()):
+            self._members = self._members or Subscription(self, "overlay.members", self._on_members)
+            self._planner = self.spawn(self._keep_planning())
+
+    def _on_members(self, change: MembershipChange) -> None:
+        for rank in (*change.lost, *change.detached):
+            if name := self._allocation_of.pop(rank, ""):
+                del self._up[name][rank]
+                if not self._up[name]:
+                    del self._up[name]
+        self._detached.difference_update(change.lost)
+        self._detached.update(change.detached)
+        self._detached.difference_update(change.up)
+        for rank, node in change.up.items():
+            if node.allocation:
+                self._allocation_of[rank] = node.allocation
+                self._up.setdefault(node.allocation, {})[rank] = node
+        self._members_known.set()
+
+    async def _keep_planning(self) -> None:
+        self._described.clear()
+        for node in parse_resource_config(self.host.config).nodes or ():
+            self._described[frozenset(node.properties)].add(node.host)
+        await self._members_known.wait()
+        while self._pools and not self._is_passive:
+            await self._plan()
+            for pool in self._pools.values():
+                if not self._turns[pool].locked():
+                    self.spawn(self._take_steps(pool))
+            await self._try_to_store()
+            await asyncio.sleep(_PLAN_SECONDS)
+
+    async def _plan(self) -> None:
+        try:
+            # In this order, no job that has made a node busy is counted as waiting too.
+            wants_busy = any(pool.awaits_first_job for pool in self._pools.values())
+            busy = await self.rpc("job-manager.allocated") if wants_busy else ()
+            waiting: list[Waiting] = await self.rpc("sched.waiting")
+        except OSError:
+            busy, waiting = (), []  # With one of those modules unloaded, no job could use a node.
+        if any(demand.queue for demand, _ in waiting):
+            waiting = self._with_queue_requirements(waiting)
+        nodes = Nodes(self._up, self._detached, busy, self._described)
+        for pool in self._pools.values():
+            waiting = pool.plan(waiting, nodes, self.now())
+
+    def _with_queue_requirements(self, waiting: list[Waiting]) -> list[Waiting]:
+        queues, completed = parse_queues(self.host.config).by_name, []
+        for demand, jobs in waiting:
+            if (queue := queues.get(demand.queue)) and queue.requires:
+                constraint = ("and", ("properties", *queue.requires), demand.constraint)
+                demand = demand._replace(constraint=constraint)
+            completed.append(Waiting(demand, jobs))
+        return completed
+
+    # Steps
+
+    async def _take_steps(self, pool: Pool) -> None:
+        async with self._turns[pool]:
+            while self._is_in_use(pool):
+                match step := pool.next_step(self.now()):
+                    case None:
+                        break
+                    case Query():
+                        await self._query(pool)
+                    case Submit():
+                        await self._submit(pool, step.name)
+                    case Cancel():
+                        await self._cancel(pool, step.allocations)
+                    case _:
+                        unreachable(step)
+        if pool.record.is_removed and not pool.allocations:
+            self._forget(pool)
+            await self._try_to_store()
+
+    def _is_in_use(self, pool: Pool) -> bool:
+        return pool in self._pools.values() and not (self._is_passive or self.host.ending)
+
+    async def _submit(self, pool: Pool, name: str) -> None:
+        try:
+            await self._store(sync=True)
+        except OSError as error:
+            pool.on_not_stored(name, describe(error), self.now())
+            self._log_failure(pool)
+            return
+        outcome = await self._run(
+            batch.submit(pool.settings, name, self.host.attrs["statedir"]), pool
+        )
+        if outcome.error:
+            pool.on_submit_failed(name, outcome.error, outcome.finished, self.now())
+            self._log_failure(pool)
+        else:
+            pool.on_submitted(name, jobid := batch.submitted_id(outcome.output), self.now())
+            self.log(syslog.LOG_INFO, f"{pool.settings.name}: submitted {name} as job {jobid}")
+
+    async def _query(self, pool: Pool) -> None:
+        asked_at = self.now()
+        outcome = await self._run(batch.query(pool.settings), pool)
+        if outcome.error:
+            pool.on_query_failed(outcome.error, self.now())
+            return
+        listed = batch.listing(pool.settings, outcome.output)
+        if failed := pool.on_listing(listed, asked_at, self.now()):
+            await self._quote_log(pool, failed[-1])
+            self._log_failure(pool)
+
+    async def _quote_log(self, pool: Pool, name: str) -> None:
+        directory, failure = self.host.attrs["statedir"], pool.record.failure
+        outcome = await self._run(batch.end_of_log(pool.settings, name, directory), pool)
+        if pool.record.failure != failure:
+            return
+        if outcome.error:
+            pool.record.failure += (
+                f", and left no log: it never ran, or its nodes cannot see {directory}"
+            )
+        elif last_lines := one_line(outcome.output):
+            pool.record.failure += f". {batch.log_path(name, directory)} ends with: {last_lines}"
+
+    async def _cancel(self, pool: Pool, allocations: list[Allocation]) -> None:
+        ids = [allocation.id for allocation in allocations]
+        outcome = await self._run(batch.cancel(pool.settings, ids), pool)
+        pool.on_cancel(allocations, outcome.error, self.now())
+        result = f"could not be cancelled: {outcome.error}" if outcome.error else "cancelled"
+        self.log(syslog.LOG_INFO, f"{pool.settings.name}: job {', '.join(ids)} {result}")
+
+    async def _cancel_all(self, pool: Pool) -> str:
+        """Returns why some allocations may be left, or nothing if none is."""
+        async with self._turns[pool]:
+            if pool.allocations or self.now() < pool.record.watch_until:
+                await self._query(pool)
+            # If the query has failed, a cancel may still work.
+            if not (known := [each for each in pool.allocations.values() if each.id]):
+                return pool.trouble if pool.allocations else ""
+            await self._cancel(pool, known)
+            error = pool.trouble
+            await self._query(pool)
+            # A cancel also fails for a job that has just ended by itself.
+            return error if pool.allocations else ""
+
+    async def _close(self, pool: Pool) -> None:
+        pool.is_closing = True
+        if error := await self._cancel_all(pool):
+            left = ", ".join(each.id or each.name for each in pool.allocations.values())
+            text = (
+                f"{pool.settings.name}: cancel these jobs yourself: {left}. We could not: {error}"
+            )
+            self.log(syslog.LOG_ERR, text)
+
+    async def _wait_for_turn(self, pool: Pool) -> None:
+        async with self._turns[pool]:
+            pass
+
+    def _forget(self, pool: Pool) -> None:
+        if self._pools.get(pool.settings.name) is pool:
+            del self._pools[pool.settings.name]
+        self._turns.pop(pool, None)
+
+    def _log_failure(self, pool: Pool) -> None:
+        paused = f" The pool was paused {pool.record.paused}." if pool.record.paused else ""
+        self.log(syslog.LOG_ERR, f"{pool.settings.name}: {pool.record.failure}.{paused}")
+
+    async def _run(self, command: batch.Command, pool: Pool) -> Outcome:
+        answer: asyncio.Future[Outcome] = self.host.loop.create_future()
+
+        def end(outcome: Outcome) -> None:
+            if not answer.done():
+                answer.set_result(outcome)
+
+        def cut_short(how: str) -> None:
+            end(Outcome(error=f"{command.words[0]} {how}", finished=False))
+
+        helper = self.host.machine.start_helper(
+            "flux_modules.provision.runner",
+            lambda body: end(Outcome(*loads(body))),
+            lambda: cut_short("was killed"),
+        )
+        limit = pool.timings.command_timeout
+        timer = self.after(limit, lambda: cut_short(f"did not finish within {limit:g} seconds"))
+        try:
+            helper.send(dumps(command))
+            return await answer
+        finally:
+            timer.cancel()
+            helper.close()
+
+    # Storage
+
+    async def _store(self, sync: bool = False) -> None:
+        text = json.dumps([pool.stored() for pool in self._pools.values()])
+        if text != self._stored_text or sync:
+            self._stored_text = ""
+            change = (_KEY, Change.PUT.value, text.encode())
+            await self.rpc("kvs.commit", {"changes": [change], "sync": sync})
+            self._stored_text = text
+
+    async def _try_to_store(self) -> None:
+        """Only a submission has to wait for the disk. All else is learned again if it is lost."""
+        try:
+            await self._store()
+        except OSError as error:
+            self.log(syslog.LOG_DEBUG, f"cannot store the pools: {describe(error)}")
