@@ -1,7 +1,7 @@
 """The job manager takes jobs in, and moves them through the states of RFC 21.
 
-Read ``job`` first: all that a job is follows from its events, and ``Job.apply`` says how. A new
-event is added there. Then read ``ledger``, which commits events, and ``lifecycle``, which acts on
-them. ``scheduling`` and ``execution`` talk to the scheduler and to job-exec. New jobs come in
-through ``intake``, and ``requests`` serves what users ask about jobs that exist.
+Read ``job`` first: all that a job is follows from its events, and ``Job.apply`` says how. Then read
+``ledger``, which commits events, and ``lifecycle``, which acts on them. ``scheduling`` and
+``execution`` talk to the scheduler and to job-exec. New jobs come in through ``intake``, and
+``requests`` serves users' other requests. To post a new event, see ``_memo`` in its ``update``.
 """

@@ -14,7 +14,7 @@ The pass goes on until no group is ready or no core is free. A group is *parked*
 nobody, while its queue is stopped or it is *stranded*: too large for all the nodes that are up.
 
 To add a scheduling policy, add it to ``QueuePolicy``; mypy then asks for it in ``allows_backfill``.
-The order of jobs is ``key_of`` in ``groups.py``, and the choice of nodes is ``Pool.match``.
+A job's place in line is fixed in ``enqueue``, by ``key_of``. ``Pool.match`` chooses its nodes.
 """
 
 import math
