@@ -122,6 +122,7 @@ def test_a_report_that_cannot_be_sent(tmp_path, line, cause):
         ("Credit",),
         ("Write", 1, "no stream", b""),
         ("LeaveBarrier",),
+        ("UnheardOf",),
     ],
 )
 def test_an_order_that_makes_no_sense(tmp_path, order):

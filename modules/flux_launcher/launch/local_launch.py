@@ -102,7 +102,7 @@ class LocalLaunch:
         launches: dict[int, "LocalLaunch"],
     ) -> None:
         self.context = context
-        self.loop = GuardedLoop(system.loop, self._on_fault)
+        self.loop = GuardedLoop(system.loop, self.on_fault)
         self.began = system.clock.monotonic()
         self.tasks: list[Task] = []
         self._system = system
@@ -348,7 +348,7 @@ class LocalLaunch:
 
     # Faults
 
-    def _on_fault(self, error: Exception) -> None:
+    def on_fault(self, error: Exception) -> None:
         if not self._first_fault:
             self.fail(fault_note(error))
         self.abort(error)
