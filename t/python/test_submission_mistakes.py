@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from flux.job._building.directives import find_directives
-from flux.job._building.environment import Environment
+from flux.job._building.environment import EnvironmentRules
 from flux.job._building.values import BuildContext
 from flux.util import get_treedict
 from flux_cmd.framework import cli, dispatch
@@ -318,7 +318,7 @@ def test_any_rules_give_an_environment_or_name_a_rule(rules):
     rules = [rule for rule in rules if not rule.startswith("^")]
     try:
         with mock.patch.dict(os.environ, {"A": "a"}, clear=True):
-            environment = Environment(rules, BuildContext(print))
+            environment = EnvironmentRules(rules, BuildContext(print))
     except ValueError as error:
         assert str(error).startswith("--env=")
     else:

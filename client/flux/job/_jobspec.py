@@ -44,14 +44,6 @@ class JobspecV1(Jobspec):
             raise ValueError("attributes.system.duration is a required key, and must be a number")
 
     @classmethod
-    def _from_parts(
-        cls: type[_J], command: Sequence[str], resources: list[Table], count: Table
-    ) -> _J:
-        check_command(command)
-        tasks = [{"command": list(command), "slot": "task", "count": count}]
-        return cls(resources, tasks, {"system": {"duration": 0}})
-
-    @classmethod
     def from_command(
         cls: type[_J],
         command: Sequence[str],
@@ -83,7 +75,9 @@ class JobspecV1(Jobspec):
             if num_tasks % num_nodes:
                 count = {"total": num_tasks}
         resources = _resources(num_nodes, slots, cores_per_task, gpus_per_task, exclusive)
-        jobspec = cls._from_parts(command, resources, count)
+        check_command(command)
+        tasks = [{"command": list(command), "slot": "task", "count": count}]
+        jobspec = cls(resources, tasks, {"system": {"duration": 0}})
         jobspec.environment = user_environment() if environment is None else environment
         properties = {
             "duration": duration,

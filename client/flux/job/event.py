@@ -68,13 +68,13 @@ class JobException(Exception):
         return f"job.exception: type={self.type}: {self.note}"
 
 
-class _EventLines:
-    """Makes events of the responses of ``kvs.read``, which may split a line anywhere."""
-
-    def __init__(self) -> None:
+class JobEventWatchFuture(RPC[Flux]):
+    def __init__(self, flux_handle: Flux, read_request: dict[str, Any]) -> None:
         self._partial = b""
+        super().__init__(flux_handle, "kvs.read", read_request, flags=FLUX_RPC_STREAMING)
 
-    def feed(self, payload: dict[str, Any]) -> list[EventLogEvent]:
+    def _decode(self, payload: Any) -> list[Any]:
+        """Make events of a response of ``kvs.read``, which may split a line anywhere."""
         data = b"".join([self._partial, *(change[2] for change in payload["changes"])])
         lines = io.BytesIO(data).readlines()  # Several times as fast as split, on long lines.
         self._partial = lines.pop() if lines and not data.endswith(b"\n") else b""
@@ -85,15 +85,6 @@ class _EventLines:
         except (ValueError, TypeError, KeyError):
             pass
         raise invalid("the key does not hold an eventlog")
-
-
-class JobEventWatchFuture(RPC[Flux]):
-    def __init__(self, flux_handle: Flux, read_request: dict[str, Any]) -> None:
-        self._lines = _EventLines()
-        super().__init__(flux_handle, "kvs.read", read_request, flags=FLUX_RPC_STREAMING)
-
-    def _decode(self, payload: Any) -> list[Any]:
-        return self._lines.feed(payload)
 
     def get_event(self, autoreset: bool = True) -> EventLogEvent | None:
         """The next event, or None when the log has ended."""

@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from flux.core.handle import Flux
@@ -40,19 +40,11 @@ class JournalEvent(EventLogEvent):
         return f"{self.jobid}: {self.timestamp:.5f} {self.name} {self.context_string}".rstrip()
 
 
-def _events(job: dict[str, Any]) -> list[JournalEvent]:
-    def attached(key: str, belongs: bool) -> Any:
-        return json.loads(job[key]) if belongs and key in job else None
-
-    return [
-        JournalEvent(
-            job["id"],
-            event_of(timestamp, name, context),
-            attached("jobspec", name == "submit"),
-            attached("R", name == "alloc"),
-        )
-        for timestamp, name, context in job["events"]
-    ]
+def _events(job: dict[str, Any]) -> Iterator[JournalEvent]:
+    for timestamp, name, context in job["events"]:
+        jobspec = json.loads(job["jobspec"]) if name == "submit" and "jobspec" in job else None
+        resources = json.loads(job["R"]) if name == "alloc" and "R" in job else None
+        yield JournalEvent(job["id"], event_of(timestamp, name, context), jobspec, resources)
 
 
 class JournalStream(RPC[Flux]):

@@ -205,10 +205,7 @@ class JobList:
         terms += [{key: _names(value)} for key, value in names.items() if value]
         terms += [{"or": [{k: [mask]} for k, mask in masks.items() if mask]}, self.constraint or {}]
         request = {"max_entries": int(self.max_entries), "attrs": list(self.attrs)}
-        return request | {
-            "since": self.since,
-            "constraint": {"and": terms},
-        }
+        return request | {"since": self.since, "constraint": {"and": terms}}
 
     def _each(self) -> Iterator[_Job]:
         """The jobs that pass the conditions, with only a few pages in memory at a time."""

@@ -164,11 +164,8 @@ class JobOutputWatchLines(JobOutputWatch):
         return [self._line(*source, line) for line in lines]
 
     def _last_results(self) -> list[Any]:
-        rests = (
-            (source, _rejoin_characters("".join(parts)))
-            for source, parts in self._unfinished.items()
-        )
-        return [self._line(*source, text) for source, text in rests if text]
+        rests = {source: "".join(parts) for source, parts in self._unfinished.items()}
+        return [self._line(*key, _rejoin_characters(text)) for key, text in rests.items() if text]
 
     def _line(self, stream: str, rank: str, line: str) -> Output:
         label = f"{rank}: " if rank and self._label_lines else ""

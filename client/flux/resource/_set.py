@@ -110,9 +110,6 @@ class ResourceSet:
                 self._nodes[rank] = share
         return self
 
-    def append(self, *args: _R) -> "ResourceSet":
-        return self.add(*args)
-
     def union(self, *args: _R) -> "ResourceSet":
         return self.copy().add(*args)
 
@@ -180,17 +177,11 @@ class ResourceSet:
         ranks = sorted(self._nodes)
         return [ranks[at] for at in self.nodelist.index(hosts, ignore_nomatch)]
 
-    def __or__(self, other: _R) -> "ResourceSet":
-        return self.union(other)
-
-    def __sub__(self, other: _R) -> "ResourceSet":
-        return self.diff(other)
-
-    def __and__(self, other: _R) -> "ResourceSet":
-        return self.intersect(other)
-
-    def __str__(self) -> str:
-        return self.rlist
-
     def __repr__(self) -> str:
         return f"<ResourceSet {self.rlist}>"
+
+    append = add
+    __or__ = union
+    __sub__ = diff
+    __and__ = intersect
+    __str__ = dumps

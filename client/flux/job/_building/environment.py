@@ -25,7 +25,7 @@ _SECOND_SETTING = re.compile(r"[^\s=,;]*[\s,;]+[A-Z_][A-Z0-9_]*=")
 _SHELL_SYNTAX = re.compile(r"""[\s'"`~\u2018\u201c]|[^\s{\[]*:['"~]|.*(\s#|[;\\`]$)""")
 
 
-class Environment:
+class EnvironmentRules:
     """What the rules make of this process's environment.
 
     A value with a ``{{tag}}`` in it goes to ``templates``, to be filled in when a task starts.

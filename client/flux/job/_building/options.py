@@ -195,9 +195,9 @@ class JobOptions(CountingOptions):
         """Follow the rules for the environment and for resource limits. Returns the variables."""
         variables = context.once(user_environment)
         if rules := tuple(self._environment_rules()):
-            from flux.job._building.environment import Environment
+            from flux.job._building.environment import EnvironmentRules
 
-            environment = context.once(Environment, rules, context)
+            environment = context.once(EnvironmentRules, rules, context)
             variables = environment.variables
             if environment.templates:
                 jobspec.setattr_shell_option("env-expand", dict(environment.templates))
