@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 import tomli
@@ -31,7 +32,7 @@ _BLAME_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
-class Listing:
+class BuiltinModule:
     """A built-in module as ``modules.toml`` lists it."""
 
     name: str
@@ -40,15 +41,14 @@ class Listing:
     aliases: list[str] = field(default_factory=list)
 
     def resolve(self) -> type[Module]:
-        path, _, name = self.entry.partition(":")
-        module_class: type[Module] = getattr(import_module(path), name)
+        module_class: type[Module] = resolve_name(self.entry)
         return module_class
 
 
 @cache
-def catalogue() -> list[Listing]:
+def catalogue() -> list[BuiltinModule]:
     text = Path(import_module("flux_etc").__path__[0], "modules.toml").read_text("utf-8")
-    return [Listing(**table) for table in tomli.loads(text)["module"]]
+    return [BuiltinModule(**table) for table in tomli.loads(text)["module"]]
 
 
 class ModulePort(Port):
@@ -77,7 +77,7 @@ class Loader:
         self._spawn = builtin.spawn
         self._host = host = builtin.host
         self._router = router
-        self._listings = [m for m in catalogue() if host.rank == 0 or m.ranks == "all"]
+        self._available = [m for m in catalogue() if host.rank == 0 or m.ranks == "all"]
         self._loaded: dict[str, ModulePort] = {}
         self._user_modules: dict[str, UserModule] = {}
         self._one_at_a_time = asyncio.Lock()
@@ -87,26 +87,26 @@ class Loader:
         return [port.module for port in self._loaded.values()]
 
     async def load_all(self) -> None:
-        for listing in self._listings:
-            await self.load(listing.name, [])
+        for listed in self._available:
+            await self.load(listed.name, [])
 
     async def unload_all(self) -> None:
         self._shutting_down = True
         # Users' modules go first, since they may need the others to finish their work.
         await asyncio.gather(*(module.stop() for module in list(self._user_modules.values())))
         async with self._one_at_a_time:
-            for listing in reversed(self._listings):
-                if listing.name in self._loaded:
-                    await self._unload(listing.name)
+            for listed in reversed(self._available):
+                if listed.name in self._loaded:
+                    await self._unload(listed.name)
 
     async def load(self, name: str, args: list[str]) -> None:
-        listing = self._listing(name)
+        listed = self._find(name)
         async with self._one_at_a_time:
-            self._check_loadable(listing.name)
-            await self._load(listing, args)
+            self._check_loadable(listed.name)
+            await self._load(listed, args)
 
-    async def _load(self, listing: Listing, args: list[str]) -> None:
-        port = ModulePort(self._router, listing.resolve(), listing.name, self._host)
+    async def _load(self, listed: BuiltinModule, args: list[str]) -> None:
+        port = ModulePort(self._router, listed.resolve(), listed.name, self._host)
         module = port.module
         module.restart = lambda blamed: self._spawn(self._restart(port, args, blamed))
         try:
@@ -117,8 +117,8 @@ class Loader:
             await module.stop()
             self._unplug(port)
             raise
-        self._loaded[listing.name] = port
-        self._announce(listing.name)
+        self._loaded[listed.name] = port
+        self._announce(listed.name)
 
     async def _restart(self, port: ModulePort, args: list[str], blamed: bool) -> None:
         name = port.module.name
@@ -132,7 +132,7 @@ class Loader:
                     await asyncio.sleep(_BLAME_SECONDS)
                 else:
                     self._count_fault(name)
-                await self._load(self._listing(name), args)
+                await self._load(self._find(name), args)
             except Exception as error:
                 text = f"exiting, because {name} cannot be started again: {describe(error)}"
                 self._host.log("broker", syslog.LOG_CRIT, text)
@@ -175,17 +175,17 @@ class Loader:
         if name in self._user_modules:
             await self._user_modules[name].stop(kill)
             return
-        name = self._listing(name).name
+        name = self._find(name).name
         async with self._one_at_a_time:
             if name not in self._loaded:
                 raise plain(errno.ENOENT)
             await self._unload(name)
 
-    def _listing(self, name: str) -> Listing:
-        for listing in self._listings:
-            if name == listing.name or name in listing.aliases:
-                return listing
-        known = ", ".join(listing.name for listing in self._listings)
+    def _find(self, name: str) -> BuiltinModule:
+        for listed in self._available:
+            if name == listed.name or name in listed.aliases:
+                return listed
+        known = ", ".join(listed.name for listed in self._available)
         raise OSError(errno.ENOENT, f"no such module; this rank has {known}")
 
     async def _unload(self, name: str) -> None:

@@ -2,6 +2,7 @@
 
 import errno
 from collections.abc import Callable
+from dataclasses import dataclass
 
 MAX_PMI_KEY = 64
 MAX_PMI_VALUE = 1024
@@ -26,6 +27,7 @@ def _check_length(request: bytes) -> None:
         raise OSError(errno.EPROTO, f"a PMI request is over {MAX_PMI_LINE} bytes")
 
 
+@dataclass(eq=False)
 class Server:
     """Serves the ``local_size`` tasks of a program that run on one node. A rank is a task rank.
 
@@ -33,21 +35,15 @@ class Server:
     one. The owner exchanges that with the other nodes and calls ``leave_barrier``.
     """
 
-    def __init__(
-        self,
-        name: str,
-        size: int,
-        local_size: int,
-        values: dict[str, str],
-        send: Callable[[int, bytes], None],
-        on_barrier: Callable[[dict[str, str]], None],
-        on_abort: Callable[[int, int], None],
-    ) -> None:
-        self._local_size = local_size
-        self._values = values
-        self._send = send
-        self._on_barrier = on_barrier
-        self._on_abort = on_abort
+    _name: str
+    _size: int
+    _local_size: int
+    _values: dict[str, str]
+    _send: Callable[[int, bytes], None]
+    _on_barrier: Callable[[dict[str, str]], None]
+    _on_abort: Callable[[int, int], None]
+
+    def __post_init__(self) -> None:
         self._new_values: dict[str, str] = {}
         self._partial: dict[int, bytes] = {}
         #: The ranks that are in the barrier, and those between init and finalize.
@@ -64,8 +60,8 @@ class Server:
                 vallen_max=MAX_PMI_VALUE,
             ),
             "get_appnum": format_line("appnum", rc=0, appnum=0),
-            "get_universe_size": format_line("universe_size", rc=0, size=size),
-            "get_my_kvsname": format_line("my_kvsname", rc=0, kvsname=name),
+            "get_universe_size": format_line("universe_size", rc=0, size=self._size),
+            "get_my_kvsname": format_line("my_kvsname", rc=0, kvsname=self._name),
             "finalize": format_line("finalize_ack", rc=0),
             **{
                 f"{verb}_name": format_line(f"{verb}_result", rc=-1, msg="not_supported")

@@ -124,11 +124,8 @@ class Module:
         """Make a request. A stream always ends in ``on_error``. Returns a tag for ``cancel``."""
         tag = self._last_tag = self._last_tag + 1
         self._calls[tag] = _Call(on_reply, on_error, streaming)
-        self._emit(
-            wire.Message(
-                wire.REQUEST, topic, payload, tag, rank, wire.STREAMING if streaming else 0
-            )
-        )
+        flags = wire.STREAMING if streaming else 0
+        self._emit(wire.Message(wire.REQUEST, topic, payload, tag, rank, flags))
         return tag
 
     def cancel(self, tag: int) -> None:
@@ -337,35 +334,30 @@ class Module:
         return {"rx": received, "pending_requests": len(self._requests) - 1, **self.stats()}
 
 
+@dataclass(eq=False)
 class Subscription:
     """A standing stream from another module of this broker, which may come and go.
 
     The stream is opened now, and again whenever a module has been loaded since it broke.
     """
 
-    def __init__(
-        self,
-        module: Module,
-        topic: str,
-        on_item: Callable[[Any], None],
-        on_break: Callable[[], None] = lambda: None,
-        greeting: Callable[[], Any] = lambda: None,
-    ) -> None:
-        self._module = module
-        self._topic = topic
-        self._on_item = on_item
-        self._on_break = on_break
-        self._greeting = greeting
-        self._tag = 0
-        module.listen(LOADED, lambda _: self._open())
+    module: Module
+    topic: str
+    on_item: Callable[[Any], None]
+    on_break: Callable[[], None] = lambda: None
+    #: Makes the payload of the request, each time that the stream is opened.
+    greeting: Callable[[], Any] = lambda: None
+
+    def __post_init__(self) -> None:
+        self._is_open = False
+        self.module.listen(LOADED, lambda _: self._open())
         self._open()
 
     def _open(self) -> None:
-        if not self._tag:
-            self._tag = self._module.call(
-                self._topic, self._greeting(), self._on_item, self._broke, streaming=True
-            )
+        if not self._is_open:
+            self.module.call(self.topic, self.greeting(), self.on_item, self._broke, streaming=True)
+            self._is_open = True
 
     def _broke(self, _: OSError) -> None:
-        self._tag = 0
-        self._on_break()
+        self._is_open = False
+        self.on_break()

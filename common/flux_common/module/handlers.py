@@ -15,11 +15,11 @@ still send before its caller has to ask for more.
 
 import asyncio
 import errno
-import os
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar, overload
 
-from flux_common.errors import describe
+from flux_common.errors import describe, plain
 from flux_common.protocol.wire import RESPONSE, STREAM_WINDOW, STREAMING, Message, error_response
 
 T = TypeVar("T")
@@ -38,16 +38,9 @@ def _marker(kind: str, topic: str) -> Callable[[F], F]:
     return mark
 
 
-def request(topic: str) -> Callable[[F], F]:
-    return _marker("request", topic)
-
-
-def stream(topic: str) -> Callable[[F], F]:
-    return _marker("stream", topic)
-
-
-def event(prefix: str) -> Callable[[F], F]:
-    return _marker("event", prefix)
+request = partial(_marker, "request")
+stream = partial(_marker, "stream")
+event = partial(_marker, "event")
 
 
 class Request:
@@ -112,7 +105,7 @@ class Request:
 
     def end(self) -> None:
         """End a stream well."""
-        self.fail(OSError(errno.ENODATA, os.strerror(errno.ENODATA)))
+        self.fail(plain(errno.ENODATA))
 
     @property
     def out_of_credit(self) -> bool:

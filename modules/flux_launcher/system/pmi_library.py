@@ -11,6 +11,7 @@ import os
 import signal
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -73,11 +74,9 @@ class LazyPmiLibrary:
         self._leased = self._lease()
 
     def _build_now(self, done: threading.Event) -> None:
-        try:
+        with suppress(Exception):  # Open MPI will say that it finds no library.
             Path(f"{self.path}.new").write_bytes(self._content())
             os.rename(f"{self.path}.new", self.path)
-        except Exception:
-            pass  # Open MPI will say that it finds no library.
         self.building = None
         done.set()
 
@@ -93,13 +92,11 @@ class LazyPmiLibrary:
             return cached.read_bytes()
         except OSError:
             content = self._compile()
-        try:
+        with suppress(OSError):  # The next instance then compiles it again.
             cached.parent.mkdir(parents=True, exist_ok=True)
             fresh = cached.with_suffix(f".{os.urandom(8).hex()}")
             fresh.write_bytes(content)
             fresh.rename(cached)
-        except OSError:
-            pass  # The next instance compiles it again.
         return content
 
     def _compile(self) -> bytes:
@@ -116,18 +113,17 @@ class LazyPmiLibrary:
 
 
 def _release(leased: int) -> None:
-    try:
+    with suppress(OSError):  # The kernel may have lost patience, and taken the lease back.
         # Closing is not enough: a child between fork and exec holds the descriptor too.
         fcntl.fcntl(leased, fcntl.F_SETLEASE, fcntl.F_UNLCK)
-    except OSError:
-        pass  # The kernel has lost patience, and taken it.
     os.close(leased)
 
 
 def _waiting_for_leases() -> set[int]:
     """The processes that wait for a lease to be given up, and their ancestors."""
     pids = set()
-    try:
+    # Processes come and go. Open MPI reports the empty library in any case.
+    with suppress(Exception):
         import psutil  # Slow to import.
 
         for words in map(str.split, Path("/proc/locks").read_text().splitlines()):
@@ -135,6 +131,4 @@ def _waiting_for_leases() -> set[int]:
                 pids.add(pid := int(words[words.index("BREAKER") + 2]))
                 if psutil.pid_exists(pid):
                     pids.update(parent.pid for parent in psutil.Process(pid).parents())
-    except Exception:
-        pass  # Processes come and go. Open MPI reports the empty library in any case.
     return pids

@@ -125,15 +125,13 @@ class ChildProcesses:
 
     def kill_before_exec(self, thread: int) -> None:
         """Kill the child that a thread is spawning, if that has not yet become the program."""
-        try:
+        with suppress(OSError, IndexError):  # Then it is killed when the spawn returns.
             with open(f"/proc/self/task/{thread}/children") as listed:
                 newest = listed.read().split()[-1]
             with open(f"/proc/{newest}/stat", "rb") as stat:
                 flags = int(stat.read().rpartition(b")")[2].split()[6])
             if flags & _PF_FORKNOEXEC and os.readlink(f"/proc/{newest}/exe") == _OUR_PROGRAM:
                 os.kill(int(newest), signal.SIGKILL)
-        except (OSError, IndexError):
-            pass  # Then it is killed when the spawn returns.
 
     def describe(self, tasks: Iterable[tuple[int, int, int | None, bool]]) -> list[Any]:
         from flux_launcher.system import inspection  # It needs psutil, which is slow to import.

@@ -66,13 +66,13 @@ class _Cursor:
             self._start(root, self.since)
         elif root != self.root:
             raise OSError(errno.ENOTSUP, "the namespace was removed")
-        sealed = self.jobid is not None and jobs.has_ended(self.jobid)
+        job_has_ended = self.jobid is not None and jobs.has_ended(self.jobid)
         tree.check_held(self.key, max(self.after, self.since))
         until = tree.version if self.watch else self.since
         page = tree.page(self.key, self.after, until)
         self.after = page.complete
         self.caught_up = page.complete == until
-        self.finished = self.caught_up and (sealed or not self.watch)
+        self.finished = self.caught_up and (job_has_ended or not self.watch)
         for at, (version, kind, data) in enumerate(page.changes):
             if kind == Change.JOBSPEC:
                 page.changes[at] = (version, Change.PUT, jobs.whole_jobspec(data))

@@ -217,17 +217,14 @@ class Tree:
 
     def link_among(self, keys: list[str]) -> tuple[str, Target] | None:
         """The one of these keys that is a link, and its target."""
-        for key in keys if self._has_links() else ():
+        any_link = f"SELECT 1 FROM changes INDEXED BY links WHERE key > '' AND {_LIVE_LINK}"
+        for key in keys if self._database.value(any_link) else ():
             row = self._database.execute(
                 f"SELECT data FROM changes INDEXED BY links WHERE key = ? AND {_LIVE_LINK}", (key,)
             ).fetchone()
             if row:
                 return key, Target.decode(row[0])
         return None
-
-    def _has_links(self) -> bool:
-        query = f"SELECT 1 FROM changes INDEXED BY links WHERE key > '' AND {_LIVE_LINK}"
-        return bool(self._database.value(query))
 
     def entries(self, directory: str, start: str) -> tuple[dict[str, Change], str | None]:
         """Some names in a directory with their kinds, and the ``start`` for more if there are."""

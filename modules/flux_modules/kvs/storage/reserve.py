@@ -21,7 +21,7 @@ _STEPS = 16
 
 
 class Need(Enum):
-    """What a write is for. The value is the share of the reserve that it must leave alone."""
+    """What a write is for. The value is the part of the reserve that it must leave alone."""
 
     DATA = 1.0
     NEW_JOBS = 0.5
