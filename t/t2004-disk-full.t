@@ -115,8 +115,10 @@ test_expect_success 'jobs that wait once the reserve is spent say why, and go on
 		flux run seq 100000 >/dev/null; flux queue stop
 		flux submit --cc=1-60 --quiet true; flux job last >last; fill_disk
 		fails_as_full flux submit --cc=1-5000 --urgency=hold --quiet true
-		while flux job urgency \$(cat last) 17; do rm -f disk/state/reserve; fill_disk; done
-		flux job why \$(cat last) | grep \"records cannot be stored: the disk .* is full\"
+		# The KVS may find room by itself and store the refused commit, so we take that away too.
+		until ! flux job urgency \$(cat last) 17 &&
+			flux job why \$(cat last) | grep \"records cannot be stored: the disk .* is full\"
+		do rm -f disk/state/reserve; fill_disk; done
 		rm disk/filler; flux job purge --force --num-limit=0
 		flux queue start; flux job wait-event \$(cat last) clean"
 	SCRIPT

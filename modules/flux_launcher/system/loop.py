@@ -3,7 +3,7 @@
 Spawning and writing files may block for good on a hung file system, but nearly always take well
 under a millisecond, which is less than it costs to hand them to another thread and back. So the
 loop's own thread runs them, between turns, while a second thread, the deputy, watches. If one of
-them lasts, the deputy becomes the loop's leader, and the old thread ends when its call returns.
+them lasts, the deputy becomes the loop's runner, and the old thread ends when its call returns.
 """
 
 import ctypes
@@ -32,8 +32,8 @@ class EpollLoop:
         self._blocking: deque[Work] = deque()
         self._handover = threading.Lock()
         self._deputy_needed = threading.Event()
-        self._leader = 0
-        #: The call that the leader is in, and how many it has begun.
+        self._runner = 0
+        #: The call that the runner is in, and how many it has begun.
         self._in_call: Work | None = None
         self._calls = 0
         # This is done before any thread starts, so that all of them block these. The broker has
@@ -73,7 +73,7 @@ class EpollLoop:
 
     def post(self, callback: Callback) -> None:
         self._posted.append(callback)
-        if threading.get_ident() != self._leader:
+        if threading.get_ident() != self._runner:
             os.eventfd_write(self._wakeups, 1)
 
     def run(
@@ -81,11 +81,11 @@ class EpollLoop:
     ) -> None:
         """``end_turn`` says how long each wait may be. ``on_end`` gets what a callback raises."""
         self._end_turn, self._on_end = end_turn, on_end
-        self._leader = threading.get_ident()
-        self._lead()
+        self._runner = threading.get_ident()
+        self._take_over()
         threading.Event().wait()
 
-    def _lead(self) -> None:
+    def _take_over(self) -> None:
         callbacks = self._callbacks
         try:
             threading.Thread(target=self._deputise, daemon=True).start()
@@ -102,7 +102,7 @@ class EpollLoop:
             self._on_end(error)
 
     def _catch_up(self) -> bool:
-        """Run what was posted, and what may block. False if that has cost us the lead."""
+        """Run what was posted, and what may block. False if that has cost us the loop."""
         while True:
             while self._posted:
                 self._posted.popleft()()
@@ -119,13 +119,13 @@ class EpollLoop:
             self._deputy_needed.set()
         next_step = work()
         with self._handover:
-            if leads := self._leader == threading.get_ident():
+            if still_runs := self._runner == threading.get_ident():
                 self._in_call = None
-        if next_step and leads:
+        if next_step and still_runs:
             self._blocking.append(next_step)
         elif next_step:
             self.post(partial(self.blocking, next_step))
-        return leads
+        return still_runs
 
     def _deputise(self) -> None:
         while self._deputy_needed.wait():
@@ -136,6 +136,6 @@ class EpollLoop:
             self._deputy_needed.clear()
             with self._handover:
                 if self._in_call:
-                    self._leader, self._in_call = threading.get_ident(), None
+                    self._runner, self._in_call = threading.get_ident(), None
                     break
-        self._lead()
+        self._take_over()
