@@ -17,7 +17,7 @@ In a served instance nodes come and go, and each has an end. A group can use onl
 have time for its jobs, so it *narrows* as time passes, and may become stranded by that alone.
 
 To add a scheduling policy, add it to ``QueuePolicy``; mypy then asks for it in ``allows_backfill``.
-The order of jobs is ``key_of`` in ``groups.py``, and the choice of nodes is ``Pool.match``.
+A job's place in line is fixed in ``enqueue``, by ``key_of``. ``Pool.match`` chooses its nodes.
 """
 
 import math
