@@ -382,7 +382,6 @@ class Overlay:
         self.joined = True
         self.events.skip_to(welcome.last_event)
         self._host.on_welcome(welcome)
-        self._schedule_tick()
         for child in self.children.values():
             if child.welcomed:
                 self._welcome(child, self.events.latest)

@@ -34,6 +34,7 @@ from flux_broker.system import signals
 from flux_broker.system.process import BrokerProcess, BrokerSetup, run_broker
 from flux_broker.system.rundir import make_room_for_socket
 from flux_common.errors import describe, invalid
+from flux_common.formats.exit_status import SIGNAL_BASE
 from flux_common.host import contact
 from flux_common.module import Machine, Turn
 
@@ -55,6 +56,8 @@ def serve(directory: str, arguments: BrokerArguments, foreground: bool) -> int:
 
     ``directory`` is absolute. The attribute ``broker.grace`` must be among the settings.
     """
+    if any(setting.startswith("statedir=") for setting in arguments.settings):
+        raise invalid(f"-Sstatedir has no use here, since the state is kept in {directory}")
     defaults = [f"log-stderr-level={syslog.LOG_INFO}"]
     defaults += [f"log-filename={directory}/{LOG_FILE}"] if foreground else []
     settings = [*defaults, *arguments.settings, f"statedir={directory}", "broker.rc2_none"]
@@ -109,7 +112,12 @@ def _holder_is_exiting(directory: str, complaint: str) -> bool:
 
 def _run_here(setup: BrokerSetup, on_ready: Callable[[], None] = lambda: None) -> int:
     fresh = replace(setup, attrs=dict(setup.attrs))
-    return run_broker(fresh, None, partial(_LeaderProcess, on_ready=on_ready))
+    try:
+        return run_broker(fresh, None, partial(_LeaderProcess, on_ready=on_ready))
+    except OSError:
+        # Signals stay blocked, and the user may not want to wait for the next attempt.
+        signals.watch(lambda number, _: os._exit(SIGNAL_BASE + number))
+        raise
 
 
 def _run_in_background(setup: BrokerSetup, log: int) -> int:

@@ -91,15 +91,24 @@ class Node(Broker):
         self.hang_up = partial(self.leave, 0)
         self._plan_departure()
 
+    def leave(self, exit_code: int) -> None:
+        if self._leaving_code is None:
+            self._builtin.spawn(self._stop_if_leaderless())
+        super().leave(exit_code)
+        self._uplink.report_leaving()
+
+    async def _stop_if_leaderless(self) -> None:
+        """Only a leader can let us go in order. Without one, tasks still get their usual grace."""
+        while self.exit_code is None:
+            await asyncio.sleep(max(kill_timeouts(self.config).kill, 1.0))
+            if self._uplink.seeking:
+                self.stop(0)
+
     def move_time_limit(self, seconds_left: float) -> None:
         """On the group's first broker, which alone asks the batch system. It tells the others."""
         first, size, _ = self._terms.admission
         for rank in range(first, first + size):
             self._builtin.send("broker.time-limit", {"seconds": seconds_left}, rank)
-
-    def leave(self, exit_code: int) -> None:
-        super().leave(exit_code)
-        self._uplink.report_leaving()
 
     def greeting(self, last_event: int) -> protocol.Welcome:
         return protocol.Welcome(last_event, attributes.for_nodes(self.attrs), self.config)
@@ -197,7 +206,7 @@ class _NodeOverlay(Overlay):
         #: The leader that we are attached to, or are dialling.
         self._contact: Contact | None = None
         #: True from when we turn to the contact file until a leader has welcomed us.
-        self._seeking = False
+        self.seeking = False
         self._grace_timer: asyncio.TimerHandle | None = None
         #: It exists while the contact file is being watched.
         self._reader: Worker | None = None
@@ -229,12 +238,12 @@ class _NodeOverlay(Overlay):
     # Nothing may wait for a leader that is not there.
 
     def toward(self, rank: int, origin: Port) -> Port:
-        if self._seeking and rank not in self._routes.links:
+        if self.seeking and rank not in self._routes.links:
             raise _no_leader()
         return super().toward(rank, origin)
 
     def upstream(self) -> Port | None:
-        if self._seeking:
+        if self.seeking:
             raise _no_leader()
         return super().upstream()
 
@@ -249,7 +258,7 @@ class _NodeOverlay(Overlay):
         self._watch_contact()
 
     def _ticks_allowed(self, link: Link) -> float:
-        is_dialling = self._seeking and link is self._parent
+        is_dialling = self.seeking and link is self._parent
         return math.inf if is_dialling else super()._ticks_allowed(link)
 
     def _try_next_ancestor(self) -> None:
@@ -267,7 +276,7 @@ class _NodeOverlay(Overlay):
             self._seek_leader()
 
     def _on_refusal(self, sentence: str) -> None:
-        if self._seeking and self.joined:
+        if self.seeking and self.joined:
             # The user may yet start a leader of the right release, which would adopt our tasks.
             self.obstacle = sentence
             self._host.log("overlay", syslog.LOG_CRIT, sentence)
@@ -275,15 +284,16 @@ class _NodeOverlay(Overlay):
             super()._out_of_ancestors(sentence, may_be_cut_off=False)
 
     def _seek_leader(self) -> None:
-        self._parent, self._contact, self._seeking = None, None, True
+        self._parent, self._contact, self.seeking = None, None, True
         if self.joined and not self._grace_timer:
             grace = self._host.attrs["broker.grace"]
             self._grace_timer = self._after(parse_fsd(grace), partial(self._end_grace, grace))
+            self._host.log("overlay", syslog.LOG_NOTICE, f"waiting up to {grace} for a leader")
         self._watch_contact()
 
     def _end_grace(self, grace: str) -> None:
         sentence = f"there has been no leader for {grace}, so the tasks here are killed"
-        self._seeking = False
+        self.seeking = False
         self.shut_down_children(exit_code=1)
         self._expel(f"{sentence}: {self.obstacle}")
 
@@ -294,9 +304,9 @@ class _NodeOverlay(Overlay):
         if self._closed or self.shutting_down:
             return False
         if not link or link.peer:
-            return self._seeking
+            return self.seeking
         is_quiet = link.silent_ticks > _SUSPICIOUS_TICKS
-        return self._seeking or is_quiet or bool(link.reconnection_timer)
+        return self.seeking or is_quiet or bool(link.reconnection_timer)
 
     def _watch_contact(self) -> None:
         if not self._reader and self._doubts_leader():
@@ -336,12 +346,14 @@ class _NodeOverlay(Overlay):
         self._pause = min(self._pause * 1.3, _LONGEST_PAUSE_SECONDS)
 
     def _on_welcome(self, link: Link, welcome: protocol.Welcome) -> None:
-        self._seeking = False
+        self.seeking = False
         if self._grace_timer:
+            self._host.log("overlay", syslog.LOG_NOTICE, "there is a leader again")
             self._grace_timer.cancel()
             self._grace_timer = None
         has_waited = not link.welcomed
         super()._on_welcome(link, welcome)
+        self._schedule_tick()  # The leader decides on tbon.peer-timeout.
         if has_waited and self._ends_at:
             # The seconds in our hello may be old, since it waits for the parent to answer.
             self._tell_parent(protocol.Joined(self._subtree()))

@@ -11,6 +11,7 @@ import math
 import os
 import socket
 import sys
+import syslog
 import threading
 import time
 from collections.abc import Callable
@@ -59,8 +60,11 @@ class JoinOptions:
 def join(options: JoinOptions, settings: list[str], verbose: bool) -> int:
     """Run until this node has left, and return its exit code. See ``flux_broker.start.start``."""
     os.environ.pop("FLUX_CONF_DIR", None)  # The configuration comes from the leader.
+    levels = [f"log-{place}-level={syslog.LOG_NOTICE}" for place in ("stderr", "forward")]
     try:
-        setup = set_up(BrokerArguments(settings=[*settings, "broker.rc2_none"], verbose=verbose))
+        setup = set_up(
+            BrokerArguments(settings=[*levels, *settings, "broker.rc2_none"], verbose=verbose)
+        )
     except (OSError, ValueError):
         with suppress(OSError):
             call_off(parallel_launchers.find())

@@ -31,9 +31,13 @@ class Log:
             self._written += 1
             changed, self._changed = self._changed, self._module.host.loop.create_future()
             changed.set_result(None)
-        if entry.rank == 0 or level <= syslog.LOG_CRIT:
+        shown_here = entry.rank == 0 or level <= syslog.LOG_CRIT
+        # The ranks of a served instance do not share a stderr, so each place gets its own copy.
+        served = self._module.host.served
+        if shown_here or served:
             self._show(entry)
-        elif level <= int(self._attrs["log-forward-level"]):
+        forwards = entry.rank and (served or not shown_here)
+        if forwards and level <= int(self._attrs["log-forward-level"]):
             self._module.send("log.forward", entry, 0)
 
     def _entry(self, source: str, level: int, text: str) -> Entry:

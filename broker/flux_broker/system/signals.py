@@ -12,6 +12,7 @@ ENDING = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.S
 TAKEN = ENDING | {signal.SIGUSR1, signal.SIGUSR2}
 
 _SI_KERNEL = 0x80
+_watchers: list[Callable[[int, bool], None]] = []
 
 
 def block() -> None:
@@ -27,11 +28,17 @@ def from_keyboard(info: signal.struct_siginfo) -> bool:
 
 
 def watch(on_signal: Callable[[int, bool], None]) -> None:
-    """Call ``on_signal(number, from_keyboard)``, on another thread, for each signal."""
+    """Call ``on_signal(number, from_keyboard)``, on another thread, for each signal.
+
+    A later call replaces the function, since a second thread would take some of the signals.
+    """
+    _watchers.append(on_signal)
+    if len(_watchers) > 1:
+        return
 
     def wait() -> None:
         while True:
             info = signal.sigwaitinfo(TAKEN)
-            on_signal(info.si_signo, from_keyboard(info))
+            _watchers[-1](info.si_signo, from_keyboard(info))
 
     threading.Thread(target=wait, name="signals", daemon=True).start()
