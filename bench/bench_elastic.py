@@ -31,6 +31,9 @@ NODES = int(os.environ.get("BENCH_ELASTIC_NODES", 10_000))
 WAVE = 20
 JOBS = 200
 ROUNDS = 5
+#: The attributes that hold the log, and the latest commits, events, purged jobs, admissions and
+#: links. Each has a fixed bound, though these nodes do not reach all of them.
+HISTORIES = ("_ring", "_history", "_fates", "_answers", "_retired_lives")
 
 
 def seconds_to_first_job(directory):
@@ -71,12 +74,14 @@ class LongWorld(World):
         gc.collect()
 
 
-def bytes_held_by(broker):
+def bytes_held_by(broker, leaving_out=()):
     """The size of all that can be reached from it, short of code and of the simulator."""
     seen, unvisited, total = {id(broker)}, [broker], 0
     while unvisited:
         thing = unvisited.pop()
         total += sys.getsizeof(thing)
+        attributes = getattr(thing, "__dict__", {})
+        seen |= {id(attributes[name]) for name in leaving_out if name in attributes}
         is_function = isinstance(thing, FunctionType)
         for part in (thing.__closure__ or ()) if is_function else gc.get_referents(thing):
             is_simulated = type(part).__module__.startswith(("simulator.", __name__))
@@ -141,13 +146,15 @@ class Churn:
     async def take_figures(self, when):
         costs = [await self.visit(1, JOBS, 0.001) for _ in range(ROUNDS)]
         report(f"rank 0's CPU for a job {when}", statistics.median(costs) * 1e6, "µs")
-        report("  the objects that rank 0 holds", bytes_held_by(self.leader.broker) / 1024, "KB")
+        broker = self.leader.broker
+        report("  the objects that rank 0 holds", bytes_held_by(broker) / 1024, "KB")
+        report("  without its bounded histories", bytes_held_by(broker, HISTORIES) / 1024, "KB")
 
     async def measure(self):
         await self._until(lambda: self.leader.broker.modules_loaded)
         self.user = Client(self.world, self.loop, self.leader)
+        await self.visit(WAVE, WAVE, 5)  # Tables grow to the size that a wave needs.
         await self.take_figures("at first")
-        # The log and a few other histories have bounds, which the first fifth of the nodes fill.
         for count in range(WAVE, NODES + 1, WAVE):
             await self.visit(WAVE, WAVE, 5)
             if count in (NODES // 5, NODES):

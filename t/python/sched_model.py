@@ -118,11 +118,21 @@ class Model:
 
     def firsts_before(self, job):
         """The first job of each started queue that is not waiting for a node to come up."""
-        firsts = {}
+        firsts, stranded = {}, set()
         for other in sorted(self.pending, key=lambda other: other.place):
-            if other.demand.queue in self.started and self.fits(other.demand, []):
-                firsts.setdefault(other.demand.queue, other)
-        return [first for first in firsts.values() if first.place < job.place]
+            demand = other.demand
+            if other.place >= job.place or len(firsts) == len(self.started):
+                break
+            if (
+                demand.queue in self.started
+                and demand.queue not in firsts
+                and demand not in stranded
+            ):
+                if self.fits(demand, []):
+                    firsts[demand.queue] = other
+                else:
+                    stranded.add(demand)
+        return list(firsts.values())
 
     def sure_start(self, demand, running):
         """When time limits alone make room for it."""
@@ -159,7 +169,7 @@ class Model:
     def is_runnable(self, job):
         """Whether it fits now, out of the way of every first job that it could delay."""
         demand, ranks = job.demand, self.usable(job.demand)
-        if demand.queue not in self.started:
+        if demand.queue not in self.started or not self.fits(demand, self.running):
             return False
         for first in self.firsts_before(job):
             in_order = self.queues[demand.queue].policy.value == "fcfs"

@@ -125,10 +125,9 @@ class Trial:
             model.running.append(job)
         for job in model.pending:
             assert self.served or self.is_possible(job.demand), "an impossible job waits"
-            if backfill or all(
-                f.demand.queue != job.demand.queue for f in model.firsts_before(job)
-            ):
-                assert not model.is_runnable(job), f"{job} is left waiting"
+            if model.is_runnable(job):
+                queues = [first.demand.queue for first in model.firsts_before(job)]
+                assert not backfill and job.demand.queue in queues, f"{job} is left waiting"
         for job in model.pending[:2]:
             stranded = why_waiting(self.scheduler, job.id, model.now)["cause"] == "nodes"
             assert stranded != model.fits(job.demand, [])

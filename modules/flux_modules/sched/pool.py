@@ -126,8 +126,14 @@ class Pool:
         self.set_states(self.online & self.everything, self.drained & self.everything)
         self.seats_meeting.cache_clear()
         if added and min(added) <= self._highest_missing:
-            for grant in self.grants.values():
-                self._occupy(grant.demand, [share for share in grant.shares if share.rank in added])
+            self._apply_grants_to(added)
+
+    def _apply_grants_to(self, ranks: set[int]) -> None:
+        """For nodes that become known after their jobs, as when the scheduler has been reloaded."""
+        for jobid, grant in list(self.grants.items()):
+            if shares := tuple(share for share in grant.shares if share.rank in ranks):
+                self.take(jobid, grant._replace(shares=shares))
+                self.grants[jobid] = grant
 
     def _seat(self, seat: int, whole: Share, memory: int, allocation: int) -> NodeAvailability:
         free = FreeCounts(whole.cores.bit_count(), whole.gpus.bit_count(), memory, True)
@@ -210,7 +216,7 @@ class Pool:
         units = units_of(demand)
         if total_units(self.capacities, seats, demand) < units:
             return False
-        return not self.is_confined(demand) or any(
+        return units == 1 or any(
             total_units(self.capacities, area, demand) >= units
             for area in self.areas(demand, seats)
         )
@@ -226,10 +232,8 @@ class Pool:
 
     def take(self, jobid: int, grant: Grant) -> None:
         self.grants[jobid] = grant
-        self._occupy(grant.demand, grant.shares)
-
-    def _occupy(self, demand: Demand, shares: Iterable[Share]) -> None:
-        for share in shares:
+        demand = grant.demand
+        for share in grant.shares:
             if node := self.nodes.get(share.rank):
                 node.cores = cores = node.cores & ~share.cores
                 node.gpus = gpus = node.gpus & ~share.gpus

@@ -120,13 +120,14 @@ class _Outlook(NamedTuple):
 
 
 def _outlook(
-    pool: Pool, demand: Demand, seats: int, grants: Collection[Grant], now: float
+    pool: Pool, demand: Demand, seats: int, grants: Collection[Grant], now: float, latest: float
 ) -> _Outlook:
+    """A start from ``latest`` on is of no interest, and counts as unknown."""
     short = units_of(demand) - total_units(pool.free, seats, demand)
     start, still_short = now, short
     future: dict[int, FreeCounts] = {}
     endings = _Endings(pool, demand, seats)
-    limited = [grant for grant in grants if grant.end < math.inf]
+    limited = [grant for grant in grants if grant.end < latest]
     for grant in sorted(limited, key=attrgetter("end")):
         if still_short <= 0 and grant.end > start:
             break
@@ -153,15 +154,16 @@ def _areas(pool: Pool, demand: Demand, seats: int) -> list[tuple[int, Collection
 
 def reserve(pool: Pool, demand: Demand, seats: int, now: float) -> Reservation:
     """For a demand that would fit on those of ``seats`` that are up, if they were empty."""
-    outlooks, considered = [], []
+    outlooks, considered, soonest = [], [], math.inf
     for area, grants in _areas(pool, demand, seats & pool.up):
         while total_units(pool.capacities, area, demand) >= units_of(demand):
-            outlook = _outlook(pool, demand, area, grants, now)
+            outlook = _outlook(pool, demand, area, grants, now, soonest)
             considered.append(outlook.endings)
             # Without the nodes that are out of time by then, the start may be later still.
             late = outlook.start < math.inf and area & ~pool.with_time_for(demand, outlook.start)[0]
             if not late:
                 outlooks.append(outlook)
+                soonest = min(soonest, outlook.start)
                 break
             area ^= late
     best = min(outlooks, key=attrgetter("start", "short"), default=None)

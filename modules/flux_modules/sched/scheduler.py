@@ -314,7 +314,8 @@ class Scheduler:
         self._ready.discard(group)
         self._blocked.discard(group)
         self._parked.discard(group)
-        self._narrowing.discard(group)
+        if self.served:
+            self._narrowing.discard(group)
         for head in self._heads.values():
             head.held_back.discard(group)
 
