@@ -50,7 +50,8 @@ async def take_in(payloads, step=None):
     post, parse = jobs.post, ingest.cached_spec
     jobs.post = lambda job, *event: fault("create", job.spec) or post(job, *event)
     queues = SimpleNamespace(defaults=lambda spec: None, check=lambda spec: fault("queue", spec))
-    module.serve(ingest.Ingest(module, jobs, queues, SimpleNamespace(refusals=refusals), 0))
+    parking, dependencies = SimpleNamespace(listeners=[]), SimpleNamespace(refusals=refusals)
+    module.serve(ingest.Ingest(module, jobs, queues, parking, dependencies, 0))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
             ingest, "cached_spec", lambda text: fault("parse", parse(text)) or parse(text)
