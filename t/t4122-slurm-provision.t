@@ -41,7 +41,8 @@ test_expect_success 'a thousand more jobs and an MPI job depend on those' '
 	flux submit --quiet --requeue -N2 -n4 -t 20m \
 		--dependency=afterok:$(flux job last) --output=ring.out ./ring
 '
-test_expect_success 'a second pool brings two nodes at a time, and hidden jobs do not mislead it' '
+test_expect_success 'a second pool shares nodes as the manual says, and no variable hides its jobs' '
+	recipe provisioning.md "Other batch systems" | flux config load &&
 	SQUEUE_STATES=SUSPENDED flux provision add slurm --name=wide --nodes=2 -t1h \
 		--setup="echo \"it'\''s \$SLURM_JOB_ID\" >>set-up" -- --nodelist=host[2-3] &&
 	await "[ \$(flux resource list -s up -no {nnodes}) = 4 ]" &&

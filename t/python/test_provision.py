@@ -147,6 +147,20 @@ def test_allocations_outlast_a_handover_and_a_crash_but_not_a_shutdown(campaign)
     assert len(campaign.allocations("-a")) == 3
 
 
+def test_a_look_at_the_directory_submits_and_cancels_nothing(campaign):
+    campaign.parent.flux("queue", "stop")
+    campaign.add()
+    campaign.flux("submit", "true")
+    until(lambda: campaign.allocations() == ["SCHED"])
+    campaign.leader.terminate()
+    assert_ends(campaign.leader)
+    campaign.flux("start", f"--recovery={campaign.directory}", "flux", "jobs")
+    campaign.serve("-Sbroker.recovery=1")
+    assert "in recovery" in campaign.run("provision", "remove", "flux").stderr
+    campaign.flux("shutdown")
+    assert campaign.allocations("-a") == ["SCHED"]
+
+
 @pytest.mark.parametrize("has_submitted", [False, True])
 def test_a_leader_is_killed_while_it_submits(campaign, has_submitted):
     """The pool's flux is a wrapper, which hangs in the first real submission."""

@@ -290,6 +290,16 @@ def test_a_crash_while_submitting_neither_doubles_nor_loses_an_allocation(fate, 
     assert (world.done, len(world.jobs), len(world.submissions)) == (1, 1, submissions)
 
 
+def test_allocations_that_ended_while_there_was_no_leader_are_no_failures():
+    world = World(max_nodes=9, max_queued=9)
+    world.pool.record.sizes, world.waiting, world.queue_wait = [NODE], 36, lambda: 600
+    world.run(60)
+    world.now += 2 * HOUR
+    world.crash()
+    world.run(HOUR)
+    assert (world.done, len(world.submissions)) == (36, 18)
+
+
 def test_a_submission_that_turns_up_late_is_cancelled():
     pool = Pool(settings(), Timings(), Record())
     pool.plan([Waiting(job(), 1)], NO_NODES, 0)

@@ -121,12 +121,14 @@ class Pool:
         #: Whether the instance is ending, and so all allocations must go.
         self.is_closing = False
         #: How many more allocations the waiting jobs could use, and how many fewer.
-        self._shortfall = self._surplus = 0
+        self.shortfall = self._surplus = 0
         self._surplus_since = math.inf
         self._next_poll = self._next_cancel = 0.0
         self._poll_wait = 0.0
         self._last_poll = -math.inf
         self._nodes_changed: dict[str, float] = {}
+        #: Until the first listing: those taken over, which may have ended for want of a leader.
+        self._excused: set[str] = set()
 
     # Storage
 
@@ -146,6 +148,7 @@ class Pool:
         for allocation in pool._in("submitting"):
             pool._doubt(allocation, timings.poll_interval, now)
         pool._nodes_changed = dict.fromkeys(pool.allocations, now)
+        pool._excused = set(pool.allocations)
         return pool
 
     # What is wanted
@@ -170,7 +173,7 @@ class Pool:
                 if not self.record.paused:
                     self.resume()
         coming = sum(self._is_coming(each, nodes, now) for each in self.allocations.values())
-        self._shortfall = self.need.allocations - coming
+        self.shortfall = self.need.allocations - coming
         # Nodes that have joined may have taken their part already, so they do not count here.
         self._surplus = len(self._in("submitting", "queued", "starting")) - self.need.allocations
         self._surplus_since = min(self._surplus_since, now) if self._surplus > 0 else math.inf
@@ -259,9 +262,9 @@ class Pool:
         if unwanted:
             return Cancel(unwanted)
         may_submit = not (self.is_stopped or self.limit_reached()) and now >= self.record.retry_at
-        if self._shortfall <= 0 or not may_submit:
+        if self.shortfall <= 0 or not may_submit:
             return None
-        self._shortfall -= 1
+        self.shortfall -= 1
         self.record.last_serial += 1
         name = f"{self.settings.prefix}{self.record.last_serial}"
         self.allocations[name] = Allocation(name, "submitting", since=now, free_until=now)
@@ -316,7 +319,7 @@ class Pool:
         for name in live.keys() - self.allocations.keys():
             began = now - self.timings.poll_interval
             self.allocations[name] = Allocation(name, "submitting", since=now, free_until=began)
-        failed = []
+        failed, excused, self._excused = [], self._excused - live.keys(), set()
         for name, allocation in list(self.allocations.items()):
             if name in live:
                 reason = self._still_there(allocation, live[name], asked_at, now)
@@ -328,7 +331,7 @@ class Pool:
                 continue  # Its nodes are about to go, and then the next query ends it.
             else:
                 reason = self._ended(allocation, now)
-            if reason and not allocation.is_judged:
+            if reason and not allocation.is_judged and name not in excused:
                 allocation.is_judged = True
                 failed.append(name)
                 self._fail(f"{self.settings.system_name} job {allocation.id or name} {reason}", now)

@@ -66,7 +66,7 @@ def _reasons(pool: Pool, now: float) -> list[str]:
         reasons.append(f"it was paused {record.paused}")
     elif now < record.retry_at:
         reasons.append(f"it may submit again in {fsd(round(record.retry_at - now))}")
-    elif pool.need.allocations and (option := pool.limit_reached()):
+    elif pool.shortfall > 0 and (option := pool.limit_reached()):
         reasons.append(f"{option} allows no more")
     if record.failure:
         reasons.append(record.failure)
