@@ -1,6 +1,7 @@
 """Stories of a served instance that chance would seldom tell. Each ends with all the invariants."""
 
 import asyncio
+import signal
 from unittest.mock import patch
 
 from simulator.allocation import Shape
@@ -99,3 +100,16 @@ async def test_a_job_waits_for_a_node_that_has_time_for_it(scenario):
     await scenario.users.submit(job, scenario.connect(0))
     await be_without_leader(scenario, 1)
     await asyncio.sleep(10)  # Only the group that joins at the end may run it.
+
+
+@served_plot
+async def test_a_task_that_dies_of_its_allocations_end_before_its_broker_hears_runs_again(scenario):
+    job = Job("kept", Script(seconds=10), requeue=True)
+    (node,) = (await start(scenario, job)).processes
+    scenario.faults.victims.add(node.rank)
+    node.machine.tasks()[0].signal(signal.SIGTERM)
+    await asyncio.sleep(0.5)
+    node.loop.post(node.get_sigterm)
+    await scenario.join(1)
+    assert await exceptions_of(scenario, job) == []
+    assert job.script.completions == 1

@@ -56,7 +56,7 @@ class Coordinator:
         self._present: set[int] | None = None
         #: Why each rank was lost. A served instance forgets its lost ranks at once.
         self._lost: dict[int, str] = {}
-        self.departures = Departures(module, self._runs_on)
+        self.departures = Departures(module, self._by_serial)
         Subscription(module, "overlay.members", self._on_membership)
         module.listen(LOADED, lambda _: self._recorder.flush_soon())
 

@@ -9,7 +9,7 @@ runs begin, so that no job can start on a node that has been found idle.
 
 import asyncio
 import signal
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -18,6 +18,7 @@ from flux_common.formats.allocation import Shares
 from flux_common.module import LATER, Module, Request, request
 from flux_common.protocol.execution import Cause, Setback
 from flux_common.protocol.membership import MembershipChange
+from flux_modules.job_exec.runs.real_run import RealRun
 from flux_modules.job_exec.runs.run import Run
 
 #: When a broker gets SIGTERM, the same may be on its way to every task. We wait this long before
@@ -35,11 +36,11 @@ class _Group:
 
 
 class Departures:
-    def __init__(self, module: Module, runs_on: Callable[[int], Sequence[Run]]) -> None:
+    def __init__(self, module: Module, real_runs: Mapping[int, RealRun]) -> None:
         #: The ranks that get no more jobs, and will soon be lost.
         self.leaving: set[int] = set()
         self._module = module
-        self._runs_on = runs_on
+        self._real_runs = real_runs
         self._vacating: dict[int, Request] = {}
         #: By the first rank of each, and by every rank.
         self._groups: dict[int, _Group] = {}
@@ -58,6 +59,7 @@ class Departures:
         for rank, info in change.up.items():
             if info.leaving:
                 self.leaving.add(rank)
+                self._evict_all(rank)
             elif rank in self.leaving:
                 self._dismiss(rank)  # It may have been out of touch when it was first told.
             elif info.idle_timeout and rank not in self._group_of:
@@ -72,14 +74,19 @@ class Departures:
     def _vacate(self, request: Request) -> Any:
         rank = request.get("rank", int)
         self._close(rank)
-        runs = self._runs_on(rank)
-        for run in runs:
-            self.evict(run, rank)
+        self._evict_all(rank)
         self._vacating[rank] = request
         # Without a job to wait for, a broker of flux start still waits for rank 0's own SIGTERM.
-        delay = OWN_SIGTERM_DELAY if runs or not self._module.host.served else 0.0
+        delay = OWN_SIGTERM_DELAY if rank in self._runs or not self._module.host.served else 0.0
         self._module.after(delay, partial(self._let_go, rank))
         return LATER
+
+    def _evict_all(self, rank: int) -> None:
+        # In a served instance, this is the only news that an allocation is ending.
+        served = self._module.host.served
+        for run in list(self._real_runs.values()):
+            if rank in run.launches or (served and run.may_be_in_doubt and rank in run.ranks):
+                self.evict(run, rank)
 
     def evict(self, run: Run, rank: int) -> None:
         if not self._module.host.ending:
@@ -94,7 +101,8 @@ class Departures:
 
     def _let_go(self, rank: int) -> None:
         # A node of a served instance stays until its results are stored, since it alone has them.
-        if rank in self._vacating and (rank in self._runs or self._runs_on(rank)):
+        is_busy = rank in self._runs or any(rank in r.launches for r in self._real_runs.values())
+        if rank in self._vacating and is_busy:
             self._module.after(OWN_SIGTERM_DELAY, partial(self._let_go, rank))
         elif request := self._vacating.pop(rank, None):
             request.reply({"ending": self._module.host.ending})

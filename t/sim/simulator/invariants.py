@@ -71,7 +71,8 @@ def kept_at_a_gentle_end(record):
     job, promise = record.job, "a gentle end loses no more than a crash"
     if job.retries or job.requeue:
         spent = [context for context in record.contexts("retry") if not context.get("interrupted")]
-        for context in record.contexts("exception") + spent:
+        # A later exception costs nothing, since the first has ended the job.
+        for context in record.contexts("exception")[:1] + spent:
             record.require(not _GENTLE.search(context.get("note", "")), promise)
     if record.summary.get("success") and not job.signalled:
         record.require(job.script.completions, "a job that was cut short does not count as done")

@@ -49,6 +49,15 @@ class ServedFaults(Faults):
     def __init__(self, scenario):
         super().__init__(scenario)
         self._succession = asyncio.Lock()
+        #: When the batch system began to signal each machine, and when a node's news was held up.
+        self._signalled = {}
+        self._silenced = []
+
+    def excuse_late_news(self, job):
+        """A task that dies of SIGTERM is taken to have failed, if no more is heard of its node."""
+        for task, machine in job.script.placed:
+            if (at := self._signalled.get(machine)) and task.began < at + 1 and task.ended > at:
+                job.signalled |= any(at <= moment < at + 0.2 for moment in self._silenced)
 
     async def _at_random_point(self, fault):
         """Most faults wait for a task to start, since adoption has no work before then."""
@@ -75,6 +84,14 @@ class ServedFaults(Faults):
         ready += [process for process in ready if process.rank and process.transport.children()]
         return self._world.random.choice(ready) if ready else None
 
+    async def _crash(self):
+        self._silenced.append(self._world.now)
+        return await super()._crash()
+
+    async def _hold_up(self, process, seconds, dies=False):
+        self._silenced.append(self._world.now)
+        await super()._hold_up(process, seconds, dies)
+
     async def _join(self):
         self._scenario.join_some()
 
@@ -83,6 +100,8 @@ class ServedFaults(Faults):
             group = next(g for g in self._allocation.groups if process in g.processes)
             self._world.note(f"FAULT: the allocation of {process.loop.name} ends")
             self.victims.update(each.rank for each in group.processes)
+            for each in group.processes:
+                self._signalled.setdefault(each.machine, self._world.now)
             await self._signal_everything(list(group.processes))
 
     async def _kill_leader(self):
@@ -233,6 +252,11 @@ class ServedScenario(Scenario):
             await self.users.watch(job, "eventlog", leader)
         used = {machine for job in jobs for _, machine in job.script.placed}
         require(len(used) == nodes, "every core is free", f"{len(used)} of {nodes} nodes were used")
+
+    async def _check(self, leader):
+        for job in self.users.jobs:
+            self.faults.excuse_late_news(job)
+        await super()._check(leader)
 
     def _gone(self):
         """A node that leaves because it is idle harms no job."""

@@ -467,6 +467,12 @@ class RealRun(Run):
 
     # The verdict
 
+    @property
+    def may_be_in_doubt(self) -> bool:
+        """Whether tasks that have exited may have done so because their allocation is ending."""
+        is_suspect = not self.launches or self._exit_code or self._doubt.signalled
+        return bool(is_suspect) and not self.finished
+
     def _unless_interrupted(self, exit_code: int, go_on: Callable[[], None]) -> None:
         """Call ``go_on`` now, or after a moment if this exit code is in doubt."""
         run_seconds = self._services.module.now() - self._began
