@@ -79,6 +79,7 @@ def test_nothing_hangs_without_a_word(ids, start):
         result = instance.run("flux", *command)
         assert result.returncode and RECOVERY in result.stderr, (command, result.stderr)
     assert RECOVERY in instance.flux("job", "why", ids["wide"])
+    assert "when the last instance stopped" in instance.flux("job", "why", ids["plain"])
     assert instance.flux("queue", "idle") == "7 jobs"
 
 

@@ -15,21 +15,25 @@ def seconds_left(environment: Mapping[str, str]) -> float | None:
     if "FLUX_JOB_ID" not in environment or "FLUX_URI" not in environment:
         return None
     from flux.job import JobID, job_list_id
+    from flux.job.kvslookup import _batch_end
 
     with suppress(OSError, ValueError), flux.Flux(environment["FLUX_URI"]) as parent:
         asked = job_list_id(parent, JobID(environment["FLUX_JOB_ID"]), ["expiration"])
-        return _until(asked.wait_for(_PATIENCE_SECONDS).get()["job"].get("expiration", 0))
+        expiration = asked.wait_for(_PATIENCE_SECONDS).get()["job"].get("expiration", 0)
+        return min(_until(expiration), _until(_batch_end(parent, _PATIENCE_SECONDS) or 0))
     return None
 
 
 def follow(environment: Mapping[str, str], on_change: Callable[[float], None]) -> None:
     from flux.job import JobID, event_watch
+    from flux.job.kvslookup import _batch_end
 
     # A parent that is going away is about to end us too.
     with suppress(OSError), flux.Flux(environment["FLUX_URI"]) as parent:
         for event in event_watch(parent, JobID(environment["FLUX_JOB_ID"])):
             if event.name == "resource-update" and "expiration" in event.context:
-                on_change(_until(event.context["expiration"]))
+                ends = event.context["expiration"], _batch_end(parent, _PATIENCE_SECONDS) or 0
+                on_change(min(map(_until, ends)))
 
 
 def _until(expiration: float) -> float:

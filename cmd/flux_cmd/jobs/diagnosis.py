@@ -51,6 +51,8 @@ def _explain(handle: Flux, jobid: JobID) -> str | None:
     if job["state"] >= constants.FLUX_JOB_STATE_RUN:
         doing = "running" if job["state"] == constants.FLUX_JOB_STATE_RUN else "ending"
         where = f" on {job['nodelist']}" if job.get("nodelist") else ""
+        if "broker.recovery" in handle.rpc("attr.list", None, 0).get():
+            return f"was {doing}{where} when the last instance stopped. The next will deal with it."
         lines = [f"is {doing}{where}.", *_storage_effects(trouble), describe_running(handle, jobid)]
         return "\n".join(lines).rstrip()
     if trouble["records"]:

@@ -85,7 +85,9 @@ class FixedNodes(Nodes):
 
     def _r(self) -> str:
         if not self._r_text:
-            expiration = float(self._host.attrs.get("resource.expiration", 0))
+            names = ("resource.expiration", "resource.batch-expiration")
+            ends = (float(self._host.attrs.get(name, 0)) for name in names)
+            expiration = min(filter(None, ends), default=0.0)
             nodes = tuple(sorted(self._inventory.nodes.values()))
             self._r_text = encode_r(nodes, 0.0, expiration)
         return self._r_text
