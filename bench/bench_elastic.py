@@ -51,7 +51,7 @@ def seconds_to_first_job(directory):
 
 def real_joins():
     with tempfile.TemporaryDirectory() as directory:
-        os.environ["FLUX_URI"] = f"dir:{directory}"
+        os.environ.update(FLUX_URI=f"dir:{directory}", FLUX_IPADDR_INTERFACE="lo")
         output("flux", "serve", directory)
         try:
             times = [seconds_to_first_job(directory) for _ in range(JOINS)]

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 from hypothesis import HealthCheck, settings
 from instance import Instance
@@ -11,6 +13,8 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+# A served leader would otherwise listen on this machine's network.
+os.environ["FLUX_IPADDR_INTERFACE"] = "lo"
 
 
 @pytest.fixture(scope="module")
