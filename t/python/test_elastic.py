@@ -127,6 +127,28 @@ def test_a_node_runs_what_it_has_time_for_and_then_vanishes(served):
     )
 
 
+def test_the_scheduler_follows_the_clock_and_changes_of_a_time_limit(served, tmp_path):
+    (tmp_path / "site.toml").write_text(f"""
+        resource.noverify = true
+        resource.config = [{{ hosts = "{HOST}", cores = "0-1" }}]
+    """)
+    served.serve("-c", tmp_path / "site.toml")
+    served.join("--time-limit=2h")
+    simulated = "--setattr=exec.test.run_duration="
+    endless = served.flux("submit", f"{simulated}1d", "true")
+    first = served.flux("submit", f"{simulated}0.01s", "-n2", "-t1h", "true")
+    behind = served.flux("submit", f"{simulated}0.01s", "true")
+    assert f"could delay job {first}" in served.why(behind)
+    with served.connect() as handle:
+        # The node has time for the first job for a few seconds more. Then only an alarm can tell.
+        handle.rpc("broker.time-limit", {"seconds": 3616.0}, 1).get()
+        served.flux("job", "status", behind)
+        served.flux("cancel", endless)
+        assert "no node has time for it" in served.why(first)
+        handle.rpc("broker.time-limit", {"seconds": 7200.0}, 1).get()
+    served.flux("job", "status", first)
+
+
 def test_a_job_stays_within_one_allocation(served):
     served.serve()
     two, three = (served.flux("submit", f"-N{size}", "true") for size in (2, 3))

@@ -92,13 +92,14 @@ def _why_no_node_will_do(scheduler: Scheduler, demand: Demand, now: float) -> st
     """For a job that could not run on the nodes of a served instance, even if all were up."""
     pool, seats = scheduler.pool, scheduler.seats_for(demand)
     if not pool.everything:
-        return "waits because no node has joined. Nodes are added with 'flux join'."
+        return "waits because no node has joined to run jobs. Nodes are added with 'flux join'."
     if not seats:
         wanted = constraint_text(scheduler.constraint_of(demand))[:_MAX_QUOTED]
         return f"waits because no node that has joined matches '{wanted}'."
     if pool.could_fit(demand, seats):
         left = max(_latest_end(pool, demand, seats) - now, 0)
-        subject = "no node has" if units_of(demand) == 1 else "too few nodes have"
+        lasting, _ = pool.with_time_for(demand, now)
+        subject = "too few nodes have" if seats & lasting else "no node has"
         return (
             f"waits because {subject} time for it: it needs its time limit of "
             f"{fsd(demand.duration)} and {END_MARGIN:g}s to spare, and could get at most "
