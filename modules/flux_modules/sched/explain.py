@@ -103,7 +103,7 @@ def _why_no_node_will_do(scheduler: Scheduler, demand: Demand, now: float) -> st
         return (
             f"waits because {subject} time for it: it needs its time limit of "
             f"{fsd(demand.duration)} and {END_MARGIN:g}s to spare, and could get at most "
-            f"{fsd(round(left) if left < 600 else round(left / 60) * 60)}."
+            f"{fsd(left - left % (60 if left >= 120 else 1))}."
         )
     if total_units(pool.capacities, seats, demand) >= units_of(demand):
         widest = _roomiest(pool.capacities, pool.areas(demand, seats), demand)
