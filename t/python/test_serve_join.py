@@ -14,6 +14,7 @@ import psutil
 import pytest
 import zmq
 from instance import TIMEOUT
+from waiting import assert_ends, is_gone, until
 
 import flux
 from flux_common.constants import FLUX_RPC_STREAMING
@@ -22,20 +23,6 @@ from flux_common.protocol.membership import decoded_change
 
 LOOPBACK = "-Stbon.interface-hint=lo"
 UNTIL_GO = "touch started; until [ -e go ]; do sleep 0.05; done; echo done"
-
-
-def eventually(condition):
-    deadline = time.monotonic() + TIMEOUT
-    while not (result := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-    return result
-
-
-def is_gone(pid):
-    with suppress(psutil.NoSuchProcess):
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    return True
 
 
 class Campaign:
@@ -87,12 +74,12 @@ class Campaign:
             return decoded_change(changes.wait_for(TIMEOUT).get())
 
     def wait_for_ranks(self, *ranks):
-        eventually(lambda: set(self.members().up) == {0, *ranks})
+        until(lambda: set(self.members().up) == {0, *ranks})
         return self.members().up
 
     def start_job(self, *options):
         jobid = self.flux("submit", *options, "sh", "-c", UNTIL_GO)
-        eventually((self.home / "started").exists)
+        until((self.home / "started").exists)
         return jobid
 
     def finish_job(self, jobid):
@@ -173,13 +160,13 @@ def test_a_leader_in_the_foreground_waits_for_its_predecessor_and_takes_sigterm(
     campaign.join()
     ignoring = f"trap '' TERM; {UNTIL_GO}"
     campaign.flux("submit", "sh", "-c", ignoring)
-    eventually((campaign.home / "started").exists)
+    until((campaign.home / "started").exists)
     campaign.flux("shutdown", "--background")
     command = ["flux", "serve", LOOPBACK, "--foreground", campaign.directory]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as second:
         campaign.leaders.append(psutil.Process(second.pid))
         assert any("serving" in line for line in second.stderr)
-        eventually(lambda: is_gone(first.pid))
+        assert_ends(first)
         assert campaign.flux("getattr", "broker.pid") == str(second.pid)
         second.terminate()
         assert second.wait(TIMEOUT) == 0
@@ -244,9 +231,9 @@ def test_a_job_outlives_a_leader_that_stalls(campaign):
     node = campaign.join()
     jobid = campaign.start_job()
     leader.suspend()
-    eventually(lambda: "waiting up to" in node.said())
+    until(lambda: "waiting up to" in node.said())
     leader.resume()
-    eventually(lambda: "there is a leader again" in node.said())
+    until(lambda: "there is a leader again" in node.said())
     campaign.finish_job(jobid)
 
 
@@ -254,8 +241,9 @@ def test_with_no_leader_requests_fail_and_after_the_grace_tasks_are_killed(campa
     leader = campaign.serve("--grace=3s")
     node = campaign.join()
     campaign.flux("submit", "sh", "-c", "echo $$ $FLUX_URI >new; mv new task; exec sleep 600")
-    eventually((campaign.home / "task").exists)
+    until((campaign.home / "task").exists)
     pid, uri = (campaign.home / "task").read_text().split()
+    task = psutil.Process(int(pid))
     with flux.Flux(uri) as on_node:
         leader.kill()
         for _ in "the first waits for the loss to be noticed", "the second fails at once":
@@ -264,7 +252,7 @@ def test_with_no_leader_requests_fail_and_after_the_grace_tasks_are_killed(campa
             assert failure.value.errno == errno.EHOSTUNREACH
     assert node.wait(TIMEOUT) == 1
     assert "no leader for 3s" in node.said()
-    assert is_gone(int(pid))
+    assert is_gone(task)
 
 
 def test_a_node_that_returns_too_late_is_evicted(campaign):
@@ -277,7 +265,7 @@ def test_a_node_that_returns_too_late_is_evicted(campaign):
         leader.kill()
         campaign.serve("-Stbon.peer-timeout=5s")
         assert campaign.members().down[1].cores > 0
-        eventually(lambda: not campaign.members().detached)
+        until(lambda: not campaign.members().detached)
     finally:
         node.send_signal(signal.SIGCONT)
     assert node.wait(TIMEOUT) == 1
@@ -305,7 +293,7 @@ def test_a_flux_job_joins_as_a_subtree_that_heals_and_follows_its_limit(campaign
     ]
     assert all(3400 < up[rank].ends_at - time.time() < 3600 for rank in (1, 2, 3))
     outer.flux("update", jobid, "duration=2h")
-    eventually(lambda: campaign.members().up[3].ends_at - time.time() > 7000)
+    until(lambda: campaign.members().up[3].ends_at - time.time() > 7000)
     assert campaign.flux("run", "-N3", "sh", "-c", "echo $FLUX_ENCLOSING_ID") == ""
 
     running = campaign.start_job("-N2", "--requires=rank:2-3")
@@ -317,13 +305,26 @@ def test_a_flux_job_joins_as_a_subtree_that_heals_and_follows_its_limit(campaign
     campaign.finish_job(running)
 
 
+def test_a_node_follows_slurms_limit(campaign):
+    campaign.serve()
+    (squeue := campaign.home / "squeue").write_text(f"#!/bin/sh\ncat {campaign.home}/left\n")
+    squeue.chmod(0o755)
+    (left := campaign.home / "left").write_text("1:00:00")
+    slurm = ["env", "SLURM_JOB_ID=7", f"PATH={campaign.home}:{os.environ['PATH']}"]
+    node = campaign.join("-Sresource.batch-poll=1s", launcher=slurm)
+    assert 3400 < campaign.wait_for_ranks(1)[1].ends_at - time.time() < 3600
+    left.write_text("0:05")
+    assert node.wait(TIMEOUT) == 0
+    assert "its time is up" in node.said()
+
+
 def test_an_idle_group_leaves_together(campaign, start):
     campaign.serve()
     jobid = campaign.flux("submit", "-N3", "true")
     command = ["flux", "join", LOOPBACK, "--idle-timeout=3s", campaign.directory]
     start("-s3").flux("run", "-N3", *command)
     campaign.flux("job", "status", jobid)
-    eventually(lambda: campaign.members().up.keys() == {0})
+    until(lambda: campaign.members().up.keys() == {0})
     assert campaign.members().detached == []
 
 
@@ -342,7 +343,7 @@ def test_a_node_waits_for_a_leader_that_was_killed(campaign):
     impatient = campaign.run("join", "-Sbroker.quorum-timeout=1s", campaign.directory)
     assert impatient.returncode == 1 and "does not answer at tcp://" in impatient.stderr
     node = campaign.join()
-    eventually(lambda: "waiting" in node.said())
+    until(lambda: "waiting" in node.said())
     campaign.serve()
     campaign.flux("run", "true")
 
@@ -367,7 +368,7 @@ def test_releases_with_different_protocols_say_so_and_lose_no_job(campaign):
     command = [*of_protocol(99), "serve", LOOPBACK, campaign.directory]
     subprocess.run(command, check=True, timeout=TIMEOUT)
     campaign.leaders.append(psutil.Process(read_contact(campaign.directory).pid))
-    eventually(lambda: "protocol has version 99" in node.said())
+    until(lambda: "protocol has version 99" in node.said())
     campaign.flux("shutdown", "--keep-running")
     campaign.serve()
     campaign.finish_job(jobid)

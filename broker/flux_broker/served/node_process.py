@@ -96,6 +96,8 @@ class _NodeProcess(BrokerProcess):
         self._options = options
         self._read_contact = partial(_reachable_contact, options.directory)
         self._environment = dict(os.environ)
+        poll = self._attrs.get("resource.batch-poll", str(time_limit.POLL_SECONDS))
+        self._poll_seconds = max(parse_fsd(poll), 1.0)
         #: When time is up, by the monotonic clock, according to each who has a say.
         self._ends = {"user": time.monotonic() + options.time_limit}
         self._network = ZmqTransport(self._loop, self._attrs, self._log)
@@ -180,10 +182,10 @@ class _NodeProcess(BrokerProcess):
         super()._on_ready(listener)
         if self._node.rank != self._admission.first_rank:
             return
-        if time_limit.under_batch_system(self._environment):
+        if time_limit.under_batch_system(self._environment) and self._poll_seconds < math.inf:
             ask = partial(time_limit.ask_batch_system, self._environment)
             known = self._ends.get("batch", math.inf) - time.monotonic()
-            self._follow("batch", partial(time_limit.follow, ask, known))
+            self._follow("batch", partial(time_limit.follow, ask, known, period=self._poll_seconds))
         if "flux" in self._ends:
             self._follow("flux", partial(job_limit.follow, self._environment))
 
