@@ -26,7 +26,7 @@ from flux_common.formats.idset import IDset
 from flux_common.formats.units import parse_fsd
 from flux_common.module import Machine, Module, Request, Turn, request, stream
 from flux_common.module.base import ENDING
-from flux_common.protocol.membership import Welcome
+from flux_common.protocol.membership import Leaving, Welcome
 
 _HEARTBEAT_SECONDS = 2.0
 # How long the children may take to leave. One that takes longer exits when it finds us gone.
@@ -133,8 +133,7 @@ class Broker:
     async def _vacate(self) -> None:
         while self.exit_code is None:
             try:
-                answer = await self._builtin.rpc("job-exec.vacate", {"rank": self.rank}, 0)
-                if answer["ending"]:
+                if await self._builtin.rpc("job-exec.vacate", Leaving(self.rank), 0):
                     return  # Rank 0 is about to shut the whole tree down, in order.
             except OSError as error:
                 # A served leader that hands over has unloaded job-exec, but the next will answer.

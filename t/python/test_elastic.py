@@ -14,6 +14,7 @@ from waiting import assert_ends, until
 import flux
 import flux.constants
 import flux.resource
+from flux_common.protocol.membership import MoveTimeLimit
 
 HOST = socket.gethostname()
 UNTIL_GO = ("sh", "-c", "until [ -e go ]; do sleep 0.1; done")
@@ -141,11 +142,11 @@ def test_the_scheduler_follows_the_clock_and_changes_of_a_time_limit(served, tmp
     assert f"could delay job {first}" in served.why(behind)
     with served.connect() as handle:
         # The node has time for the first job for a few seconds more. Then only an alarm can tell.
-        handle.rpc("broker.time-limit", {"seconds": 3616.0}, 1).get()
+        handle.rpc("broker.time-limit", MoveTimeLimit(3616.0), 1).get()
         served.flux("job", "status", behind)
         served.flux("cancel", endless)
         assert "no node has time for it" in served.why(first)
-        handle.rpc("broker.time-limit", {"seconds": 7200.0}, 1).get()
+        handle.rpc("broker.time-limit", MoveTimeLimit(7200.0), 1).get()
     served.flux("job", "status", first)
 
 

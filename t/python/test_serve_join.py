@@ -19,7 +19,7 @@ from waiting import assert_ends, is_gone, until
 import flux
 from flux_common.constants import FLUX_RPC_STREAMING
 from flux_common.host.contact import read_contact
-from flux_common.protocol.membership import decoded_change
+from flux_common.protocol.membership import Leave, decoded_change
 
 LOOPBACK = "-Stbon.interface-hint=lo"
 UNTIL_GO = "touch started; until [ -e go ]; do sleep 0.05; done; echo done"
@@ -201,7 +201,7 @@ def test_ranks_are_never_used_again_and_those_that_left_are_forgotten(campaign):
     campaign.wait_for_ranks(2)
     assert campaign.flux("getattr", "size") == "3"
     with flux.Flux(campaign.uri) as handle:
-        handle.rpc("broker.leave", {"reason": "of a test"}, 2).get()
+        handle.rpc("broker.leave", Leave("of a test"), 2).get()
     assert node.wait(TIMEOUT) == 0
     assert "leaving, because of a test" in node.said()
 

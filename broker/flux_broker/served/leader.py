@@ -103,7 +103,7 @@ class Leader(Broker):
         super()._heartbeat()
         if self._announced_size != self.size:
             self._announced_size = self.size
-            self.overlay.events.publish("overlay.grown", {"size": self.size})
+            self.overlay.events.publish("overlay.grown", protocol.Grown(self.size))
 
     async def _shut_down(self) -> None:
         self.hand_over()

@@ -40,6 +40,7 @@ from flux_common.formats.units import parse_fsd
 from flux_common.host.contact import Contact
 from flux_common.module import Machine, Request, Turn, Worker, event, request
 from flux_common.protocol import membership as protocol
+from flux_common.protocol.messages import decoded
 
 # A node begins to leave this long before its time is up, and earlier still by its tasks' grace.
 _LEAVING_SECONDS = 5.0
@@ -108,7 +109,7 @@ class Node(Broker):
         """On the group's first broker, which alone asks the batch system. It tells the others."""
         first, size, _ = self._terms.admission
         for rank in range(first, first + size):
-            self._builtin.send("broker.time-limit", {"seconds": seconds_left}, rank)
+            self._builtin.send("broker.time-limit", protocol.MoveTimeLimit(seconds_left), rank)
 
     def greeting(self, last_event: int) -> protocol.Welcome:
         return protocol.Welcome(last_event, attributes.for_nodes(self.attrs), self.config)
@@ -127,8 +128,8 @@ class Node(Broker):
         return self._uplink
 
     @event("overlay.grown")
-    def _on_growth(self, payload: dict[str, int]) -> None:
-        self.size = max(self.size, payload["size"])
+    def _on_growth(self, payload: Any) -> None:
+        self.size = max(self.size, decoded(protocol.Grown, payload).size)
         self.attrs["size"] = str(self.size)
 
     @event("config.changed")
@@ -137,11 +138,12 @@ class Node(Broker):
 
     @request("broker.leave")
     def _leave_request(self, request: Request) -> None:
-        self._leave_because(request.get("reason", str, "it was told to"))
+        self._leave_because(decoded(protocol.Leave, request.payload).reason)
 
     @request("broker.time-limit")
     def _time_limit_request(self, request: Request) -> None:
-        self._deadline = self.loop.time() + request.get("seconds", float)
+        (seconds_left,) = decoded(protocol.MoveTimeLimit, request.payload)
+        self._deadline = self.loop.time() + seconds_left
         self._plan_departure()
 
     def _leave_because(self, reason: str) -> None:

@@ -128,6 +128,33 @@ FROM_PARENT: Codec[FromParent] = Codec(FromParent)
 ANSWERS: Codec[Answer] = Codec(Answer)
 
 
+class Leaving(NamedTuple):
+    """A broker sends this to ``job-exec.vacate``, which passes it on to ``resource.leaving``.
+
+    The answer comes once its runs have ended, and is whether the whole instance is ending.
+    """
+
+    rank: int
+
+
+class Leave(NamedTuple):
+    """To ``broker.leave`` on a node that has joined. It leaves in order."""
+
+    reason: str
+
+
+class MoveTimeLimit(NamedTuple):
+    """To ``broker.time-limit``, from the first broker of a group to the others."""
+
+    seconds_left: float
+
+
+class Grown(NamedTuple):
+    """The event ``overlay.grown``, for when the leader has given out more ranks."""
+
+    size: int
+
+
 class MembershipChange(NamedTuple):
     """Apply the fields in their order. A rank is reported up again when its path has changed."""
 

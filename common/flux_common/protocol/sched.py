@@ -28,7 +28,7 @@ END_MARGIN = 2.0
 SINGLE = -1
 
 
-class Hold(NamedTuple):
+class AlreadyRunning(NamedTuple):
     """Comes at the start of the stream, for each job that has resources already."""
 
     jobid: int
@@ -62,7 +62,7 @@ class SetExpiration(NamedTuple):
     expiration: float
 
 
-JobUpdate = Hold | Enqueue | Dequeue | Free | SetExpiration
+JobUpdate = AlreadyRunning | Enqueue | Dequeue | Free | SetExpiration
 
 
 class QueueStates(NamedTuple):

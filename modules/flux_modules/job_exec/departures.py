@@ -1,6 +1,6 @@
 """Nodes that leave the instance: because they were told to, or because they are idle.
 
-``job-exec.vacate {rank}`` comes from a broker that is about to leave. Its runs are interrupted, and
+``job-exec.vacate`` comes from a broker that is about to leave. Its runs are interrupted, and
 then it is told whether the whole instance is ``ending``.
 
 The brokers of one ``flux join`` are idle when none of them has a run. That is judged here, where
@@ -17,7 +17,8 @@ from typing import Any
 from flux_common.formats.allocation import Shares
 from flux_common.module import LATER, Module, Request, request
 from flux_common.protocol.execution import Cause, Setback
-from flux_common.protocol.membership import MembershipChange
+from flux_common.protocol.membership import Leave, Leaving, MembershipChange
+from flux_common.protocol.messages import decoded
 from flux_modules.job_exec.runs.real_run import RealRun
 from flux_modules.job_exec.runs.run import Run
 
@@ -72,7 +73,7 @@ class Departures:
 
     @request("job-exec.vacate")
     def _vacate(self, request: Request) -> Any:
-        rank = request.get("rank", int)
+        (rank,) = decoded(Leaving, request.payload)
         self._close(rank)
         self._evict_all(rank)
         self._vacating[rank] = request
@@ -97,7 +98,7 @@ class Departures:
 
     def _close(self, rank: int) -> None:
         self.leaving.add(rank)
-        self._module.send("resource.leaving", {"rank": rank})
+        self._module.send("resource.leaving", Leaving(rank))
 
     def _let_go(self, rank: int) -> None:
         # A node of a served instance stays until its results are stored, since it alone has them.
@@ -105,7 +106,7 @@ class Departures:
         if rank in self._vacating and is_busy:
             self._module.after(OWN_SIGTERM_DELAY, partial(self._let_go, rank))
         elif request := self._vacating.pop(rank, None):
-            request.reply({"ending": self._module.host.ending})
+            request.reply(self._module.host.ending)
 
     # Leaving when idle
 
@@ -134,4 +135,4 @@ class Departures:
 
     def _dismiss(self, rank: int) -> None:
         if self._module.host.served:
-            self._module.send("broker.leave", {"reason": "it has been idle"}, rank)
+            self._module.send("broker.leave", Leave("it has been idle"), rank)

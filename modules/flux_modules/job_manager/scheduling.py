@@ -11,7 +11,7 @@ from flux_common.formats.eventlog import Encoded
 from flux_common.module import Request, request, stream
 from flux_common.protocol.kvs import Change
 from flux_common.protocol.messages import expect
-from flux_common.protocol.sched import Decisions, Free, Hold
+from flux_common.protocol.sched import AlreadyRunning, Decisions, Free
 from flux_modules.job_manager.job import RUN, Job
 from flux_modules.job_manager.lifecycle import Lifecycle
 
@@ -38,7 +38,9 @@ class SchedConversation:
         request.on_cancel = self._disconnect
         for job in jobs.active.values():
             if job.holds_resources:
-                jobs.to_scheduler.put(Hold(job.id, job.spec.demand, job.shares, job.expiration))
+                jobs.to_scheduler.put(
+                    AlreadyRunning(job.id, job.spec.demand, job.shares, job.expiration)
+                )
         for job in jobs.active.values():
             jobs.advance(job)
 

@@ -13,7 +13,8 @@ from flux_common.formats.hostlist import Hostlist
 from flux_common.formats.idset import IDset
 from flux_common.formats.units import parse_fsd
 from flux_common.module import Request, Subscription, event, request
-from flux_common.protocol.membership import BrokerInfo, MembershipChange
+from flux_common.protocol.membership import BrokerInfo, Leaving, MembershipChange
+from flux_common.protocol.messages import decoded
 from flux_common.protocol.sched import Resources
 from flux_modules.resource.inventory import Inventory, by_host_name, discrepancy
 from flux_modules.resource.layout import HostLayout, mask, ranks_text
@@ -140,7 +141,7 @@ class FixedNodes(Nodes):
 
     @request("resource.leaving")
     def _on_leaving(self, request: Request) -> None:
-        rank = request.get("rank", int)
+        (rank,) = decoded(Leaving, request.payload)
         if 0 < rank < self._host.size and self._online >> rank & 1:
             self._leaving |= 1 << rank
             self._on_membership(MembershipChange(lost={}, detached=[rank], up={}, down={}))

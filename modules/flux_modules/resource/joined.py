@@ -18,7 +18,8 @@ from flux_common.formats.allocation import Share, encode_r
 from flux_common.formats.hostlist import Hostlist
 from flux_common.formats.idset import IDset
 from flux_common.module import Module, Request, Subscription, request
-from flux_common.protocol.membership import BrokerInfo, MembershipChange
+from flux_common.protocol.membership import BrokerInfo, Leaving, MembershipChange
+from flux_common.protocol.messages import decoded
 from flux_common.protocol.sched import SINGLE, JoinedNode, NodeChanges, Prospects
 from flux_modules.resource.inventory import rounded
 from flux_modules.resource.layout import ServedLayout
@@ -99,7 +100,7 @@ class JoinedNodes(Nodes):
 
     @request("resource.leaving")
     def _on_leaving(self, request: Request) -> None:
-        if (rank := request.get("rank", int)) and rank in self._reports:
+        if (rank := decoded(Leaving, request.payload).rank) and rank in self._reports:
             self._leaving.add(rank)
             self._set_offline({rank})
             self._note_changes({rank})

@@ -11,12 +11,12 @@ from flux_common.formats.jobspec.spec import Demand
 from flux_common.module import Module, Request, Subscription, request
 from flux_common.protocol.messages import expect, unreachable
 from flux_common.protocol.sched import (
+    AlreadyRunning,
     CheckDemands,
     Decisions,
     Dequeue,
     Enqueue,
     Free,
-    Hold,
     JobUpdate,
     NodeChanges,
     QueueStates,
@@ -83,7 +83,7 @@ class Sched(Module):
                             scheduler.enqueue(update.jobid, update.priority, update.demand)
                     case Dequeue():
                         scheduler.dequeue(update.jobid)
-                    case Hold():
+                    case AlreadyRunning():
                         scheduler.hold(*update)
                     case SetExpiration():
                         scheduler.set_expiration(update.jobid, update.expiration)
