@@ -147,6 +147,19 @@ def test_allocations_outlast_a_handover_and_a_crash_but_not_a_shutdown(campaign)
     assert len(campaign.allocations("-a")) == 3
 
 
+def test_allocations_are_cancelled_after_the_pools_directory_was_removed(campaign):
+    campaign.parent.flux("queue", "stop")
+    home, campaign.cwd = campaign.cwd, campaign.cwd / "scratch"
+    campaign.cwd.mkdir()
+    campaign.add()
+    campaign.cwd = home
+    campaign.flux("submit", "true")
+    until(lambda: campaign.allocations() == ["SCHED"])
+    (home / "scratch").rmdir()
+    campaign.flux("shutdown")
+    assert campaign.allocations("-a") == ["CANCELED"]
+
+
 def test_a_look_at_the_directory_submits_and_cancels_nothing(campaign):
     campaign.parent.flux("queue", "stop")
     campaign.add()

@@ -19,6 +19,8 @@ class Command(NamedTuple):
     stdin: str = ""
     #: Only the lines of output that hold this text are wanted.
     wanted: str = ""
+    #: If false, it runs even when ``cwd`` has been removed, so that no allocation is stranded.
+    needs_cwd: bool = False
 
 
 class Phase(Enum):
@@ -123,4 +125,5 @@ def _command(pool: PoolSettings, words: list[str], stdin: str = "") -> Command:
         for name, value in pool.environment.items()
         if not any(fnmatchcase(name, pattern) for pattern in pool.system.unset)
     }
-    return Command(words, pool.cwd, environment, stdin)
+    # Only a script depends on the directory, since the set-up runs there.
+    return Command(words, pool.cwd, environment, stdin, needs_cwd=bool(stdin))

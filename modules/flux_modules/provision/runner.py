@@ -49,7 +49,7 @@ def _run(command: Command) -> Outcome:
             stdin.seek(0)
             result = subprocess.run(
                 command.words,
-                cwd=command.cwd,
+                cwd=command.cwd if command.needs_cwd or os.path.isdir(command.cwd) else "/",
                 env=command.environment,
                 stdin=stdin,
                 capture_output=True,
