@@ -133,6 +133,7 @@ def test_serving_twice_leaves_the_first_alone(campaign):
     [
         (["serve", "file"], "not a directory"),
         (["serve", ""], "DIR is empty"),
+        (["serve", "dir:"], "must be followed by the directory"),
         (["serve", "--grace=soon", "state"], "not a duration"),
         (["serve", "-Stbon.interface-hint=nothing0", "state"], "matches nothing"),
         (["serve", LOOPBACK, "damaged"], "kvs.sqlite is damaged"),
@@ -148,6 +149,13 @@ def test_a_failure_to_start_is_one_line_on_the_terminal(campaign, words, complai
     result = campaign.run(*words)
     assert result.returncode == 1
     assert complaint in result.stderr and result.stderr.count("\n") == 1
+
+
+def test_a_uri_names_the_same_directory_as_it_does_for_a_client(campaign, monkeypatch):
+    campaign.serve()
+    monkeypatch.setenv("HOME", str(campaign.home))
+    campaign.flux("join", LOOPBACK, "--idle-timeout=0.1s", "dir:~/state")
+    assert "served already" in campaign.run("serve", LOOPBACK, "dir:~/state").stderr
 
 
 def test_a_directory_that_flux_start_holds_is_not_served(campaign):

@@ -1,6 +1,7 @@
 import math
 import os
 
+from flux.core._dialing import served_directory
 from flux_broker.served.node_process import JoinOptions, join
 from flux_common.formats.units import parse_fsd
 from flux_common.options import argument, option
@@ -26,7 +27,7 @@ def main(
         raise ValueError("DIR is empty; is a variable unset?")
     idle = _duration("--idle-timeout", idle_timeout)
     options = JoinOptions(
-        directory=os.path.abspath(directory.removeprefix("dir:")),
+        directory=served_directory(directory) or os.path.abspath(directory),
         time_limit=_duration("--time-limit", time_limit),
         idle_timeout=0.0 if idle == math.inf else idle,
         allocation=allocation,

@@ -1,5 +1,6 @@
 import os
 
+from flux.core._dialing import served_directory
 from flux_broker.served.leader_process import AlreadyServed, serve
 from flux_broker.start import BrokerArguments
 from flux_cmd.commands.start import BrokerOptions
@@ -29,7 +30,7 @@ def main(
         raise ValueError(f"no shell has expanded the ~ in {directory}; write $HOME")
     if not parse_fsd(grace):
         raise ValueError("--grace must be above zero")
-    directory = os.path.abspath(directory.removeprefix("dir:"))
+    directory = served_directory(directory) or os.path.abspath(directory)
     settings = [f"broker.grace={grace}", *(options.settings or [])]
     settings += ["resource.leader-runs-jobs=1"] if run_jobs else []
     arguments = BrokerArguments(
