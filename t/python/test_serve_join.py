@@ -281,6 +281,20 @@ def test_a_node_that_returns_too_late_is_evicted(campaign):
     assert set(campaign.members().up) == {0}
 
 
+def test_a_shutdown_names_the_nodes_that_it_could_not_tell(campaign):
+    leader = campaign.serve()
+    node = campaign.join()
+    host = campaign.wait_for_ranks(1)[1].host
+    campaign.flux("run", "true")  # A node is stored before its first job.
+    node.send_signal(signal.SIGSTOP)
+    try:
+        leader.kill()
+        campaign.serve()
+        assert f"out of touch at the shutdown: {host}." in campaign.run("shutdown").stderr
+    finally:
+        node.kill()
+
+
 def test_a_node_leaves_in_time_for_its_tasks_to_save(campaign):
     campaign.serve()
     script = "trap 'touch saved; exit' TERM; sleep 600 & wait"

@@ -11,6 +11,7 @@ To make one, as a simulator does:
 """
 
 import asyncio
+import syslog
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -26,6 +27,7 @@ from flux_broker.served.admission import packet_of
 from flux_broker.served.roster import Roster
 from flux_broker.services import attributes
 from flux_common.errors import describe
+from flux_common.formats.hostlist import Hostlist
 from flux_common.module import Machine, Turn
 from flux_common.protocol import membership as protocol
 from flux_common.protocol.wire import loads
@@ -108,6 +110,13 @@ class Leader(Broker):
     async def _shut_down(self) -> None:
         self.hand_over()
         await super()._shut_down()
+
+    async def _see_children_off(self) -> None:
+        if self.ending and (hosts := self._roster.detached_hosts):
+            text = f"out of touch at the shutdown: {Hostlist(hosts).encode()}"
+            outlook = f"may keep its tasks for the grace period of {self.attrs['broker.grace']}"
+            self.log("broker", syslog.LOG_WARNING, f"{text}. A node that misses it {outlook}")
+        await super()._see_children_off()
 
     def _all_children_are_here(self) -> bool:
         return not self._roster.awaits_nodes

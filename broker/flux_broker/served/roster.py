@@ -54,6 +54,10 @@ class Roster(Membership):
     def awaits_nodes(self) -> bool:
         return bool(self._detached or self._expected)
 
+    @property
+    def detached_hosts(self) -> list[str]:
+        return sorted({self._known[rank].host for rank in self._detached})
+
     async def restore(self, module: Module) -> None:
         """Begin a new epoch, in which the last leader's nodes are detached."""
         self._module = module
