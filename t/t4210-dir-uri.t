@@ -27,7 +27,7 @@ test_expect_success 'much input and output cross the door whole' '
 	on host2 flux exec --rank=1 cat <numbers >back && cmp numbers back
 '
 test_expect_success 'a client with another secret is refused, and the leader logs it' '
-	mkdir stranger && cp campaign/contact stranger &&
+	mkdir stranger && jq ".directory = \"stranger\"" campaign/contact >stranger/contact &&
 	python3 -c "from flux_common.host.contact import *; join_secret(\"stranger\", create=True)" &&
 	test_must_fail on host2 env FLUX_URI=dir:stranger flux jobs 2>err &&
 	grep "the leader on host0 refused the secret" err &&

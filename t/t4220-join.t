@@ -19,7 +19,7 @@ test_expect_success 'one host joins alone, and a job runs there' '
 	prints host3 ask run hostname
 '
 test_expect_success 'a stranger is refused, with no secret or with another' '
-	mkdir stranger && cp state/contact stranger &&
+	mkdir stranger && jq ".directory = \"stranger\"" state/contact >stranger/contact &&
 	test_must_fail on host4 flux join stranger 2>err && grep "cannot read the secret" err &&
 	python3 -c "import zmq; print(*(key.decode() for key in zmq.curve_keypair()))" >stranger/secret &&
 	test_must_fail on host4 flux join stranger 2>err && grep "has refused this node" err &&

@@ -322,3 +322,10 @@ def test_only_a_served_instance_can_keep_its_jobs_running(start):
     result = instance.run("flux", "shutdown", "--keep-running")
     assert result.returncode == 1 and "flux serve" in result.stderr
     assert instance.flux("run", "echo", "alive") == "alive"
+
+
+def test_a_copy_of_the_directory_does_not_lead_to_the_leader(shared, tmp_path):
+    shutil.copytree(shared.directory, tmp_path / "copy")
+    assert "has no leader now" in shared.refusal("shutdown", f"dir:{tmp_path}/copy")
+    (tmp_path / "link").symlink_to(shared.directory)
+    assert shared.flux("getattr", "rank", uri=f"dir:{tmp_path}/link") == "0"

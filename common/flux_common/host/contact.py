@@ -39,8 +39,13 @@ def read_contact(directory: str) -> Contact:
     """Raises ``FileNotFoundError`` if there is none. The leader that it names may have died."""
     path = os.path.join(directory, CONTACT_FILE)
     try:
+        # NFS may remember that the file was missing, until its directory is opened.
+        os.close(os.open(directory, os.O_RDONLY | os.O_DIRECTORY))
         with open(path, "rb") as file:
             fields = json.load(file)
+        # A copy must not lead to the original's leader. Other hosts may lack the path it names.
+        if os.path.isdir(home := fields["directory"]) and not os.path.samefile(home, directory):
+            raise FileNotFoundError
         # A later release may add fields.
         return Contact(*(fields[name] for name in Contact._fields))
     except FileNotFoundError:
@@ -50,7 +55,8 @@ def read_contact(directory: str) -> Contact:
 
 
 def write_contact(directory: str, contact: Contact) -> None:
-    _replace(os.path.join(directory, CONTACT_FILE), json.dumps(contact._asdict()).encode())
+    fields = contact._asdict() | {"directory": os.path.realpath(directory)}
+    _replace(os.path.join(directory, CONTACT_FILE), json.dumps(fields).encode())
 
 
 def remove_contact(directory: str) -> None:
