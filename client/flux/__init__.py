@@ -1,7 +1,8 @@
 """Program against a Flux instance. ``flux.Flux()`` connects to it.
 
 ``flux.job`` submits and follows jobs, ``flux.kvs`` stores data, and ``flux.aio`` does both for
-asyncio. Each is imported when it is first used. In the source, read ``core/handle.py`` first.
+asyncio. ``flux.Instance`` starts an instance, and ``flux.FunctionExecutor`` runs Python functions
+across one. Each is imported when it is first used. In the source, read ``core/handle.py`` first.
 """
 
 from typing import TYPE_CHECKING
@@ -9,10 +10,16 @@ from typing import TYPE_CHECKING
 from flux._lazy import lazy_attributes
 
 if TYPE_CHECKING:
+    from flux._private_instance import Instance as Instance
     from flux.core.handle import Flux as Flux
+    from flux.functions._executor import FunctionExecutor as FunctionExecutor
 else:
     __getattr__, __dir__ = lazy_attributes(
         globals(),
-        {"core.handle": "Flux"},
+        {
+            "core.handle": "Flux",
+            "_private_instance": "Instance",
+            "functions._executor": "FunctionExecutor",
+        },
         "aio brokermod constants eventlog future hostlist idset job kvs message resource rpc util",
     )
