@@ -35,7 +35,7 @@ $(VENV)/installed: pyproject.toml
 bench:
 	$(PYTHON) -m venv .venv-bench
 	rm -rf build
-	.venv-bench/bin/pip install -q . hyperqueue
+	.venv-bench/bin/pip install -q . hyperqueue numpy
 	.venv-bench/bin/python bench/run.py .venv-bench/bin/flux$(if $(FLUX),:$(FLUX)) $(ONLY)
 
 clean:
