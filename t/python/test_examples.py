@@ -5,6 +5,7 @@ import pytest
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 PRINTED = {
+    "function_map.py": ["1229 primes"],
     "sliding_window.py": ["100 of 100 jobs succeeded"],
     "executor_callbacks.py": [
         *(f"job {number}: {event}" for number in range(3) for event in ("start", "finish")),

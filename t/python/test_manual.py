@@ -46,13 +46,17 @@ def is_as_shown(shown, output):
     return doctest.OutputChecker().check_output(shown, output, flags)
 
 
-def test_the_readme(enter):
-    install, first_run, check = (text.strip() for _, _, text in BLOCK.findall(page("README.md")))
+def test_the_readme(enter, tmp_path):
+    blocks = BLOCK.findall(page("README.md"))
+    install, first_run, script, check = (text.strip() for _, _, text in blocks)
     assert (install, check) == ("pip install .", "make check")  # CI does these itself.
     code, output = enter(first_run)
     assert code == 0, output[-2000:]
     assert len(set(re.findall(r"ƒ\w+", output))) == 5000
     assert re.findall(r"([\d.]+)%", output)[-1] in ("100", "100.0"), "the progress bar ends full"
+    (tmp_path / "script.py").write_text(script)
+    code, output = enter("flux python script.py")
+    assert (code, output.split()[-1]) == (0, str(sum(x * x for x in range(40_000))))
 
 
 def test_the_tutorial(enter, tmp_path):
