@@ -131,7 +131,7 @@ def name_of(function: Any) -> str:
         function = function.func
     name = str(getattr(function, "__qualname__", type(function).__qualname__))
     if name.endswith("<lambda>") and isinstance(function, FunctionType):
-        return f"{name} of line {function.__code__.co_firstlineno}"
+        return f"<lambda> of line {function.__code__.co_firstlineno}"
     return name
 
 

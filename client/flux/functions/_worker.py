@@ -252,5 +252,6 @@ def _script_globals(function: Any) -> dict[str, Any]:
 def main() -> None:
     service, rank, number = sys.argv[1:]
     del sys.argv[1:]
-    faulthandler.enable()  # After a crash, the caller is told where in its code that was.
+    # After a crash, this tells the caller where in its code that was.
+    faulthandler.enable(all_threads=False)
     Worker(service, int(rank)).run(int(number))

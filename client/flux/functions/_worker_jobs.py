@@ -17,6 +17,7 @@ from flux.job._jobspec import JobspecV1
 from flux.job._output_events import OutputEvent
 from flux.job.output import JobOutputEventWatch
 from flux_common.errors import describe
+from flux_common.formats.exit_status import SIGNAL_BASE, exit_code
 from flux_common.host.user_environment import user_environment
 
 _THREAD_VARIABLES = (
@@ -149,8 +150,9 @@ def _ending(result: dict[str, Any]) -> tuple[str, bool]:
     if result.get("exception_occurred"):
         kind, note = result.get("exception_type"), result.get("exception_note")
         return f"got the exception {kind}{f': {note}' if note else ''}", kind in _OWN_FAILURES
-    code = os.waitstatus_to_exitcode(result.get("waitstatus", 0))
-    if code >= 0:
+    # Flux gives the death of a task by a signal as a shell would.
+    code = exit_code(result.get("waitstatus", 0))
+    if (number := code - SIGNAL_BASE) not in signal.valid_signals():
         return f"exited with code {code}", True
-    hint = ", as happens when memory runs out" if -code == signal.SIGKILL else ""
-    return f"was killed by signal {-code} ({signal.strsignal(-code)}){hint}", True
+    hint = ", as happens when memory runs out" if number == signal.SIGKILL else ""
+    return f"was killed by signal {number} ({signal.strsignal(number)}){hint}", True
