@@ -51,8 +51,12 @@ def test_a_running_call_is_cancelled_or_timed_out(executor):
         executor.submit_call(time.sleep, [1000], time_limit=0.1).result()
 
 
-def test_no_short_call_waits_behind_a_long_one(executor):
-    futures = [executor.submit(time.sleep, 1000 * (n == 700)) for n in range(1500)]
+@pytest.mark.parametrize("library", [ctypes.CDLL, ctypes.PyDLL], ids=["lock free", "lock held"])
+def test_no_short_call_waits_behind_a_long_one(executor, library):
+    def work(number):
+        return number == 700 and library(None).sleep(1000)
+
+    futures = [executor.submit(work, number) for number in range(1500)]
     long = futures.pop(700)
     try:
         assert not concurrent.futures.wait(futures, TIMEOUT).not_done

@@ -102,6 +102,23 @@ def test_a_silent_workers_calls_are_copied_and_the_second_result_is_ignored():
     assert bench.step() == []
 
 
+def test_the_copy_of_the_call_that_silences_a_worker_does_not_hold_up_the_rest():
+    bench = Bench(1)
+    bench.measure(0)
+    bench.add(3)
+    bench.step()
+    bench.step(RECALL_SECONDS)
+    bench.scheduler.add_worker(1, bench.now)
+    assert bench.step(2 * SILENCE_SECONDS) == [("send", 1, [1])]
+    bench.finish(1, [1])
+    assert bench.step() == [("send", 1, [2])]
+    assert bench.step(2 * SILENCE_SECONDS) == [("kill", 1, None)]
+    bench.scheduler.add_worker(2, bench.now)
+    assert bench.step() == [("send", 2, [3])]
+    bench.finish(2, [3])
+    assert bench.step(2 * SILENCE_SECONDS) == []
+
+
 def test_a_time_limit_counts_from_the_start_of_the_call():
     bench = Bench(0)
     bench.add(1, time_limit=5)

@@ -237,7 +237,7 @@ class Scheduler:
         self.next_check = min(self.next_check, time)
 
     def _check(self, worker: Worker, now: float) -> None:
-        if not (running := worker.running):
+        if not (running := worker.running) or worker.number not in self.workers:
             return
         if running.time_limit is not None and not running.done:
             if now < (deadline := worker.since + running.time_limit):
@@ -249,8 +249,8 @@ class Scheduler:
             self._actions.kill(worker.number)
             self.remove_worker(worker.number, None)
         elif worker.recalled_at is not None:
-            if now >= worker.recalled_at + SILENCE_SECONDS and self.idle:
-                self._copy_calls(worker, running)
+            if now >= worker.recalled_at + SILENCE_SECONDS:
+                self._work_around(worker, now)
             self._check_at(now + SILENCE_SECONDS / 4)
         elif len(worker.calls) > 1:
             if now >= worker.supplied_at + RECALL_SECONDS:
@@ -259,9 +259,24 @@ class Scheduler:
                 self._actions.recall(worker.number)
             self._check_at(max(worker.supplied_at + RECALL_SECONDS, now + BATCH_SECONDS))
 
-    def _copy_calls(self, worker: Worker, running: Call) -> None:
-        for call in reversed(worker.calls.values()):
-            if call.holders == 1 and not call.done and (call.batched or call is not running):
+    def _work_around(self, silent: Worker, now: float) -> None:
+        """Have others run a silent worker's calls, except the one that keeps it silent.
+
+        In a batch we cannot tell which that is, until it is the first left and its copy is slow
+        too. That copy is then killed, or it would hold up the remaining ones in its turn.
+        """
+        if not (calls := [call for call in silent.calls.values() if not call.done]):
+            return
+        first = calls[0]
+        if first.holders > 1 and first.batched:
+            for other in list(self.workers.values()):
+                is_copy = other is not silent and list(other.calls.values()) == [first]
+                if is_copy and now >= other.since + SILENCE_SECONDS:
+                    first.batched = False
+                    self._actions.kill(other.number)
+                    self.remove_worker(other.number, None)
+        for call in reversed(calls) if self.idle else ():
+            if call.holders == 1 and (call.batched or call is not first):
                 call.holders += 1
                 self.queue.appendleft(call)
 
