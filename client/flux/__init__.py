@@ -8,6 +8,7 @@ across one. Each is imported when it is first used. In the source, read ``core/h
 from typing import TYPE_CHECKING
 
 from flux._lazy import lazy_attributes
+from flux._lazy import offer_joblib_backend as _offer_joblib_backend
 
 if TYPE_CHECKING:
     from flux._private_instance import Instance as Instance
@@ -23,3 +24,5 @@ else:
         },
         "aio brokermod constants eventlog future hostlist idset job kvs message resource rpc util",
     )
+
+_offer_joblib_backend()

@@ -1,5 +1,6 @@
 """Package attributes that are imported on first use, which keeps commands quick to start."""
 
+import sys
 from collections.abc import Callable
 from importlib import import_module
 from typing import Any
@@ -26,3 +27,9 @@ def lazy_attributes(
         raise AttributeError(f"module {package['__name__']!r} has no attribute {name!r}")
 
     return get, lambda: sorted({*package, *home_of, *submodules})
+
+
+def offer_joblib_backend() -> None:
+    """If the program uses joblib, have that import our backend when it is first asked for it."""
+    backends = getattr(sys.modules.get("joblib.parallel"), "EXTERNAL_BACKENDS", {})
+    backends.setdefault("flux", lambda: import_module("flux.joblib"))

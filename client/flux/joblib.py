@@ -6,6 +6,9 @@
 ``parallel_config`` also takes ``executor=``. Without it, the backend makes one for the program.
 """
 
+import math
+import threading
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import cache
@@ -33,6 +36,12 @@ class FluxBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
         super().__init__(**options)
         self._given = executor
         self._futures: set[CallFuture[Any]] = set()
+        # joblib submits twice ``n_jobs`` batches ahead. To keep to ``n_jobs``, each call has a
+        # *gate* among its arguments: a future that we complete when the call may run.
+        self._limit = math.inf
+        self._held: deque[tuple[CallFuture[Any], Future[None]]] = deque()
+        self._admitted: set[CallFuture[Any]] = set()
+        self._lock = threading.RLock()
 
     @property
     def _executor(self) -> FunctionExecutor:
@@ -48,17 +57,36 @@ class FluxBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
 
     def configure(self, n_jobs: int | None = 1, parallel: Any = None, **_: Any) -> int:
         self.parallel = parallel
-        return self.effective_n_jobs(n_jobs)
+        count = self.effective_n_jobs(n_jobs)
+        self._limit = math.inf if n_jobs in (None, -1) else count
+        return count
 
     def submit(
         self, func: Callable[[], Any], callback: Callable[[Future[Any]], None] | None = None
     ) -> Future[Any]:
-        future = self._executor.submit(lambda batch: batch(), func)
-        self._futures.add(future)
-        future.add_done_callback(lambda _: self._futures.discard(future))
+        gate: Future[None] = Future()
+        future = self._executor.submit(lambda batch, _: batch(), func, gate)
+        with self._lock:
+            self._futures.add(future)
+            self._held.append((future, gate))
+            self._open_gates()
+        future.add_done_callback(self._finished)
         if callback:
             future.add_done_callback(callback)
         return future
+
+    def _finished(self, future: Future[Any]) -> None:
+        with self._lock:
+            self._futures -= {future}
+            self._admitted -= {future}
+            self._open_gates()
+
+    def _open_gates(self) -> None:
+        while self._held and len(self._admitted) < self._limit:
+            future, gate = self._held.popleft()
+            if not future.done():
+                self._admitted.add(future)
+                gate.set_result(None)
 
     def retrieve_result_callback(self, future: Future[Any]) -> Any:
         return future.result()

@@ -16,7 +16,7 @@ from waiting import assert_ends, until
 
 import flux
 import flux.job
-from flux.functions import TimeLimitExceeded, WorkerDied
+from flux.functions import TimeLimitExceeded, WorkerDied, WorkerStartError
 
 
 def nodes(hosts, cores="0"):
@@ -124,6 +124,15 @@ def test_calls_follow_nodes_that_come_and_go(tmp_path):
     assert isinstance(never.exception(TIMEOUT), concurrent.futures.BrokenExecutor)
     with pytest.raises(concurrent.futures.BrokenExecutor):
         executor.submit(int)
+
+
+def test_workers_whose_time_ends_in_the_initializer_fail_the_calls():
+    config = {"policy": {"jobspec": {"defaults": {"system": {"duration": "0.2s"}}}}}
+    with flux.Instance(config=config) as instance:
+        executor = flux.FunctionExecutor(1, uri=instance.uri, initializer=signal.pause)
+        with pytest.raises(WorkerStartError, match="timeout"):
+            executor.submit(int).result(TIMEOUT)
+        executor.shutdown()
 
 
 CALLER = """

@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import dataclasses
 import itertools
 import os
 import pickle
@@ -104,6 +105,28 @@ def test_a_future_as_an_argument(executor):
         future = executor.submit(abs, future)
     first.set_exception(KeyError("first"))
     assert isinstance(future.exception(), KeyError)
+
+
+def test_futures_in_a_map_with_chunks(executor):
+    futures = [executor.submit(abs, -n) for n in range(5)]
+    assert list(executor.map(pow, futures, [2] * 5, chunksize=2)) == [0, 1, 4, 9, 16]
+
+
+def test_a_future_inside_an_argument_is_a_clear_error(executor):
+    with pytest.raises(pickle.PicklingError, match="an argument by itself"):
+        executor.submit(sum, [executor.submit(int)]).result()
+
+
+@pytest.mark.parametrize("fields", [{}, {"code": 7}])
+def test_a_frozen_exception_keeps_its_type(executor, fields):
+    frozen = dataclasses.make_dataclass("Frozen", list(fields), bases=(Exception,), frozen=True)
+
+    def fail():
+        raise frozen(**fields)
+
+    error = executor.submit(fail).exception()
+    assert type(error) is frozen and vars(error) == fields
+    assert isinstance(error.__cause__, RemoteTraceback)
 
 
 class Awkward(Exception):
@@ -261,6 +284,55 @@ def test_joblib_and_scikit_learn(executor):
         with pytest.raises(ZeroDivisionError):
             joblib.Parallel()([joblib.delayed(divmod)(1, 0)])
     assert set(pids) <= {worker.pid for worker in executor.status().workers}
+
+
+def test_joblib_runs_no_more_than_n_jobs_at_once(tmp_path):
+    import joblib
+
+    import flux.joblib
+
+    def wait_for_release(number):
+        while not (tmp_path / "release").exists():
+            time.sleep(0.01)
+        return number
+
+    config = {"resource": {"noverify": True, "config": [{"hosts": "n0", "cores": "0-3"}]}}
+    with (
+        flux.Instance(config=config) as instance,
+        flux.FunctionExecutor(uri=instance.uri) as executor,
+        joblib.parallel_config(backend="flux", executor=executor),
+    ):
+        parallel = joblib.Parallel(n_jobs=2, return_as="generator")
+        results = parallel(joblib.delayed(wait_for_release)(n) for n in range(9))
+        try:
+            until(lambda: sum(bool(w.function) for w in executor.status().workers) >= 2)
+            status = executor.status()
+        finally:
+            (tmp_path / "release").touch()
+        assert list(results) == list(range(9))
+    assert len(status.workers) == 2 and "among their arguments: 2" in str(status)
+
+
+@pytest.mark.parametrize(
+    "beginning", ["import joblib, flux", "import flux, joblib; flux.FunctionExecutor(uri=uri)"]
+)
+def test_joblib_finds_the_backend_by_its_name(cluster, beginning):
+    code = f"uri = {cluster.uri!r}; {beginning}; joblib.parallel_config(backend='flux')"
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=TIMEOUT)
+
+
+def test_the_orders_of_one_turn_share_a_write(executor, monkeypatch):
+    def both_idle():
+        concurrent.futures.wait([executor.submit(time.sleep, 0.05) for _ in range(2)])
+        return [worker.function for worker in executor.status().workers] == [None, None]
+
+    until(both_idle)
+    dispatcher, writes = executor._dispatcher, []
+    write = dispatcher._connection._write
+    monkeypatch.setattr(dispatcher._connection, "_write", lambda b: writes.append(b) or write(b))
+    with dispatcher._turn:
+        futures = [executor.submit(lambda: os.getpid()) for _ in range(2)]
+    assert len({future.result() for future in futures}) == 2 and len(writes) == 1
 
 
 def test_a_notebook_shows_progress_and_survives_an_interrupt(tmp_path):

@@ -201,6 +201,7 @@ class Dispatcher:
             self._take_new_calls()
             now = time.monotonic()
             self._scheduler.step(now)
+            self._pool.send_orders()
             why = self._pool.step(now)
             self._scheduler.step(now)  # The pool may have given up on a worker that had calls.
             if why:
@@ -210,6 +211,7 @@ class Dispatcher:
                 self._leave_by = now + _FAREWELL_SECONDS
                 self._scheduler.take_waiting()
                 self._pool.dismiss_all()
+            self._pool.send_orders()
             return self._leave_by == math.inf or (bool(self._pool.members) and now < self._leave_by)
 
     def _take_new_calls(self) -> None:
@@ -295,7 +297,8 @@ class Dispatcher:
             )
             value.__cause__, failure = error, failure or ""
         if failure:
-            value.__cause__ = _outcomes.RemoteTraceback(f"in {member}\n{failure.rstrip()}")
+            cause = _outcomes.RemoteTraceback(f"in {member}\n{failure.rstrip()}")
+            object.__setattr__(value, "__cause__", cause)  # The class may be a frozen dataclass.
         self._open.pop(future, None)
         if failure is None:
             future._succeed(value)

@@ -13,6 +13,7 @@ from concurrent.futures import Executor, Future
 from functools import partial
 from typing import Any, ParamSpec, TypeVar
 
+from flux._lazy import offer_joblib_backend
 from flux._private_instance import Instance
 from flux.core.handle import Flux
 from flux.functions import _packing
@@ -82,6 +83,7 @@ class FunctionExecutor(Executor):
         if isinstance(setup, Blob):
             self._keep(setup)
         atexit.register(self._at_exit)
+        offer_joblib_backend()
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> CallFuture[T]:
         """Run ``fn(*args, **kwargs)``. An argument that is a future is replaced by its result."""
@@ -123,12 +125,14 @@ class FunctionExecutor(Executor):
         lengths = [len(each) for each in iterables if isinstance(each, Sized)]
         total = min(lengths, default=0) if len(lengths) == len(iterables) else None
         bar = Progress(total) if progress else None
-        function = _function_or_error(fn if chunksize == 1 else _packing.Chunked(fn))
+        function = _function_or_error(
+            fn if chunksize == 1 else _packing.Chunked(fn, len(iterables))
+        )
         inputs = zip(*iterables, strict=False)
 
         def submissions() -> Iterator[CallFuture[Any]]:
             while chunk := tuple(itertools.islice(inputs, chunksize)):
-                args = chunk[0] if chunksize == 1 else chunk
+                args = chunk[0] if chunksize == 1 else tuple(itertools.chain(*chunk))
                 future = self._submit(function, args, {}, self._retries, self._time_limit)
                 if bar:
                     future.add_done_callback(partial(bar.count, len(chunk)))

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from concurrent.futures._base import CANCELLED_AND_NOTIFIED, FINISHED, PENDING, RUNNING
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, NoReturn, TypeVar
 
 T = TypeVar("T")
 
@@ -45,6 +45,12 @@ class CallFuture(Future[T]):
         self._on_cancel(self, was_running)
         self._invoke_callbacks()  # type: ignore[attr-defined]
         return True
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a future is replaced by its result only where it is an argument by itself, "
+            "not inside a list, a function or another object"
+        )
 
     def _start(self) -> bool:
         """Whether the call is still wanted. It is asked before every attempt."""

@@ -116,12 +116,16 @@ def _pack_function(function: Callable[..., Any]) -> Function:
 
 @dataclass
 class Chunked:
-    """Makes one call out of several of a function."""
+    """Makes one call out of several of a function, each of which has ``width`` arguments.
+
+    The arguments come in one flat row, so that a future among them is seen like any other.
+    """
 
     func: Callable[..., Any]
+    width: int
 
-    def __call__(self, *chunk: tuple[Any, ...]) -> list[Any]:
-        return [self.func(*args) for args in chunk]
+    def __call__(self, *row: Any) -> list[Any]:
+        return [self.func(*row[at : at + self.width]) for at in range(0, len(row), self.width)]
 
 
 def name_of(function: Any) -> str:
@@ -155,7 +159,7 @@ def _exception_without_init(
     kind: type[BaseException], args: tuple[Any, ...], state: dict[str, Any]
 ) -> BaseException:
     error = kind.__new__(kind)
-    error.args = args
+    object.__setattr__(error, "args", args)  # The class may be a frozen dataclass.
     vars(error).update(state)
     return error
 

@@ -22,6 +22,8 @@ from flux_common.protocol import functions as protocol
 from flux_common.protocol import wire
 
 _REVIEW_SECONDS = 0.25
+# Workers get no calls while we submit jobs, so we submit few at a time. Each answer brings a step.
+_JOBS_PER_STEP = 8
 # Jobs that have not started are cancelled once no call has waited for this long.
 _SURPLUS_SECONDS = 1.0
 # How long we wait, after a worker's stream has ended, for its job to say why.
@@ -76,7 +78,8 @@ class Pool:
         clock: Callable[[], float],
     ) -> None:
         self._handle = handle
-        self._session = handle._connection.session
+        self._connection = handle._connection
+        self._unsent: list[bytes] = []
         self._settings = settings
         self._scheduler = scheduler
         self._defer = defer
@@ -111,7 +114,8 @@ class Pool:
         counts = len(self._pending), len(self._starting), len(scheduler.workers)
         if why := self.scaling.give_up(sum(counts[1:])):
             return why
-        for _ in range(self.scaling.to_submit(len(scheduler.queue), *counts, now)):
+        wanted = self.scaling.to_submit(len(scheduler.queue), *counts, now)
+        for _ in range(min(wanted, _JOBS_PER_STEP)):
             number = next(self._numbers)
             job = WorkerJob(self._handle, self._defer, partial(self._ended, number))
             self.members[number] = self._pending[number] = Member(number, job, self.scaling.round)
@@ -140,7 +144,7 @@ class Pool:
 
     def greet(self, hello: protocol.Hello, tag: int) -> None:
         if not (member := self._pending.pop(hello.worker, None)):
-            self._session.send(wire.error_response(tag, errno.ENODATA, "no longer needed"))
+            self._end_stream(tag)
             return
         member.hello, member.tag = hello, tag
         self._starting[member.number] = self._streams[tag] = member
@@ -158,7 +162,21 @@ class Pool:
         if member.search_path != sys.path:
             member.search_path = list(sys.path)
             self.order(member, protocol.SearchPath(search_path()))
-        self._session.send(wire.Message(wire.RESPONSE, "", protocol.ORDERS.pack(order), member.tag))
+        message = wire.Message(wire.RESPONSE, "", protocol.ORDERS.pack(order), member.tag)
+        self._unsent.append(message.encode())
+
+    def send_orders(self) -> None:
+        """Send the orders so far in one write.
+
+        Each write gives up Python's global lock, and getting it back from a busy thread, such as
+        one that submits a large map, takes 5 ms.
+        """
+        if self._unsent:
+            frames, self._unsent = b"".join(self._unsent), []
+            self._connection._write(frames)
+
+    def _end_stream(self, tag: int) -> None:
+        self._unsent.append(wire.error_response(tag, errno.ENODATA, "no longer needed").encode())
 
     def stream_ended(self, tag: int, now: float) -> None:
         if member := self._streams.get(tag):
@@ -191,7 +209,7 @@ class Pool:
 
     def _close_stream(self, member: Member) -> None:
         if self._streams.pop(member.tag, None):
-            self._session.send(wire.error_response(member.tag, errno.ENODATA, "no longer needed"))
+            self._end_stream(member.tag)
         member.tag = 0
         member.uploads.clear()
 

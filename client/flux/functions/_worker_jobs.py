@@ -31,7 +31,7 @@ _PROGRAM = (
 )
 _TAIL_CHARACTERS = 4000
 # The exceptions of a job that would strike its successor too. The others come from outside.
-_OWN_FAILURES = ("alloc", "exec")
+_OWN_FAILURES = ("alloc", "exec", "timeout")
 
 
 def search_path() -> list[str]:
