@@ -156,6 +156,34 @@ def test_calls_and_a_private_instance_end_with_their_program(number):
     assert_ends(*family)
 
 
+DEAF_CALLER = """
+import ctypes, flux, os, signal, sys
+executor = flux.FunctionExecutor(1, uri=sys.argv[1])
+print(executor.submit(os.getpid).result(), flush=True)
+input()
+
+def deafen(caller):
+    libc = ctypes.PyDLL(None)
+    libc.kill(caller, signal.SIGINT)
+    libc.sleep(1000)
+
+sys.setswitchinterval(100)
+executor.submit(sys.setswitchinterval, 100).result()
+executor.submit(deafen, os.getpid())
+executor.shutdown()
+"""
+
+
+def test_ctrl_c_in_a_shutdown_kills_a_worker_that_holds_the_global_lock():
+    with flux.Instance() as instance:
+        command = [sys.executable, "-c", DEAF_CALLER, instance.uri]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as caller:
+            worker = psutil.Process(int(caller.stdout.readline()))
+            caller.communicate(b"\n", TIMEOUT)
+        assert caller.returncode == -signal.SIGINT
+        assert_ends(worker)
+
+
 def test_an_instance_keeps_its_jobs_in_a_state_directory(tmp_path):
     with flux.Instance(statedir=tmp_path) as instance, instance.handle() as handle:
         jobid = flux.job.submit(handle, flux.job.JobspecV1.from_command(["echo", "kept"]))

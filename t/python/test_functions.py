@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import dataclasses
+import io
 import itertools
 import os
 import pickle
@@ -127,6 +128,28 @@ def test_a_frozen_exception_keeps_its_type(executor, fields):
     error = executor.submit(fail).exception()
     assert type(error) is frozen and vars(error) == fields
     assert isinstance(error.__cause__, RemoteTraceback)
+
+
+def test_an_exception_that_is_false_is_still_raised(executor):
+    class NoProblems(Exception):
+        def __len__(self):
+            return 0
+
+    def fail():
+        raise NoProblems
+
+    with pytest.raises(NoProblems):
+        executor.submit(fail).result()
+
+
+def test_a_call_may_wrap_its_output_anew(cluster, capsys):
+    def rewrap():
+        sys.stdout = io.TextIOWrapper(sys.stdout.detach(), "utf-8")
+        print("wrapped")
+
+    with flux.FunctionExecutor(1, uri=cluster.uri) as executor:
+        executor.submit(rewrap).result()
+        assert capsys.readouterr().out == "wrapped\n"
 
 
 class Awkward(Exception):

@@ -71,6 +71,8 @@ class Dispatcher:
         self._wakeup = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._woken = False
         self._leave_by = math.inf
+        #: Wait for this, not for the thread: after Ctrl-C in one ``join``, the next may not wait.
+        self.ended = threading.Event()
         self.thread = threading.Thread(target=self._run, name="flux-functions", daemon=True)
         self.thread.start()
 
@@ -177,8 +179,11 @@ class Dispatcher:
             with self._admission:
                 os.close(self._wakeup)
                 self._wakeup = -1
-            self._handle.close()
-            self._on_exit()
+            try:
+                self._handle.close()
+                self._on_exit()
+            finally:
+                self.ended.set()
 
     def _wait(self) -> None:
         deadline = min(self._scheduler.next_check, self._pool.next_check)

@@ -173,12 +173,15 @@ class FunctionExecutor(Executor):
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Take no more calls. The workers, and a private instance, end after the last one."""
+        if os.getpid() != self._pid:
+            return  # A forked child has no thread to wait for, and the calls are its parent's.
         self._dispatcher.close(cancel_futures)
         if wait and threading.current_thread() is not self._dispatcher.thread:
             try:
-                self._dispatcher.thread.join()
+                self._dispatcher.ended.wait()
             except KeyboardInterrupt:
                 self._dispatcher.close(cancel=True, force=True)
+                self._dispatcher.ended.wait()  # Or we might exit before the workers are killed.
                 raise
 
     def __enter__(self) -> "FunctionExecutor":

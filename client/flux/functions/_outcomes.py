@@ -46,6 +46,13 @@ class CallFuture(Future[T]):
         self._invoke_callbacks()  # type: ignore[attr-defined]
         return True
 
+    def result(self, timeout: float | None = None) -> T:
+        value = super().result(timeout)
+        # The base class returns None if the exception is false, as one with no length is.
+        if self._exception is not None:
+            raise self._exception
+        return value
+
     def __reduce__(self) -> NoReturn:
         raise TypeError(
             "a future is replaced by its result only where it is an argument by itself, "

@@ -167,9 +167,11 @@ class Worker:
                 break
             began = time.perf_counter()
             parcel, failure = self._call(function, arguments)
-            for stream in self._streams:
-                if not stream.closed:
+            for stream in (*self._streams, sys.stdout, sys.stderr):
+                try:
                     stream.flush()
+                except Exception:
+                    pass  # The call has closed, detached or replaced the stream.
             with self._sending:
                 self._outcomes.append((number, parcel, failure))
                 self._seconds += time.perf_counter() - began
