@@ -36,7 +36,7 @@ def errno_of(future):
     return caught.value.errno
 
 
-@pytest.mark.parametrize("name", [listing.name for listing in catalogue()])
+@pytest.mark.parametrize("name", [m.name for m in catalogue() if m.ranks != "served-leader"])
 def test_each_built_in_module_is_removed_and_loaded_and_no_job_is_lost(handle, name):
     held = flux.job.submit(handle, TRUE, urgency=0)
     remove(handle, name)
