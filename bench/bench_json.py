@@ -37,6 +37,13 @@ if harness.is_ours():
         "shell.task-exit",
         lambda: {**exited, "signaled": 0, "exitcode": 0},
     )
+    execution = eventlog.Encoded({"R_lite": [{"rank": "1", "children": {"core": "0"}}]})
+    compare(
+        "R",
+        lambda: eventlog.r_text(execution, NOW, 0.0),
+        "alloc",
+        lambda: execution | {"starttime": NOW, "expiration": 0.0},
+    )
     compare(
         "64 KB of output",
         lambda: eventlog.data_event(NOW, "stdout", 0, TEXT),

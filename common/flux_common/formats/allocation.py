@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from flux_common.formats import bitset
-from flux_common.formats.eventlog import compact_json
+from flux_common.formats.eventlog import Encoded, r_text
 from flux_common.formats.hostlist import Hostlist
 from flux_common.formats.idset import IDset
 
@@ -33,7 +33,7 @@ class Description(NamedTuple):
     listed: dict[str, Any]
     summary: str
     #: The members of R's ``execution`` that do not depend on time.
-    execution: dict[str, Any]
+    execution: Encoded
 
 
 def _bracketed(ids: str) -> str:
@@ -67,7 +67,7 @@ def _describe_one(share: Share) -> Description:
         execution["properties"] = dict.fromkeys(share.properties, str(rank))
     cores = share.cores.bit_count()
     listed = {"nnodes": 1, "ncores": cores, "ranks": str(rank), "nodelist": share.host}
-    return Description(listed, f"rank{rank}/{short}", execution)
+    return Description(listed, f"rank{rank}/{short}", Encoded(execution))
 
 
 def _describe(shares: Shares) -> Description:
@@ -96,7 +96,7 @@ def _describe(shares: Shares) -> Description:
         "ranks": _bracketed(str(IDset(share.rank for share in shares))),
         "nodelist": nodelist,
     }
-    return Description(listed, " ".join(summary), execution)
+    return Description(listed, " ".join(summary), Encoded(execution))
 
 
 _describe_narrow = lru_cache(maxsize=256)(_describe)
@@ -104,8 +104,7 @@ _describe_wide = lru_cache(maxsize=4)(_describe)
 
 
 def encode_r(shares: Shares, starttime: float = 0.0, expiration: float = 0.0) -> str:
-    times = {"starttime": starttime, "expiration": round(expiration, 6)}
-    return compact_json({"version": 1, "execution": describe(shares).execution | times})
+    return r_text(describe(shares).execution, starttime, expiration)
 
 
 def decode_r(text: str | bytes) -> Shares:

@@ -63,6 +63,12 @@ def task_exit_line(timestamp: float, task_rank: int, local_id: int, pid: int, st
     )
 
 
+def r_text(execution: Encoded, starttime: float, expiration: float) -> str:
+    """The R that is stored beside an ``alloc`` event. Jobs differ in little but its times."""
+    times = f'"starttime":{starttime:.6f},"expiration":{expiration:.6f}'
+    return f'{{"version":1,"execution":{execution.json[:-1]},{times}}}}}'
+
+
 def _would_swell(data: bytes) -> bool:
     """JSON spends six bytes on a control character."""
     return len(data.translate(None, _NOT_CONTROL)) > max(len(data) // 8, 64)

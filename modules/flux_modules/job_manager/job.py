@@ -88,6 +88,7 @@ class Job:
     overrides: Overrides
     #: What is stored. ``spec`` is that with the ``jobspec-update`` events applied.
     submitted_spec: Spec = field(init=False)
+    key: str = field(init=False)
 
     state: int = NEW
     userid: int = 0
@@ -127,15 +128,11 @@ class Job:
     faulty: bool = False
 
     def __post_init__(self) -> None:
-        self.submitted_spec = self.spec
+        self.submitted_spec, self.key = self.spec, job_key(self.id)
 
     @property
     def started(self) -> bool:
         return "t_start" in self.times
-
-    @property
-    def key(self) -> str:
-        return job_key(self.id)
 
     @property
     def expiration(self) -> float:

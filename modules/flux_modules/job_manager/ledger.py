@@ -12,6 +12,7 @@ import errno
 import syslog
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import starmap
 from typing import NamedTuple
 
@@ -27,6 +28,8 @@ _RETRY_SECONDS = 1.0
 _CLOCK_STEP_MICROSECONDS = 10_000_000
 _APPEND = Change.APPEND.value
 _NO_CONTEXT: Context = {}
+# A job makes about ten of these, and the class's own constructor is a Python function.
+_change = partial(tuple.__new__, KeyChange)
 
 
 #: A timestamp, a name and a context.
@@ -209,10 +212,10 @@ class _Record:
     def add(self, job: Job, entry: Entry, bare: bool = False) -> None:
         """Adds all of the entry, or raises and adds nothing."""
         directory = job.key
-        rows = [KeyChange(f"{directory}.{key}", kind, data) for key, kind, data in entry.rows]
+        rows = [_change((f"{directory}.{key}", kind, data)) for key, kind, data in entry.rows]
         if entry.events:
             lines = "".join(starmap(eventlog.line, entry.events))
-            rows.append(KeyChange(f"{directory}.eventlog", _APPEND, lines.encode()))
+            rows.append(_change((f"{directory}.eventlog", _APPEND, lines.encode())))
             entry.summary = job.bare_summary() if bare else job.summary()
             self._jobs.append(
                 IndexRow(
