@@ -14,11 +14,12 @@ lint: venv
 	mypy
 	lint-imports
 
+# Many tests wait for timeouts, so four at a time finish sooner even on two cores.
 test-python: venv
-	pytest -q -n2 --dist loadfile
+	pytest -q -n4 --dist loadfile
 
 test-sharness: venv
-	prove -j2 --exec sh t/t[0-9]*.t
+	prove -j4 --exec sh t/t[0-9]*.t
 
 simulate: venv
 	python t/sim/run.py --seeds 10000
