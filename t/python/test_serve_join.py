@@ -18,7 +18,7 @@ from waiting import assert_ends, is_gone, until
 
 import flux
 from flux_common.constants import FLUX_RPC_STREAMING
-from flux_common.host.contact import read_contact
+from flux_common.host.contact import read_contact, write_contact
 from flux_common.protocol.membership import Leave, decoded_change
 
 LOOPBACK = "-Stbon.interface-hint=lo"
@@ -353,7 +353,7 @@ def test_an_idle_group_leaves_together(campaign, start):
 def test_another_secret_is_refused(campaign):
     campaign.serve()
     (copy := campaign.home / "copy").mkdir()
-    shutil.copy(campaign.directory / "contact", copy)
+    write_contact(copy, read_contact(campaign.directory))
     (copy / "secret").write_bytes(b"\n".join(zmq.curve_keypair()))
     result = campaign.run("join", copy)
     assert result.returncode == 1 and "is not the leader's" in result.stderr
